@@ -1,0 +1,136 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. Puts private copies of PostgreSQL and of any missing build tool in
+# a cache, so that nothing needs root and no installed server or cluster is touched.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+# Root runs its servers as `nobody`, who cannot enter root's home.
+if ((EUID == 0)); then cache_home=/var/cache; else cache_home=${XDG_CACHE_HOME:-$HOME/.cache}; fi
+cache=${BULKHEAP_CACHE:-$cache_home/bulkheap}
+debian=$cache/debian
+umask 022
+mkdir -p "$debian"
+
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
+export PATH=$PATH:$debian/usr/bin
+LD_LIBRARY_PATH=$debian/usr/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export LD_LIBRARY_PATH
+
+say() { printf '\n== %s\n' "$*" >&2; }
+
+# Runs an apt program with package lists and downloads of its own.
+private_apt() {
+    local options=(-o "Dir::State::Lists=$cache/apt/lists" -o "Dir::Cache=$cache/apt"
+        -o Debug::NoLocking=true -o "APT::Sandbox::User=$(id -un)")
+    mkdir -p "$cache/apt/lists/partial" "$cache/apt/archives/partial"
+    if [[ -z $(find "$cache/apt/updated" -mtime -1 2>/dev/null) ]]; then
+        apt-get "${options[@]}" -qq update >&2
+        touch "$cache/apt/updated"
+    fi
+    "$1" "${options[@]}" "${@:2}"
+}
+
+# Unpacks Debian packages, and those of their dependencies that the system lacks, under $debian.
+unpack_debian() {
+    local stamp=$debian/.unpacked-$1 package
+    [[ -e $stamp ]] && return
+    say "Fetching $*"
+    private_apt apt-get install -qq --download-only --reinstall --no-install-recommends "$@" >&2
+    for package in "$cache"/apt/archives/*.deb; do
+        # The C library must stay the one that matches the system's loader.
+        [[ $package == */libc6* ]] || dpkg --extract "$package" "$debian"
+        rm "$package"
+    done
+    touch "$stamp"
+}
+
+debian_major() {
+    private_apt apt-cache depends postgresql | sed -n 's/.*Depends: postgresql-\([0-9]*\)$/\1/p'
+}
+
+use_libclang() {
+    local major
+    # Two copies of clang's headers would hide each other.
+    compgen -G '/usr/lib/llvm-*/lib/clang/*/include/stddef.h' >/dev/null && return
+    if ! compgen -G "$debian/.unpacked-libclang*" >/dev/null; then
+        major=$(private_apt apt-cache depends libclang-dev | sed -n 's/.*libclang-\([0-9]*\)-dev/\1/p')
+        unpack_debian "libclang1-$major" "libclang-common-$major-dev"
+    fi
+    export LIBCLANG_PATH=${LD_LIBRARY_PATH%%:*}
+}
+
+use_cargo_pgrx() {
+    export PATH=$cache/pgrx/bin:$PATH PGRX_HOME=$cache/pgrx/home
+    mkdir -p "$PGRX_HOME"
+    [[ $(cargo pgrx --version 2>/dev/null) == *0.17.0 ]] && return
+    say "Building cargo-pgrx"
+    cargo install cargo-pgrx --version 0.17.0 --locked --debug --config profile.dev.debug=false \
+        --root "$cache/pgrx"
+}
+
+# Prints the pg_config of Debian's server, unpacked into the cache.
+debian_postgres() {
+    unpack_debian "postgresql-$1" "postgresql-client-$1" "postgresql-server-dev-$1" libpq-dev
+    echo "$debian/usr/lib/postgresql/$1/bin/pg_config"
+}
+
+# Prints the pg_config of conda-forge's server.
+conda_postgres() {
+    local prefix=$cache/conda/$1
+    if [[ ! -e $prefix/include/xlocale.h ]]; then
+        say "Fetching PostgreSQL $1"
+        micromamba create --yes --quiet --root-prefix "$cache/mamba" --prefix "$prefix" \
+            --channel conda-forge "postgresql=$1" >&2 || return
+        # Its headers were configured on a system that still had this file.
+        echo '#include <locale.h>' >"$prefix/include/xlocale.h"
+    fi
+    echo "$prefix/bin/pg_config"
+}
+
+# Prints the pg_config of a server that `cargo pgrx init` builds from PostgreSQL's own download.
+pgrx_postgres() {
+    use_cargo_pgrx >&2
+    cargo pgrx info pg-config "pg$1" 2>/dev/null && return
+    cargo pgrx init "--pg$1" download --no-run >&2 && cargo pgrx info pg-config "pg$1"
+}
+
+# Prints the pg_config of a private server of one major version, or fails if none can be had.
+postgres_of() {
+    if command -v micromamba >/dev/null; then
+        conda_postgres "$1"
+    elif [[ $1 == "$(debian_major)" ]]; then
+        debian_postgres "$1"
+    else
+        pgrx_postgres "$1"
+    fi
+}
+
+# The version for a command that needs just one.
+default_major() {
+    if command -v micromamba >/dev/null; then echo 18; else debian_major; fi
+}
+
+# Points cargo and the test harness at one server. Sets $pg_features.
+use_postgres() {
+    use_libclang
+    export PGRX_PG_CONFIG_PATH=$1 PG_CONFIG=$1
+    pg_features=(--no-default-features --features "pg$("$1" --version | grep -oE '[0-9]+' | head -n 1)")
+}
+
+# Installs the library built with profile $1 (debug or release) into the server of pg_config $2.
+copy_extension() {
+    local extensions version
+    extensions=$("$2" --sharedir)/extension
+    version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+    install -m 755 "$CARGO_TARGET_DIR/$1/libbulkheap.so" "$("$2" --pkglibdir)/bulkheap.so"
+    sed "s/@CARGO_VERSION@/$version/" bulkheap.control >"$extensions/bulkheap.control"
+    cp src/sql_api/objects.sql "$extensions/bulkheap--$version.sql"
+    find sql -name 'bulkheap--*--*.sql' -exec cp {} "$extensions" \;
+}
+
+# Builds with profile $1 and installs, as `cargo pgrx install` would, without the minutes that
+# building cargo-pgrx takes.
+install_extension() {
+    cargo build --locked --lib --profile "${1/debug/dev}" "${pg_features[@]}"
+    copy_extension "$1" "$PG_CONFIG"
+}
