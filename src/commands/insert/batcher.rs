@@ -1,0 +1,177 @@
+//! One statement's rows, over all the tables that they are routed to.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::eligibility::Rules;
+use super::leaf::Leaf;
+use crate::modify::{Load, Resources, Totals};
+use crate::pg::Slot;
+use crate::pg::deferred_indexes::{Deferrable, Deferred};
+use crate::pg::insert::{Insert, ResultTable};
+use crate::settings::{self, WriterKind};
+use crate::stats::{Cause, Phase, Tracker};
+
+/// Below this, a build's fixed cost and its second pass over the first rows eat the gain.
+const ROWS_BEFORE_DEFERRING: u64 = 10_000;
+/// Each row for the server forces a flush. With fewer rows than this between them, batching loses.
+const MIN_ROWS_PER_INTERRUPTION: u64 = 20;
+const FREE_INTERRUPTIONS: u64 = 100;
+/// What a row takes while its triggers wait, here and in its leaf, with room for growth.
+const WAITING_ROW_SIZE: usize = 48;
+
+pub struct Batcher<'q> {
+    insert: Insert<'q>,
+    rules: Rules,
+    resources: Rc<Resources>,
+    /// By each table's label. `None` for a table whose rows go to the server.
+    leaves: Vec<Option<Leaf<'q>>>,
+    /// For each row whose AFTER ROW triggers are not queued yet, its leaf, in input order.
+    trigger_order: VecDeque<u32>,
+    /// Sums over the leaves.
+    memory: usize,
+    pages: u64,
+    rows: u64,
+    interruptions: u64,
+    deferrable: Option<Deferrable<'q>>,
+    deferred: Option<Deferred<'q>>,
+}
+
+impl<'q> Batcher<'q> {
+    pub fn new(insert: Insert<'q>, rules: Rules, deferrable: Option<Deferrable<'q>>) -> Self {
+        Self {
+            insert,
+            rules,
+            resources: Resources::new(1),
+            leaves: Vec::new(),
+            trigger_order: VecDeque::new(),
+            memory: 0,
+            pages: 0,
+            rows: 0,
+            interruptions: 0,
+            deferrable,
+            deferred: None,
+        }
+    }
+
+    /// Returns false to pass the row to the server, with nothing left buffered.
+    #[inline]
+    pub fn take(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
+        let is_taken = !self.has_given_up() && self.route_and_insert(row, tracker);
+        let memory = self.memory + self.trigger_order.len() * WAITING_ROW_SIZE;
+        tracker.advance(1, self.pages, memory);
+        if memory > self.resources.memory_limit {
+            self.free_memory();
+        }
+        if self.deferrable.is_some() && tracker.report.rows >= ROWS_BEFORE_DEFERRING {
+            self.defer_indexes();
+        }
+        self.insert.reset_row_memory();
+        is_taken
+    }
+
+    #[inline]
+    fn has_given_up(&self) -> bool {
+        self.interruptions > FREE_INTERRUPTIONS + self.rows / MIN_ROWS_PER_INTERRUPTION
+    }
+
+    #[inline]
+    fn route_and_insert(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
+        let table = self.insert.route(row);
+        let label = table.label().unwrap_or_else(|| self.add_leaf(table, tracker));
+        let Some(leaf) = &self.leaves[label] else {
+            // Its triggers may read any table, and come after those of earlier rows.
+            self.interruptions += u64::from(self.memory > 0);
+            self.flush_larger_than(0);
+            return false;
+        };
+        if leaf.has_ordered_triggers() {
+            self.trigger_order.push_back(label as u32);
+        }
+        self.with_leaf(label, |leaf| leaf.insert(row));
+        self.rows += 1;
+        true
+    }
+
+    #[cold]
+    fn add_leaf(&mut self, result: ResultTable<'q>, tracker: &mut Tracker) -> usize {
+        let table = result.table();
+        let writer = if let Some(reason) = self.rules.obstacle_in(self.insert, result) {
+            tracker.note(reason);
+            None
+        } else if settings::covers(table.format()) {
+            tracker.use_writer(settings::WRITER.get());
+            Some(settings::WRITER.get())
+        } else {
+            tracker.note(Cause::UncoveredPartition);
+            Some(WriterKind::Single)
+        };
+        let load = writer.map(|writer| {
+            Load::of_kind(writer, table, self.insert.options(), self.resources.clone())
+        });
+        result.set_label(self.leaves.len());
+        self.leaves.push(load.map(|load| Leaf::new(self.insert, result, load)));
+        self.leaves.len() - 1
+    }
+
+    /// Runs a step that may store rows, keeps the sums, and queues the triggers that are now due.
+    #[inline]
+    fn with_leaf(&mut self, label: usize, step: impl FnOnce(&mut Leaf<'q>)) {
+        let Some(leaf) = &mut self.leaves[label] else { return };
+        let (memory, pages) = (leaf.load.memory(), leaf.load.totals().pages);
+        step(leaf);
+        self.memory = self.memory + leaf.load.memory() - memory;
+        self.pages += leaf.load.totals().pages - pages;
+        while let Some(&next) = self.trigger_order.front()
+            && self.leaves[next as usize].as_mut().is_some_and(Leaf::queue_next_triggers)
+        {
+            self.trigger_order.pop_front();
+        }
+    }
+
+    #[cold]
+    fn free_memory(&mut self) {
+        // One small buffer can keep every later row's triggers waiting.
+        let half_the_average = self.memory / self.leaves.len() / 2;
+        self.flush_larger_than(if self.trigger_order.is_empty() { half_the_average } else { 0 });
+    }
+
+    fn flush_larger_than(&mut self, size: usize) {
+        for label in 0..self.leaves.len() {
+            if self.memory == 0 {
+                break;
+            }
+            if self.leaves[label].as_ref().is_some_and(|leaf| leaf.load.memory() > size) {
+                self.with_leaf(label, Leaf::flush);
+            }
+        }
+    }
+
+    #[cold]
+    fn defer_indexes(&mut self) {
+        self.flush_larger_than(0);
+        self.deferred = self.deferrable.take().and_then(Deferrable::defer);
+        self.leaves.iter_mut().flatten().for_each(Leaf::indexes_changed);
+    }
+
+    pub fn finish(&mut self, tracker: &mut Tracker) {
+        self.flush_larger_than(0);
+        assert!(self.trigger_order.is_empty(), "a stored row's triggers were not queued");
+        if let Some(deferred) = self.deferred.take() {
+            tracker.advance(0, self.pages, 0);
+            tracker.progress.set_phase(Phase::BuildingIndexes);
+            tracker.report.deferred_indexes = deferred.build();
+        }
+    }
+
+    /// What the leaves stored. Fails if the statement ended with rows still buffered.
+    pub fn totals(&self) -> Totals {
+        assert!(
+            self.memory == 0 && self.deferred.is_none(),
+            "the INSERT ended before its input did"
+        );
+        let mut totals = Totals::default();
+        self.leaves.iter().flatten().for_each(|leaf| totals += leaf.load.totals());
+        totals
+    }
+}

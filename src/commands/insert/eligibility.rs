@@ -1,0 +1,71 @@
+//! Which statements and tables give the same results when their rows are stored later.
+
+use crate::modify::obstacle_in;
+use crate::pg::insert::{Insert, ResultTable};
+use crate::pg::query::Query;
+use crate::pg::{Format, Oid, volatility};
+use crate::settings;
+use crate::stats::{Cause, Reason};
+
+/// What rules out batching and costs nothing to see.
+pub fn plain_obstacle(insert: Insert<'_>) -> Option<Cause> {
+    if !settings::ENABLED.get() {
+        Some(Cause::Disabled)
+    } else if insert.has_returning() {
+        Some(Cause::Returning)
+    } else if insert.has_on_conflict() {
+        Some(Cause::OnConflict)
+    } else if insert.routes_rows() && insert.has_transition_table() {
+        Some(Cause::RoutedTransitionTable)
+    } else {
+        None
+    }
+}
+
+/// What a statement that can be batched asks of each table that it writes to.
+pub struct Rules {
+    /// A CTE deletes from these. Whether a new key is a duplicate depends on when it arrives.
+    deleted_from: Vec<Oid>,
+    /// A CTE queues AFTER triggers, and ours would no longer come in between them.
+    forbids_after_triggers: bool,
+}
+
+impl Rules {
+    pub fn of(query: Query<'_>, insert: Insert<'_>) -> Result<Self, Reason> {
+        if !insert.input_matches_table() {
+            return Err(Cause::UnknownPlan.into());
+        }
+        let others = insert.other_writes();
+        if others.iter().any(|other| !other.is_delete || other.runs_user_code) {
+            return Err(Cause::ModifyingCte.into());
+        }
+        if let Some(hazard) = volatility::in_query(query) {
+            return Err(hazard.into());
+        }
+        let rules = Self {
+            forbids_after_triggers: others.iter().any(|other| other.queues_after_triggers),
+            deleted_from: others.into_iter().flat_map(|other| other.tables).collect(),
+        };
+        match (!insert.routes_rows()).then(|| rules.obstacle_in(insert, insert.root())).flatten() {
+            Some(reason) => Err(reason),
+            None => Ok(rules),
+        }
+    }
+
+    /// Why this table's rows must go to the server, with nothing buffered for any table.
+    pub fn obstacle_in(&self, insert: Insert<'_>, result: ResultTable<'_>) -> Option<Reason> {
+        let table = result.table();
+        if table.format() == Format::Other {
+            Some(Cause::UncoveredPartition.into())
+        } else if result.has_before_row_trigger() {
+            Some(Cause::BeforeTrigger.into())
+        } else if self.deleted_from.contains(&table.oid())
+            || (self.forbids_after_triggers && result.has_after_row_trigger())
+        {
+            Some(Cause::ModifyingCte.into())
+        } else {
+            obstacle_in(table, insert.options())
+                .or_else(|| volatility::in_table(table).map(Reason::from))
+        }
+    }
+}

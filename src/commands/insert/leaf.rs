@@ -1,0 +1,83 @@
+//! The steps of an insert into one table or partition, in the server's order.
+
+use std::collections::VecDeque;
+
+use crate::modify::{FlushCallback, Load, WrittenRow};
+use crate::pg::insert::{Insert, Recheck, ResultTable};
+use crate::pg::{Slot, Tid};
+
+pub struct Leaf<'q> {
+    pub load: Load,
+    after: AfterStoring<'q>,
+    has_work_after_storing: bool,
+}
+
+struct AfterStoring<'q> {
+    insert: Insert<'q>,
+    table: ResultTable<'q>,
+    /// Stored rows whose triggers wait for earlier rows of other partitions.
+    waiting: Option<VecDeque<(Tid, Recheck)>>,
+}
+
+impl FlushCallback for AfterStoring<'_> {
+    fn row_written(&mut self, written: &mut WrittenRow<'_>) {
+        let row = &mut written.slot();
+        let recheck = self.table.insert_index_entries(row);
+        match &mut self.waiting {
+            Some(waiting) => waiting.push_back((row.tid(), recheck)),
+            None => self.table.queue_after_row_triggers(row, recheck),
+        }
+        self.table.check_view_options(row);
+        self.insert.reset_row_memory();
+    }
+}
+
+impl<'q> Leaf<'q> {
+    pub fn new(insert: Insert<'q>, table: ResultTable<'q>, load: Load) -> Self {
+        table.open_indexes();
+        let waiting = (insert.routes_rows() && table.has_after_row_trigger()).then(VecDeque::new);
+        let after = AfterStoring { insert, table, waiting };
+        Self { load, after, has_work_after_storing: table.has_work_after_storing() }
+    }
+
+    #[inline]
+    pub fn insert(&mut self, row: &mut Slot<'_>) {
+        let table = self.after.table;
+        let row = &mut table.adapt(row);
+        table.check_row_security(row);
+        table.check_constraints(row);
+        table.check_partition_bounds(row);
+        self.load.insert(
+            table.table(),
+            row,
+            self.has_work_after_storing.then_some(&mut self.after),
+        );
+        self.after.insert.count_row();
+    }
+
+    pub fn flush(&mut self) {
+        let table = self.after.table.table();
+        self.load.flush(table, self.has_work_after_storing.then_some(&mut self.after));
+    }
+
+    pub fn indexes_changed(&mut self) {
+        self.has_work_after_storing = self.after.table.has_work_after_storing();
+    }
+
+    /// Whether its triggers are queued only through [`Self::queue_next_triggers`].
+    #[inline]
+    pub fn has_ordered_triggers(&self) -> bool {
+        self.after.waiting.is_some()
+    }
+
+    /// Queues the triggers of the earliest waiting row. Returns false if none is stored yet.
+    pub fn queue_next_triggers(&mut self) -> bool {
+        let AfterStoring { insert, table, waiting } = &mut self.after;
+        let Some((tid, recheck)) = waiting.as_mut().and_then(VecDeque::pop_front) else {
+            return false;
+        };
+        table.with_stored_row(tid, |row| table.queue_after_row_triggers(row, recheck));
+        insert.reset_row_memory();
+        true
+    }
+}

@@ -1,0 +1,166 @@
+//! Leaving an INSERT's indexes without entries, and building them when it ends.
+//!
+//! This is safe only while no other transaction can use the table, and while an abort would leave
+//! nothing but dead rows in it: see [`Deferrable::find`].
+
+use pgrx::PgTryBuilder;
+use pgrx::pg_sys::{self, Oid, errcodes::PgSqlErrorCode};
+
+use super::insert::ResultTable;
+use super::{Slot, Tid, version};
+
+/// The indexes of an empty table that could be built afterwards.
+pub struct Deferrable<'q> {
+    table: ResultTable<'q>,
+}
+
+impl<'q> Deferrable<'q> {
+    /// Call before the first row is stored.
+    pub fn find(table: ResultTable<'q>) -> Option<Self> {
+        let relation = table.table();
+        let exclusive = pg_sys::AccessExclusiveLock as pg_sys::LOCKMODE;
+        (relation.is_plain_table()
+            && relation.may_have_indexes()
+            && relation.has_new_storage()
+            // SAFETY: the table is open.
+            && unsafe { pg_sys::CheckRelationLockedByMe(relation.as_ptr(), exclusive, true) }
+            && relation.block_count() == 0)
+            .then_some(Self { table })
+    }
+
+    /// Stops index insertion where a build can replace it. No row may be waiting for its entries.
+    pub fn defer(self) -> Option<Deferred<'q>> {
+        let mut indexes = Vec::new();
+        for (index, info) in self.table.indexes() {
+            // SAFETY: the index is open, and the description is this query's own.
+            unsafe {
+                if can_be_built_later(&*index, &*info) {
+                    (*info).ii_ReadyForInserts = false;
+                    indexes.push((*index).rd_id);
+                }
+            }
+        }
+        if indexes.is_empty() {
+            return None;
+        }
+        let mut indexed_rows = vec![0; self.table.table().block_count() as usize];
+        scan(self.table, |row| indexed_rows[row.tid().block as usize] = row.tid().offset);
+        Some(Deferred { table: self.table, indexes, indexed_rows })
+    }
+}
+
+/// A build runs as the table's owner with another `search_path`, so no expression may be in it.
+unsafe fn can_be_built_later(index: &pg_sys::RelationData, info: &pg_sys::IndexInfo) -> bool {
+    // SAFETY: an open index has both catalog rows.
+    let (class, definition) = unsafe { (&*index.rd_rel, &*index.rd_index) };
+    index.rd_refcnt == 1
+        && class.relam.to_u32() < pg_sys::FirstNormalObjectId
+        && definition.indisvalid
+        && definition.indimmediate
+        && info.ii_ReadyForInserts
+        && info.ii_Expressions.is_null()
+        && info.ii_Predicate.is_null()
+        && info.ii_ExclusionOps.is_null()
+}
+
+/// Indexes that lack the entries of the latest rows.
+#[must_use]
+pub struct Deferred<'q> {
+    table: ResultTable<'q>,
+    indexes: Vec<Oid>,
+    /// By block, the last offset that already has its entries.
+    indexed_rows: Vec<u16>,
+}
+
+impl Deferred<'_> {
+    /// Call once every row is stored. Returns how many indexes were built, not filled row by row.
+    pub fn build(self) -> usize {
+        let persistence = self.table.table().class().relpersistence;
+        // SAFETY: a rebuild refuses an open index. With none listed, the query closes none again.
+        unsafe {
+            pg_sys::ExecCloseIndices(self.table.info);
+            (*self.table.info).ri_NumIndices = 0;
+            (*self.table.info).ri_IndexRelationDescs = std::ptr::null_mut();
+        }
+        // SAFETY: we hold the table's strongest lock.
+        let rebuild = || unsafe {
+            self.indexes.iter().for_each(|&index| version::reindex(index, persistence))
+        };
+        if succeeds_in_subtransaction(rebuild) {
+            return self.indexes.len();
+        }
+        self.insert_entries();
+        0
+    }
+
+    /// A failed build words its error differently, and shows keys that the user may not see. This
+    /// raises the error that an INSERT would, or succeeds where an INSERT would.
+    fn insert_entries(&self) {
+        self.table.open_indexes();
+        for (index, info) in self.table.indexes() {
+            // SAFETY: as in `defer`. The other indexes are complete.
+            unsafe { (*info).ii_ReadyForInserts = self.indexes.contains(&(*index).rd_id) };
+        }
+        scan(self.table, |row| {
+            let Tid { block, offset } = row.tid();
+            if self.indexed_rows.get(block as usize).is_none_or(|&last| offset > last) {
+                // An immediate index needs no recheck.
+                self.table.insert_index_entries(row);
+                self.table.insert.reset_row_memory();
+            }
+        });
+    }
+}
+
+/// Visits the rows that this transaction has stored, in physical order.
+fn scan(table: ResultTable<'_>, mut visit: impl FnMut(&mut Slot<'_>)) {
+    use pg_sys::ScanOptions::{SO_ALLOW_STRAT, SO_TYPE_SEQSCAN};
+    let (table, none) = (table.table().as_ptr(), std::ptr::null_mut());
+    // SAFETY: the table is stored as heap, and the slot is of its kind.
+    unsafe {
+        let slot = pg_sys::table_slot_create(table, std::ptr::null_mut());
+        let snapshot = &raw mut pg_sys::SnapshotSelfData;
+        let scan = pg_sys::heap_beginscan(
+            table,
+            snapshot,
+            0,
+            none,
+            none.cast(),
+            SO_TYPE_SEQSCAN | SO_ALLOW_STRAT,
+        );
+        while pg_sys::heap_getnextslot(scan, pg_sys::ScanDirection::ForwardScanDirection, slot) {
+            (*slot).tts_tableOid = (*table).rd_id;
+            visit(&mut Slot::from_raw(slot));
+        }
+        pg_sys::ExecDropSingleTupleTableSlot(slot);
+        pg_sys::heap_endscan(scan);
+    }
+}
+
+/// Undoes `work` if it fails. A cancel or a timeout is raised again.
+fn succeeds_in_subtransaction(work: impl FnOnce()) -> bool {
+    // SAFETY: the steps are those of a PL/pgSQL EXCEPTION block. `work` calls only the server,
+    // so whatever it throws is on the server's error stack.
+    unsafe {
+        let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        pg_sys::CurrentMemoryContext = memory;
+        let attempt = std::panic::AssertUnwindSafe(|| {
+            work();
+            pg_sys::ReleaseCurrentSubTransaction();
+            None
+        });
+        let error =
+            PgTryBuilder::new(attempt).catch_others(|_| Some(pg_sys::CopyErrorData())).execute();
+        if error.is_some() {
+            pg_sys::RollbackAndReleaseCurrentSubTransaction();
+        }
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
+        if let Some(error) = error
+            && (*error).sqlerrcode == PgSqlErrorCode::ERRCODE_QUERY_CANCELED as i32
+        {
+            pg_sys::ReThrowError(error);
+        }
+        error.is_none()
+    }
+}

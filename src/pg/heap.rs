@@ -1,0 +1,243 @@
+//! Writing through heap's own functions, and finding the free space that they would use.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, InvalidBlockNumber};
+
+use super::memory::OwnedContext;
+use super::raw::{self, guarded};
+use super::{Format, Relation, Slot, SlotPool, Tid, table_am, version};
+use crate::page::{self, Run, Stamp};
+
+/// What a command asks of every row that it inserts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InsertOptions {
+    pub(super) command: pg_sys::CommandId,
+    pub(super) flags: c_int,
+}
+
+impl InsertOptions {
+    /// An ordinary insert by the current command.
+    pub fn current_command() -> Self {
+        // SAFETY: raises an error where writing is not allowed.
+        Self { command: unsafe { pg_sys::GetCurrentCommandId(true) }, flags: 0 }
+    }
+
+    /// Whether the rows are at once visible to every transaction.
+    #[inline]
+    pub fn is_frozen(self) -> bool {
+        self.flags & pg_sys::TABLE_INSERT_FROZEN as c_int != 0
+    }
+
+    /// Only for storage that the current subtransaction created, and an abort would remove.
+    pub(crate) fn frozen(self) -> Self {
+        Self { flags: self.flags | pg_sys::TABLE_INSERT_FROZEN as c_int, ..self }
+    }
+
+    /// Whether rows may go into earlier pages that have room, and so out of order.
+    pub(crate) fn reuses_free_space(self) -> bool {
+        self.flags & pg_sys::TABLE_INSERT_SKIP_FSM as c_int == 0
+    }
+
+    /// Whether we know what every flag asks for.
+    pub(crate) fn is_understood(self) -> bool {
+        self.flags as u32 & !(pg_sys::TABLE_INSERT_FROZEN | pg_sys::TABLE_INSERT_SKIP_FSM) == 0
+    }
+
+    /// Assigns the transaction an id if it has none.
+    pub(crate) fn stamp(self) -> Stamp {
+        // SAFETY: raises an error where no id can be assigned.
+        let transaction = unsafe { pg_sys::GetCurrentTransactionId() }.into_inner();
+        Stamp { transaction, command: self.command }
+    }
+}
+
+/// The ring of shared buffers that a load recycles, so that it evicts little else.
+pub(crate) struct Ring {
+    pub(super) strategy: pg_sys::BufferAccessStrategy,
+    _memory: OwnedContext,
+}
+
+impl Ring {
+    pub fn new() -> Self {
+        let memory = OwnedContext::new(c"bulkheap ring");
+        let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
+        // SAFETY: only allocates. A ring holds no pins.
+        let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
+        Self { strategy, _memory: memory }
+    }
+
+    /// Lends heap a fresh bulk-insert state. One that lasted would keep heap on its old page, and
+    /// from 16 make it extend ahead, leaving empty pages between ours.
+    fn lend(&self, insert: impl FnOnce(pg_sys::BulkInsertState)) {
+        let mut state = raw::BulkInsertState {
+            strategy: self.strategy,
+            current_buffer: pg_sys::InvalidBuffer as pg_sys::Buffer,
+            next_free: InvalidBlockNumber,
+            last_free: InvalidBlockNumber,
+            already_extended_by: 0,
+        };
+        let state = (&raw mut state).cast();
+        insert(state);
+        // SAFETY: the state has the server's layout.
+        unsafe { pg_sys::ReleaseBulkInsertStatePin(state) }
+    }
+}
+
+impl Relation<'_> {
+    /// The routine that stores rows at once. Ours might hold them back.
+    fn storing_routine(self) -> &'static pg_sys::TableAmRoutine {
+        let ours = self.format() == Format::Bulkheap;
+        let routine =
+            if ours { std::ptr::from_ref(table_am::heap()) } else { self.data().rd_tableam };
+        // SAFETY: routines are never freed.
+        unsafe { routine.as_ref() }.expect("rows are written only to tables with storage")
+    }
+
+    /// `table_tuple_insert`.
+    pub(crate) fn insert_one(self, row: &mut Slot<'_>, options: InsertOptions, ring: &Ring) {
+        let insert = self.storing_routine().tuple_insert.expect("a required callback");
+        let (table, row) = (self.as_ptr(), row.as_ptr());
+        // SAFETY: the table is open for writing, and the slot holds a row of its type.
+        ring.lend(|state| unsafe {
+            guarded(|| insert(table, row, options.command, options.flags, state));
+        });
+    }
+
+    /// `table_multi_insert`.
+    pub(crate) fn insert_many(self, rows: &mut SlotPool, options: InsertOptions, ring: &Ring) {
+        // SAFETY: the pool's slots hold rows of the table's type.
+        rows.with_raw(|slots| unsafe { self.multi_insert(slots, options, ring) });
+    }
+
+    /// # Safety
+    /// The slots hold rows of the table's type.
+    unsafe fn multi_insert(
+        self,
+        slots: &mut [*mut pg_sys::TupleTableSlot],
+        options: InsertOptions,
+        ring: &Ring,
+    ) {
+        let insert = self.storing_routine().multi_insert.expect("a required callback");
+        let (table, count, slots) = (self.as_ptr(), slots.len() as c_int, slots.as_mut_ptr());
+        // Heap leaks an array for each call, and the tuples that it toasts.
+        let leaks = OwnedContext::new(c"bulkheap multi-insert");
+        leaks.enter(|| {
+            // SAFETY: the caller's.
+            ring.lend(|state| unsafe {
+                guarded(|| insert(table, slots, count, options.command, options.flags, state));
+            })
+        });
+    }
+
+    /// Has heap put encoded rows on its target page, or wherever it finds room. Returns where.
+    pub(crate) fn insert_run(self, run: Run<'_>, options: InsertOptions, ring: &Ring) -> Vec<Tid> {
+        assert!(self.format() != Format::Other, "only heap takes tuples in bare slots");
+        let words = |row: page::Row<'_>| row.tuple_size().div_ceil(8);
+        let mut data = vec![0u64; run.rows().map(words).sum()];
+        let mut slots = vec![pg_sys::HeapTupleTableSlot::default(); run.count().into()];
+        let mut pointers = Vec::with_capacity(slots.len());
+        let mut next = data.as_mut_ptr();
+        let unstamped = Stamp { transaction: 0, command: 0 };
+        // SAFETY: each tuple gets the aligned words counted for it. Heap only fetches the tuple
+        // from a slot, and one that claims to own its tuple hands it over as it is. The slots
+        // are never cleared, so that claim frees nothing.
+        unsafe {
+            for (row, slot) in run.rows().zip(&mut slots) {
+                let bytes = std::slice::from_raw_parts_mut(next.cast(), row.tuple_size());
+                row.write_tuple(unstamped, InvalidBlockNumber, 0, bytes);
+                slot.tupdata.t_len = row.tuple_size() as u32;
+                slot.tupdata.t_data = next.cast();
+                slot.base.type_ = pg_sys::NodeTag::T_TupleTableSlot;
+                slot.base.tts_flags = pg_sys::TTS_FLAG_SHOULDFREE as u16;
+                slot.base.tts_ops = &raw const pg_sys::TTSOpsHeapTuple;
+                let slot: *mut pg_sys::HeapTupleTableSlot = slot;
+                (*slot).tuple = &raw mut (*slot).tupdata;
+                pointers.push(slot.cast());
+                next = next.add(words(row));
+            }
+            self.multi_insert(&mut pointers, options, ring);
+        }
+        slots.iter().map(|slot| Tid::from_raw(slot.base.tts_tid)).collect()
+    }
+
+    fn target_block(self) -> *mut u32 {
+        // SAFETY: the table is open. Callers use the result before any invalidation is read.
+        unsafe { &raw mut (*version::storage_manager(self.as_ptr())).smgr_targblock }
+    }
+
+    /// Makes `block` the first page that heap tries for the next row.
+    pub(crate) fn set_target_block(self, block: u32) {
+        // SAFETY: see `target_block`.
+        unsafe { *self.target_block() = block }
+    }
+
+    /// Finds the existing page that heap would choose for a tuple that wants `space`, makes it
+    /// heap's target, and returns its free space. Follows `RelationGetBufferForTuple`.
+    pub(crate) fn find_room(
+        self,
+        space: usize,
+        options: InsertOptions,
+        ring: &Ring,
+    ) -> Option<usize> {
+        let valid = |block| (block != InvalidBlockNumber).then_some(block);
+        let use_map = options.reuses_free_space();
+        // SAFETY: the table is open, and `space` is at most that of the largest tuple.
+        unsafe {
+            let mut block = valid(*self.target_block())
+                .or_else(|| {
+                    valid(use_map.then(|| pg_sys::GetPageWithFreeSpace(self.as_ptr(), space))?)
+                })
+                .or_else(|| self.block_count().checked_sub(1))?;
+            loop {
+                pgrx::check_for_interrupts!();
+                let free = self.free_space_on(block, ring);
+                if free >= space {
+                    self.set_target_block(block);
+                    return Some(free);
+                }
+                block = valid(use_map.then(|| {
+                    pg_sys::RecordAndGetPageWithFreeSpace(self.as_ptr(), block, free, space)
+                })?)?;
+            }
+        }
+    }
+
+    fn free_space_on(self, block: u32, ring: &Ring) -> usize {
+        let (main, mode) = (pg_sys::ForkNumber::MAIN_FORKNUM, pg_sys::ReadBufferMode::RBM_NORMAL);
+        // SAFETY: the page is read under a pin and a share lock.
+        unsafe {
+            let buffer =
+                pg_sys::ReadBufferExtended(self.as_ptr(), main, block, mode, ring.strategy);
+            pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as c_int);
+            let page = pg_sys::BufferGetPage(buffer);
+            let is_new = pg_sys::PageIsNew(page);
+            let free =
+                if is_new { page::EMPTY_PAGE_SPACE } else { pg_sys::PageGetHeapFreeSpace(page) };
+            pg_sys::UnlockReleaseBuffer(buffer);
+            free
+        }
+    }
+
+    /// Offers what is left of a page to later inserts.
+    pub(crate) fn record_free_space(self, block: u32, free: usize) {
+        // SAFETY: the table is open, and the map is only a hint.
+        unsafe { pg_sys::RecordPageWithFreeSpace(self.as_ptr(), block, free) }
+    }
+
+    /// Fails if a serializable transaction has read the whole table and this write makes a cycle.
+    pub(crate) fn check_serializable_conflict(self) {
+        // SAFETY: the table is open. With no tuple and no block, only its own lock is checked.
+        unsafe {
+            let table = self.as_ptr();
+            guarded(|| raw::CheckForSerializableConflictIn(table, null_mut(), InvalidBlockNumber));
+        }
+    }
+
+    /// Tells the statistics system of rows that did not pass through heap.
+    pub(crate) fn count_inserts(self, rows: u64) {
+        // SAFETY: the table is open.
+        unsafe { pg_sys::pgstat_count_heap_insert(self.as_ptr(), rows as i64) }
+    }
+}

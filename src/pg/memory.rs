@@ -1,0 +1,53 @@
+//! Memory contexts.
+
+use std::ffi::CStr;
+
+use pgrx::pg_sys::{self, MemoryContext};
+
+/// A memory context that lives exactly as long as this value, whatever transactions do.
+pub struct OwnedContext(MemoryContext);
+
+impl OwnedContext {
+    pub fn new(name: &'static CStr) -> Self {
+        const FIRST_BLOCK: usize = 1024;
+        const LARGEST_BLOCK: usize = 8192;
+        // SAFETY: the parent and the name last as long as the process.
+        Self(unsafe {
+            let (parent, name) = (pg_sys::TopMemoryContext, name.as_ptr());
+            pg_sys::AllocSetContextCreateInternal(parent, name, 0, FIRST_BLOCK, LARGEST_BLOCK)
+        })
+    }
+
+    /// Runs `work` with this as the current context.
+    pub fn enter<T>(&self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: the context is ours and outlives the call.
+        unsafe { within(self.0, work) }
+    }
+
+    /// Bytes taken from the operating system.
+    pub fn size(&self) -> usize {
+        // SAFETY: the context is alive.
+        unsafe { (*self.0).mem_allocated }
+    }
+}
+
+impl Drop for OwnedContext {
+    fn drop(&mut self) {
+        // SAFETY: nothing else deletes it, and `enter` has left it.
+        unsafe { pg_sys::MemoryContextDelete(self.0) }
+    }
+}
+
+/// Runs `work` with `context` as the current context.
+///
+/// # Safety
+/// `context` and the present one both outlive the call.
+pub unsafe fn within<T>(context: MemoryContext, work: impl FnOnce() -> T) -> T {
+    // SAFETY: the caller's.
+    let previous = unsafe { pg_sys::MemoryContextSwitchTo(context) };
+    let _restore = scopeguard::guard(previous, |previous| {
+        // SAFETY: the caller's.
+        unsafe { pg_sys::CurrentMemoryContext = previous }
+    });
+    work()
+}

@@ -1,0 +1,120 @@
+//! Offering the planner a parallel plan whose rows never cross the Gather.
+
+use std::ffi::c_char;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, List, NodeTag};
+
+use super::raw::called_by_server;
+use super::{node, write_node};
+
+/// Identifies a command's source text. The planner gets the same one for the command's own
+/// query, and others for the queries of triggers and functions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct SourceId(usize);
+
+impl SourceId {
+    pub(super) fn of(source: *const c_char) -> Self {
+        Self(source as usize)
+    }
+}
+
+/// The last step in planning the outermost level of a query.
+pub struct FinalStage<'a> {
+    root: *mut pg_sys::PlannerInfo,
+    input: *mut pg_sys::RelOptInfo,
+    output: *mut pg_sys::RelOptInfo,
+    lifetime: PhantomData<&'a ()>,
+}
+
+impl FinalStage<'_> {
+    /// # Safety
+    /// These are the arguments of the running upper-paths hook.
+    pub(super) unsafe fn from_raw(
+        root: *mut pg_sys::PlannerInfo,
+        input: *mut pg_sys::RelOptInfo,
+        output: *mut pg_sys::RelOptInfo,
+    ) -> Self {
+        Self { root, input, output, lifetime: PhantomData }
+    }
+
+    /// Adds Gather over the write node over the cheapest partial path, if any process could
+    /// produce finished rows, in any order.
+    pub fn offer_parallel_write(self) {
+        // SAFETY: the planner's state is valid, and the new paths live in its memory.
+        unsafe {
+            let Self { root, input, output, .. } = self;
+            let query = &*(*root).parse;
+            let Some(partial) = node::pointers::<pg_sys::Path>((*input).partial_pathlist).next()
+            else {
+                return;
+            };
+            let mut columns = node::pointers::<pg_sys::TargetEntry>((*root).processed_tlist);
+            if !(*output).consider_parallel
+                || !query.sortClause.is_null()
+                || !query.limitCount.is_null()
+                || !query.limitOffset.is_null()
+                || !query.rowMarks.is_null()
+                || !query.setOperations.is_null()
+                || columns.any(|column| (*column).resjunk)
+            {
+                return;
+            }
+
+            let path = pg_sys::Path {
+                type_: NodeTag::T_CustomPath,
+                pathtype: NodeTag::T_CustomScan,
+                parent: output,
+                pathkeys: null_mut(),
+                parallel_aware: true,
+                ..*partial
+            };
+            let write = node::allocate(pg_sys::CustomPath {
+                path,
+                custom_paths: pg_sys::lappend(null_mut(), partial.cast()),
+                methods: node::allocate(pg_sys::CustomPathMethods {
+                    CustomName: write_node::NAME.as_ptr(),
+                    PlanCustomPath: Some(make_plan),
+                    ReparameterizeCustomPathByChild: None,
+                }),
+                ..Default::default()
+            });
+            // Costed as moving no rows, but shown with the rows that the command will write.
+            let gather = pg_sys::create_gather_path(
+                root,
+                output,
+                write.cast(),
+                path.pathtarget,
+                null_mut(),
+                &mut 0.0,
+            );
+            (*gather).path.rows = (*(*input).cheapest_total_path).rows;
+            pg_sys::add_path(output, gather.cast());
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn make_plan(
+    _root: *mut pg_sys::PlannerInfo,
+    _relation: *mut pg_sys::RelOptInfo,
+    _path: *mut pg_sys::CustomPath,
+    columns: *mut List,
+    _clauses: *mut List,
+    children: *mut List,
+) -> *mut pg_sys::Plan {
+    // SAFETY: the node scans no table, so its input row is described by a list of its own.
+    unsafe {
+        called_by_server(|| {
+            let mut plan = pg_sys::CustomScan {
+                custom_plans: children,
+                custom_scan_tlist: pg_sys::copyObjectImpl(columns.cast()).cast(),
+                methods: write_node::plan_methods(),
+                ..Default::default()
+            };
+            plan.scan.plan.type_ = NodeTag::T_CustomScan;
+            plan.scan.plan.targetlist = columns;
+            node::allocate(plan).cast()
+        })
+    }
+}

@@ -1,0 +1,348 @@
+//! Rows in the executor's slots.
+
+use std::marker::PhantomData;
+use std::ptr::{NonNull, null_mut};
+use std::slice;
+
+use pgrx::{PgTupleDesc, pg_sys};
+
+use super::Relation;
+use super::memory::OwnedContext;
+use super::raw::guarded;
+use crate::page::{self, Column, Layout, Stamp, Storage, TUPLE_STAMP_SIZE, Values};
+
+/// Where a row is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tid {
+    /// Its page.
+    pub block: u32,
+    /// Its line pointer on that page, from 1.
+    pub offset: u16,
+}
+
+impl Tid {
+    pub(super) fn to_raw(self) -> pg_sys::ItemPointerData {
+        let (bi_hi, bi_lo) = ((self.block >> 16) as u16, self.block as u16);
+        pg_sys::ItemPointerData {
+            ip_blkid: pg_sys::BlockIdData { bi_hi, bi_lo },
+            ip_posid: self.offset,
+        }
+    }
+
+    pub(super) fn from_raw(raw: pg_sys::ItemPointerData) -> Self {
+        let block = u32::from(raw.ip_blkid.bi_hi) << 16 | u32::from(raw.ip_blkid.bi_lo);
+        Self { block, offset: raw.ip_posid }
+    }
+}
+
+/// A row in a slot that nobody else uses for `'a`.
+pub struct Slot<'a>(NonNull<pg_sys::TupleTableSlot>, PhantomData<&'a mut ()>);
+
+/// A row as its slot holds it.
+pub(crate) enum Contents<'a> {
+    /// A formed tuple, without its stamp.
+    Tuple(&'a [u8]),
+    Values(SlotValues<'a>),
+}
+
+impl Slot<'_> {
+    /// # Safety
+    /// `slot` holds a row, and is not used otherwise for the chosen lifetime.
+    #[inline]
+    pub(super) unsafe fn from_raw(slot: *mut pg_sys::TupleTableSlot) -> Self {
+        // SAFETY: a slot that holds a row is not null.
+        Self(unsafe { NonNull::new_unchecked(slot) }, PhantomData)
+    }
+
+    #[inline]
+    pub(super) fn as_ptr(&self) -> *mut pg_sys::TupleTableSlot {
+        self.0.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn reborrow(&mut self) -> Slot<'_> {
+        Slot(self.0, PhantomData)
+    }
+
+    /// Where the row is stored, once it has been written.
+    pub fn tid(&self) -> Tid {
+        // SAFETY: the slot is valid.
+        Tid::from_raw(unsafe { (*self.as_ptr()).tts_tid })
+    }
+
+    pub(crate) fn set_tid(&mut self, table: Relation<'_>, tid: Tid) {
+        // SAFETY: the slot is ours.
+        unsafe {
+            (*self.as_ptr()).tts_tid = tid.to_raw();
+            (*self.as_ptr()).tts_tableOid = table.oid();
+        }
+    }
+
+    /// The slot's own row type, which is what heap would form its tuple with. `None` if it has a
+    /// C string column, which only catalogs can store.
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
+        let descriptor =
+            unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) };
+        let columns = descriptor.iter().map(|attribute| {
+            let storage = match attribute.attlen {
+                size if attribute.attbyval => Storage::ByValue(size as u8),
+                size @ 1.. => Storage::Fixed(size as u16),
+                -1 => Storage::Varlena {
+                    packable: attribute.attstorage as u8 != pg_sys::TYPSTORAGE_PLAIN,
+                },
+                _ => return None,
+            };
+            let align = match attribute.attalign as u8 {
+                pg_sys::TYPALIGN_CHAR => 1,
+                pg_sys::TYPALIGN_SHORT => 2,
+                pg_sys::TYPALIGN_INT => 4,
+                _ => 8,
+            };
+            Some(Column { storage, align })
+        });
+        columns.collect::<Option<Vec<_>>>().map(Layout::new)
+    }
+
+    /// The formed tuple if the slot has one, and otherwise its values. `layout` is the
+    /// [`Self::layout`] of a slot with the same column types.
+    #[inline]
+    pub(crate) fn contents<'a>(&'a mut self, layout: &'a Layout) -> Contents<'a> {
+        let slot = self.as_ptr();
+        // SAFETY: the operations tell which struct the slot is. A minimal tuple has a heap
+        // tuple's layout from the end of the stamp on, and `minhdr` presents it as one.
+        unsafe {
+            let operations = (*slot).tts_ops;
+            let tuple = if operations == &raw const pg_sys::TTSOpsBufferHeapTuple
+                || operations == &raw const pg_sys::TTSOpsHeapTuple
+            {
+                (*slot.cast::<pg_sys::HeapTupleTableSlot>()).tuple
+            } else if operations == &raw const pg_sys::TTSOpsMinimalTuple
+                && !(*slot.cast::<pg_sys::MinimalTupleTableSlot>()).mintuple.is_null()
+            {
+                &raw mut (*slot.cast::<pg_sys::MinimalTupleTableSlot>()).minhdr
+            } else {
+                null_mut()
+            };
+            match tuple.as_ref() {
+                Some(tuple) => Contents::Tuple(slice::from_raw_parts(
+                    tuple.t_data.cast::<u8>().add(TUPLE_STAMP_SIZE),
+                    tuple.t_len as usize - TUPLE_STAMP_SIZE,
+                )),
+                None => Contents::Values(self.values(layout)),
+            }
+        }
+    }
+
+    /// The row's values. `layout` is as for [`Self::contents`].
+    #[inline]
+    pub(crate) fn values<'a>(&'a mut self, layout: &'a Layout) -> SlotValues<'a> {
+        let count = self.deform();
+        assert_eq!(count, layout.columns().len(), "a load's rows changed type");
+        // SAFETY: the slot has `count` valid values, which last until it is next changed.
+        unsafe {
+            let slot = self.0.as_ref();
+            SlotValues {
+                nulls: slice::from_raw_parts(slot.tts_isnull, count),
+                datums: slice::from_raw_parts(slot.tts_values.cast(), count),
+                columns: layout.columns(),
+                flattened: Vec::new(),
+            }
+        }
+    }
+
+    /// `slot_getallattrs`. Returns the number of columns.
+    #[inline]
+    pub(super) fn deform(&mut self) -> usize {
+        let slot = self.as_ptr();
+        // SAFETY: the slot holds a row.
+        unsafe {
+            let count = (*(*slot).tts_tupleDescriptor).natts;
+            if i32::from((*slot).tts_nvalid) < count {
+                pg_sys::slot_getsomeattrs_int(slot, count);
+            }
+            count as usize
+        }
+    }
+}
+
+/// The values of a slot's row.
+pub(crate) struct SlotValues<'a> {
+    nulls: &'a [bool],
+    datums: &'a [usize],
+    columns: &'a [Column],
+    /// By column, the stored form of values that are expanded in memory. Words, for alignment.
+    flattened: Vec<(usize, Vec<u64>)>,
+}
+
+const EXTERNAL_HEADER: u8 = 0x01;
+
+impl SlotValues<'_> {
+    fn varlena_pointer(&self, column: usize) -> Option<*const u8> {
+        let is_varlena = matches!(self.columns[column].storage, Storage::Varlena { .. });
+        (is_varlena && !self.nulls[column]).then_some(self.datums[column] as *const u8)
+    }
+
+    /// Gives arrays and records that are expanded in memory their stored form. Stops at one that
+    /// would need TOAST anyway.
+    pub fn flatten_expanded(&mut self) {
+        use pg_sys::vartag_external::{VARTAG_EXPANDED_RO, VARTAG_EXPANDED_RW};
+        for column in 0..self.datums.len() {
+            let Some(value) = self.varlena_pointer(column) else { continue };
+            // SAFETY: an external value has its tag in its second byte. The flat form is written
+            // to as many aligned bytes as the object asked for.
+            unsafe {
+                if *value != EXTERNAL_HEADER
+                    || !matches!((*value.add(1)).into(), VARTAG_EXPANDED_RO | VARTAG_EXPANDED_RW)
+                {
+                    continue;
+                }
+                let object = pg_sys::DatumGetEOHP(value.into());
+                let size = pg_sys::EOH_get_flat_size(object);
+                if size > page::TOAST_THRESHOLD {
+                    return;
+                }
+                let mut flat = vec![0; size.div_ceil(8)];
+                pg_sys::EOH_flatten_into(object, flat.as_mut_ptr().cast(), size);
+                self.flattened.push((column, flat));
+            }
+        }
+    }
+}
+
+impl Values for SlotValues<'_> {
+    #[inline]
+    fn nulls(&self) -> &[bool] {
+        self.nulls
+    }
+
+    #[inline]
+    fn words(&self) -> &[usize] {
+        self.datums
+    }
+
+    #[inline]
+    fn fixed(&self, column: usize) -> &[u8] {
+        match self.columns[column].storage {
+            // SAFETY: the datum of such a column points at this many bytes.
+            Storage::Fixed(size) if !self.nulls[column] => unsafe {
+                slice::from_raw_parts(self.datums[column] as *const u8, size.into())
+            },
+            _ => &[],
+        }
+    }
+
+    #[inline]
+    fn varlena(&self, column: usize) -> Option<&[u8]> {
+        let mut value = self.varlena_pointer(column)?;
+        // SAFETY: a varlena that is not external begins with its size, in one byte or four.
+        unsafe {
+            if *value == EXTERNAL_HEADER {
+                value = self.flattened.iter().find(|flat| flat.0 == column)?.1.as_ptr().cast();
+            }
+            let size = match *value {
+                first if first & 1 == 1 => usize::from(first >> 1),
+                _ => value.cast::<u32>().read_unaligned() as usize >> 2,
+            };
+            Some(slice::from_raw_parts(value, size))
+        }
+    }
+}
+
+/// Heap tuple slots of one row type, with the memory of their rows.
+pub(crate) struct SlotPool {
+    context: OwnedContext,
+    /// A copy, so that no slot holds a reference that a transaction's end would have to release.
+    descriptor: pg_sys::TupleDesc,
+    slots: Vec<*mut pg_sys::TupleTableSlot>,
+    used: usize,
+    /// Words, for alignment: the tuple that [`Self::decode`] last made.
+    decoded: Vec<u64>,
+}
+
+impl SlotPool {
+    pub fn new(table: Relation<'_>) -> Self {
+        let context = OwnedContext::new(c"bulkheap slots");
+        // SAFETY: an open table has a descriptor.
+        let descriptor =
+            context.enter(|| unsafe { pg_sys::CreateTupleDescCopy(table.data().rd_att) });
+        Self { context, descriptor, slots: Vec::new(), used: 0, decoded: Vec::new() }
+    }
+
+    fn next_slot(&mut self) -> *mut pg_sys::TupleTableSlot {
+        if self.used == self.slots.len() {
+            // SAFETY: the descriptor lives in the same context as the slot.
+            self.slots.push(self.context.enter(|| unsafe {
+                pg_sys::MakeTupleTableSlot(self.descriptor, &raw const pg_sys::TTSOpsHeapTuple)
+            }));
+        }
+        self.used += 1;
+        self.slots[self.used - 1]
+    }
+
+    /// Adds a copy of a row of this pool's type.
+    pub fn push(&mut self, row: &Slot<'_>) -> Slot<'_> {
+        let (copy, row) = (self.next_slot(), row.as_ptr());
+        // SAFETY: `ExecCopySlot`. The copy owns its tuple, in the context that made the slot.
+        unsafe {
+            let copy_slot = pg_sys::TTSOpsHeapTuple.copyslot.unwrap_unchecked();
+            guarded(|| copy_slot(copy, row));
+            Slot::from_raw(copy)
+        }
+    }
+
+    /// Empties the pool, and presents an encoded row as the tuple stored at `tid`.
+    pub fn decode(
+        &mut self,
+        row: page::Row<'_>,
+        stamp: Stamp,
+        table: Relation<'_>,
+        tid: Tid,
+    ) -> Slot<'_> {
+        const HEADER_WORDS: usize = size_of::<pg_sys::HeapTupleData>().div_ceil(8);
+        self.clear();
+        let slot = self.next_slot();
+        self.decoded.resize(HEADER_WORDS + row.tuple_size().div_ceil(8), 0);
+        // SAFETY: `decoded` has room for a tuple's descriptor and then its bytes, and stays
+        // untouched while the returned slot borrows the pool.
+        unsafe {
+            let tuple = self.decoded.as_mut_ptr().cast::<pg_sys::HeapTupleData>();
+            let data = self.decoded.as_mut_ptr().add(HEADER_WORDS).cast::<u8>();
+            let bytes = slice::from_raw_parts_mut(data, row.tuple_size());
+            row.write_tuple(stamp, tid.block, tid.offset, bytes);
+            tuple.write(pg_sys::HeapTupleData {
+                t_len: row.tuple_size() as u32,
+                t_self: tid.to_raw(),
+                t_tableOid: table.oid(),
+                t_data: data.cast(),
+            });
+            Slot::from_raw(pg_sys::ExecStoreHeapTuple(tuple, slot, false))
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.used
+    }
+
+    pub fn memory(&self) -> usize {
+        self.context.size()
+    }
+
+    pub fn rows(&mut self) -> impl Iterator<Item = Slot<'_>> {
+        // SAFETY: each used slot holds a row, and is handed out once.
+        self.slots[..self.used].iter().map(|&slot| unsafe { Slot::from_raw(slot) })
+    }
+
+    /// Runs `work` on the filled slots, with allocations going to the pool.
+    pub(super) fn with_raw<T>(
+        &mut self,
+        work: impl FnOnce(&mut [*mut pg_sys::TupleTableSlot]) -> T,
+    ) -> T {
+        self.context.enter(|| work(&mut self.slots[..self.used]))
+    }
+
+    /// Forgets the rows. Each slot frees its tuple when it gets the next.
+    pub fn clear(&mut self) {
+        self.used = 0;
+    }
+}

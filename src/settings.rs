@@ -1,0 +1,136 @@
+//! The `bulkheap.*` settings.
+
+use pgrx::guc::{GucContext::Userset, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
+
+use crate::pg::{self, Format};
+
+/// Which tables are sped up.
+#[derive(Clone, Copy, PartialEq, Eq, PostgresGucEnum)]
+pub enum Tables {
+    #[name = c"bulkheap"]
+    Bulkheap,
+    #[name = c"all"]
+    All,
+}
+
+impl Tables {
+    pub fn includes(self, format: Format) -> bool {
+        format == Format::Bulkheap || (format == Format::Heap && self == Self::All)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PostgresGucEnum)]
+pub enum WriterKind {
+    #[name = c"pages"]
+    Pages,
+    #[name = c"multi"]
+    Multi,
+    #[name = c"single"]
+    Single,
+}
+
+impl WriterKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pages => "pages",
+            Self::Multi => "multi",
+            Self::Single => "single",
+        }
+    }
+}
+
+pub static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static TABLES: GucSetting<Tables> = GucSetting::<Tables>::new(Tables::Bulkheap);
+pub static WRITER: GucSetting<WriterKind> = GucSetting::<WriterKind>::new(WriterKind::Pages);
+pub static PARALLEL: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static FREEZE: GucSetting<bool> = GucSetting::<bool>::new(false);
+pub static DEFER_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
+static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
+static BUFFER_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(16 * 1024);
+static ON_COMMIT_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(2);
+
+/// Whether loads into a table of this format are ours to batch, or at least to report.
+pub fn covers(format: Format) -> bool {
+    TABLES.get().includes(format)
+}
+
+pub fn min_rows() -> u64 {
+    MIN_ROWS.get() as u64
+}
+
+/// In bytes.
+pub fn buffer_size() -> usize {
+    BUFFER_KILOBYTES.get() as usize * 1024
+}
+
+/// `None` for never.
+pub fn on_commit_threshold() -> Option<usize> {
+    ON_COMMIT_THRESHOLD.get().try_into().ok()
+}
+
+pub fn define() {
+    let plain = GucFlags::default;
+    for (name, description, setting) in [
+        (c"bulkheap.enabled", c"Enables all of bulkheap's faster paths.", &ENABLED),
+        (c"bulkheap.parallel", c"Lets parallel workers write their own pages.", &PARALLEL),
+        (
+            c"bulkheap.freeze",
+            c"Makes CREATE TABLE AS and materialized views write frozen pages.",
+            &FREEZE,
+        ),
+        (
+            c"bulkheap.defer_indexes",
+            c"Builds an empty table's indexes once, after a large load.",
+            &DEFER_INDEXES,
+        ),
+    ] {
+        GucRegistry::define_bool_guc(name, description, c"", setting, Userset, plain());
+    }
+    GucRegistry::define_enum_guc(
+        c"bulkheap.tables",
+        c"Selects the tables that bulkheap speeds up.",
+        c"\"all\" adds plain heap tables to those USING bulkheap.",
+        &TABLES,
+        Userset,
+        plain(),
+    );
+    GucRegistry::define_enum_guc(
+        c"bulkheap.writer",
+        c"Selects how batched rows are written.",
+        c"",
+        &WRITER,
+        Userset,
+        plain(),
+    );
+    GucRegistry::define_int_guc(
+        c"bulkheap.min_rows",
+        c"Sets how many rows of a statement take the stock path before batching starts.",
+        c"0 batches every row.",
+        &MIN_ROWS,
+        0,
+        i32::MAX,
+        Userset,
+        plain(),
+    );
+    GucRegistry::define_int_guc(
+        c"bulkheap.buffer_size",
+        c"Sets the most memory that one statement uses to buffer rows.",
+        c"",
+        &BUFFER_KILOBYTES,
+        64,
+        i32::MAX,
+        Userset,
+        GucFlags::UNIT_KB,
+    );
+    GucRegistry::define_int_guc(
+        c"bulkheap.on_commit_threshold",
+        c"Sets the number of ON COMMIT DELETE ROWS tables from which commits skip unwritten ones.",
+        c"-1 never skips any.",
+        &ON_COMMIT_THRESHOLD,
+        -1,
+        i32::MAX,
+        Userset,
+        plain(),
+    );
+    pg::reserve_settings_prefix(c"bulkheap");
+}

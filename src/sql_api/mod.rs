@@ -1,0 +1,154 @@
+//! The functions behind the SQL objects, which `objects.sql` declares.
+
+// pgrx reads each result's column names from its signature, so those cannot have an alias.
+#![allow(clippy::type_complexity)]
+
+use pgrx::prelude::*;
+
+use crate::commands::create_as;
+use crate::hooks::Bulkheap;
+use crate::pg::utility::Statement;
+use crate::pg::{Format, Oid, ServerText, convert, session, table_am};
+use crate::{on_commit, stats};
+
+extension_sql_file!("objects.sql", bootstrap);
+
+#[pg_extern(sql = false)]
+fn handler() -> pgrx::Internal {
+    Some(table_am::routine::<Bulkheap>()).into()
+}
+
+/// An event trigger. Being called is most of its job: that loads the library.
+#[pg_extern(sql = false)]
+#[allow(unsafe_code)]
+fn load_library(fcinfo: pg_sys::FunctionCallInfo) {
+    // SAFETY: it is the running call.
+    if let Some(statement) = unsafe { Statement::of_event_trigger(fcinfo) } {
+        create_as::announce_late(statement);
+    }
+}
+
+#[pg_extern(sql = false)]
+fn adopt(table: Oid) -> i32 {
+    convert::convert(table, Format::Bulkheap, c"bulkheap.adopt()")
+}
+
+#[pg_extern(sql = false)]
+fn release(table: Oid) -> i32 {
+    convert::convert(table, Format::Heap, c"bulkheap.release()")
+}
+
+#[pg_extern(sql = false)]
+fn last_load() -> TableIterator<
+    'static,
+    (
+        name!(schema_name, ServerText),
+        name!(table_name, ServerText),
+        name!(command, &'static str),
+        name!(writer, &'static str),
+        name!(rows, i64),
+        name!(pages, i64),
+        name!(flushes, i64),
+        name!(workers, i32),
+        name!(deferred_indexes, i32),
+        name!(peak_memory, i64),
+        name!(reason, Option<ServerText>),
+    ),
+> {
+    TableIterator::new(stats::last_load().map(|load| {
+        (
+            load.table.schema,
+            load.table.table,
+            load.command.into(),
+            load.writer.name(),
+            load.rows as i64,
+            load.pages as i64,
+            load.flushes as i64,
+            load.workers as i32,
+            load.deferred_indexes as i32,
+            load.peak_memory as i64,
+            load.reason.map(|reason| reason.describe()),
+        )
+    }))
+}
+
+#[pg_extern(sql = false)]
+fn on_commit_counts()
+-> TableIterator<'static, (name!(tracked, i64), name!(truncated, i64), name!(skipped, i64))> {
+    let counts = on_commit::counts();
+    TableIterator::once((counts.tracked as i64, counts.truncated as i64, counts.skipped as i64))
+}
+
+#[pg_extern(sql = false)]
+fn progress() -> TableIterator<
+    'static,
+    (
+        name!(pid, i32),
+        name!(datid, Oid),
+        name!(usesysid, Oid),
+        name!(schema_name, Option<ServerText>),
+        name!(table_name, Option<ServerText>),
+        name!(command, Option<&'static str>),
+        name!(phase, Option<&'static str>),
+        name!(started, Option<TimestampWithTimeZone>),
+        name!(rows, Option<i64>),
+        name!(bytes, Option<i64>),
+        name!(estimated_rows, Option<i64>),
+        name!(workers, Option<i32>),
+    ),
+> {
+    TableIterator::new(preloaded(stats::running_loads()).into_iter().map(|load| {
+        let is_shown = session::may_watch(load.role);
+        (
+            load.pid,
+            load.database,
+            load.role,
+            is_shown.then_some(load.table.schema),
+            is_shown.then_some(load.table.table),
+            is_shown.then_some(load.command.into()),
+            is_shown.then_some(load.phase.into()),
+            load.started.try_into().ok().filter(|_| is_shown),
+            is_shown.then_some(load.rows as i64),
+            is_shown.then_some(load.bytes as i64),
+            load.estimated_rows
+                .filter(|_| is_shown)
+                .map(|rows| rows.try_into().unwrap_or(i64::MAX)),
+            is_shown.then_some(load.workers as i32),
+        )
+    }))
+}
+
+#[pg_extern(sql = false)]
+fn totals() -> TableIterator<
+    'static,
+    (
+        name!(usesysid, Oid),
+        name!(reason, Option<&'static str>),
+        name!(loads, i64),
+        name!(rows, i64),
+    ),
+> {
+    let visible =
+        preloaded(stats::totals()).into_iter().filter(|total| session::may_watch(total.role));
+    TableIterator::new(visible.map(|total| {
+        (total.role, total.cause.map(stats::Cause::describe), total.loads as i64, total.rows as i64)
+    }))
+}
+
+#[pg_extern(sql = false)]
+fn reset_stats() {
+    preloaded(stats::reset_totals());
+}
+
+fn preloaded<T>(shared: Option<T>) -> T {
+    shared.unwrap_or_else(|| {
+        pg_sys::panic::ErrorReport::new(
+            PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
+            "bulkheap must be loaded via shared_preload_libraries for this",
+            pgrx::function_name!(),
+        )
+        .set_hint("Add bulkheap to shared_preload_libraries and restart the server.")
+        .report(PgLogLevel::ERROR);
+        unreachable!("an error does not return")
+    })
+}

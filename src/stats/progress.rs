@@ -1,0 +1,205 @@
+//! The running loads of every backend, in shared memory and without locks.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::Command;
+use crate::page::PAGE_SIZE;
+use crate::pg::{Oid, ServerText, TableName, session, shared_memory};
+
+/// Further loads run as usual, unseen.
+const ENTRIES: usize = 1024;
+const NAME_WORDS: usize = 8;
+pub(super) const WORDS: usize = ENTRIES * ENTRY_WORDS;
+
+// The words of an entry.
+/// The process that has claimed the entry, or 0.
+const OWNER: usize = 0;
+/// Odd while the entry is complete. It changes with each load, so a reader can tell.
+const VERSION: usize = 1;
+const DATABASE: usize = 2;
+const ROLE: usize = 3;
+const COMMAND: usize = 4;
+const STARTED: usize = 5;
+/// One more than the estimate, or 0.
+const ESTIMATE: usize = 6;
+const PHASE: usize = 7;
+const ROWS: usize = 8;
+const PAGES: usize = 9;
+/// Added to by each process of a parallel write.
+const SHARED_ROWS: usize = 10;
+const SHARED_PAGES: usize = 11;
+const WORKERS: usize = 12;
+const SCHEMA_NAME: usize = 16;
+const TABLE_NAME: usize = SCHEMA_NAME + NAME_WORDS;
+const ENTRY_WORDS: usize = TABLE_NAME + NAME_WORDS;
+
+type Entry = [AtomicU64; ENTRY_WORDS];
+
+#[derive(Clone, Copy, strum::FromRepr, strum::IntoStaticStr)]
+pub enum Phase {
+    #[strum(to_string = "loading")]
+    Loading,
+    #[strum(to_string = "writing large rows")]
+    WritingLargeRows,
+    #[strum(to_string = "building indexes")]
+    BuildingIndexes,
+}
+
+fn entries() -> Option<&'static [Entry]> {
+    Some(shared_memory::counters()?[..WORDS].as_chunks().0)
+}
+
+fn release(entry: &Entry) {
+    entry[VERSION].store(entry[VERSION].load(Relaxed).next_multiple_of(2), Relaxed);
+    entry[OWNER].store(0, Release);
+}
+
+/// Call when the transaction aborts: a backend that is told to exit drops nothing.
+pub fn release_progress_entries() {
+    let pid = session::process_id() as u64;
+    if HAS_CLAIMED.replace(false) {
+        entries()
+            .into_iter()
+            .flatten()
+            .filter(|entry| entry[OWNER].load(Relaxed) == pid)
+            .for_each(release);
+    }
+}
+
+thread_local!(static HAS_CLAIMED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
+
+/// A load's entry. Without preloading there is none, and every method does nothing.
+pub struct Progress {
+    entry: Option<(usize, &'static Entry)>,
+    is_owner: bool,
+}
+
+impl Progress {
+    pub(super) fn claim(table: &TableName, command: Command, estimated_rows: Option<f64>) -> Self {
+        let pid = session::process_id() as usize;
+        let entry = entries().and_then(|entries| {
+            (pid..pid + ENTRIES).map(|n| (n % ENTRIES, &entries[n % ENTRIES])).find(|(_, entry)| {
+                entry[OWNER].compare_exchange(0, pid as u64, Acquire, Relaxed).is_ok()
+            })
+        });
+        if let Some((_, entry)) = entry {
+            HAS_CLAIMED.set(true);
+            fence(Release);
+            entry[DATABASE..].iter().for_each(|word| word.store(0, Relaxed));
+            entry[DATABASE].store(session::database().to_u32().into(), Relaxed);
+            entry[ROLE].store(session::login_role().to_u32().into(), Relaxed);
+            entry[COMMAND].store(command as u64, Relaxed);
+            entry[STARTED].store(session::statement_start() as u64, Relaxed);
+            entry[ESTIMATE].store(estimated_rows.map_or(0, |rows| (rows + 1.0) as u64), Relaxed);
+            store_name(&entry[SCHEMA_NAME..TABLE_NAME], &table.schema);
+            store_name(&entry[TABLE_NAME..], &table.table);
+            entry[VERSION].fetch_add(1, Release);
+        }
+        Self { entry, is_owner: true }
+    }
+
+    /// What another process needs to [`Self::join`].
+    pub fn index(&self) -> Option<usize> {
+        self.entry.map(|(index, _)| index)
+    }
+
+    /// The entry of a parallel write, for one of its processes to [`Self::add`] to.
+    pub fn join(index: Option<usize>) -> Self {
+        let entry = index.zip(entries()).map(|(index, entries)| (index, &entries[index]));
+        if let Some((_, entry)) = entry {
+            let is_worker = entry[OWNER].load(Relaxed) != session::process_id() as u64;
+            entry[WORKERS].fetch_add(is_worker.into(), Relaxed);
+        }
+        Self { entry, is_owner: false }
+    }
+
+    pub fn add(&self, rows: u64, pages: u64) {
+        if let Some((_, entry)) = self.entry {
+            entry[SHARED_ROWS].fetch_add(rows, Relaxed);
+            entry[SHARED_PAGES].fetch_add(pages, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn set(&self, rows: u64, pages: u64) {
+        if let Some((_, entry)) = self.entry {
+            entry[ROWS].store(rows, Relaxed);
+            entry[PAGES].store(pages, Relaxed);
+        }
+    }
+
+    pub fn set_phase(&self, phase: Phase) {
+        if let Some((_, entry)) = self.entry {
+            entry[PHASE].store(phase as u64, Relaxed);
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if let Some((_, entry)) = self.entry
+            && self.is_owner
+            && entry[OWNER].load(Relaxed) == session::process_id() as u64
+        {
+            release(entry);
+        }
+    }
+}
+
+fn store_name(words: &[AtomicU64], name: &ServerText) {
+    for (word, bytes) in words.iter().zip(name.0.chunks(8)) {
+        word.store(bytes.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)), Relaxed);
+    }
+}
+
+fn load_name(words: &[u64]) -> ServerText {
+    ServerText(
+        words.iter().flat_map(|word| word.to_le_bytes()).take_while(|&byte| byte != 0).collect(),
+    )
+}
+
+/// A copy of an entry.
+pub struct RunningLoad {
+    pub pid: i32,
+    pub database: Oid,
+    pub role: Oid,
+    pub table: TableName,
+    pub command: Command,
+    pub phase: Phase,
+    pub started: i64,
+    pub rows: u64,
+    pub bytes: u64,
+    pub estimated_rows: Option<u64>,
+    pub workers: u64,
+}
+
+/// `None` without preloading.
+pub fn running_loads() -> Option<Vec<RunningLoad>> {
+    Some(entries()?.iter().filter_map(read).collect())
+}
+
+fn read(entry: &Entry) -> Option<RunningLoad> {
+    let version = Some(entry[VERSION].load(Acquire)).filter(|version| version % 2 == 1)?;
+    let words = entry.each_ref().map(|word| word.load(Relaxed));
+    fence(Acquire);
+    if entry[VERSION].load(Relaxed) != version || words[OWNER] == 0 {
+        return None;
+    }
+    Some(RunningLoad {
+        pid: words[OWNER] as i32,
+        database: Oid::from(words[DATABASE] as u32),
+        role: Oid::from(words[ROLE] as u32),
+        table: TableName {
+            schema: load_name(&words[SCHEMA_NAME..TABLE_NAME]),
+            table: load_name(&words[TABLE_NAME..]),
+        },
+        command: Command::from_repr(words[COMMAND] as usize)?,
+        phase: Phase::from_repr(words[PHASE] as usize)?,
+        started: words[STARTED] as i64,
+        rows: words[ROWS] + words[SHARED_ROWS],
+        bytes: (words[PAGES] + words[SHARED_PAGES]) * PAGE_SIZE as u64,
+        estimated_rows: words[ESTIMATE].checked_sub(1),
+        workers: words[WORKERS],
+    })
+}

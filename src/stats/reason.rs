@@ -1,0 +1,93 @@
+//! Why a load took a slower path.
+
+use crate::pg::ServerText;
+use crate::pg::volatility::Hazard;
+
+#[derive(Clone, Copy, PartialEq, Eq, strum::EnumCount, strum::FromRepr)]
+pub enum Cause {
+    Disabled,
+    WriterSetting,
+    FewRows,
+    LargeRows,
+    VolatileFunction,
+    UnknownPlan,
+    Catalog,
+    Returning,
+    OnConflict,
+    BeforeTrigger,
+    RoutedTransitionTable,
+    ModifyingCte,
+    UncoveredPartition,
+    SerialWrite,
+    CopyRowByRow,
+    ApplyIndex,
+    ApplyTrigger,
+    ApplyParallel,
+    ApplyLoadedLate,
+}
+
+impl Cause {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Disabled => "bulkheap.enabled is off",
+            Self::WriterSetting => "bulkheap.writer names a slower writer",
+            Self::FewRows => "no more rows than bulkheap.min_rows",
+            Self::LargeRows => "some rows needed TOAST and were written one at a time",
+            Self::VolatileFunction => "a volatile function could read the table",
+            Self::UnknownPlan => "the plan has a form that bulkheap cannot check",
+            Self::Catalog => "the table is a system or user catalog table",
+            Self::Returning => "the statement has RETURNING",
+            Self::OnConflict => "the statement has ON CONFLICT",
+            Self::BeforeTrigger => "the table or a partition has a BEFORE ROW trigger",
+            Self::RoutedTransitionTable => {
+                "the partitioned table has a trigger with a transition table"
+            }
+            Self::ModifyingCte => {
+                "a data-modifying CTE could see the table or reorder its triggers"
+            }
+            Self::UncoveredPartition => "a partition is foreign or not covered by bulkheap.tables",
+            Self::SerialWrite => {
+                "workers cannot write to a temporary table or under a replication origin"
+            }
+            Self::CopyRowByRow => {
+                "COPY inserts row by row for a BEFORE trigger or a volatile expression"
+            }
+            Self::ApplyIndex => "logical apply cannot batch into a table with an index",
+            Self::ApplyTrigger => "logical apply cannot batch into a table whose triggers fire",
+            Self::ApplyParallel => "a parallel apply worker cannot batch",
+            Self::ApplyLoadedLate => "the library was loaded during the apply worker's transaction",
+        }
+    }
+}
+
+/// A cause, with the name of the object at fault where that helps.
+#[derive(Clone)]
+pub struct Reason {
+    pub cause: Cause,
+    object: Option<ServerText>,
+}
+
+impl Reason {
+    pub fn describe(&self) -> ServerText {
+        let cause = self.cause.describe().as_bytes();
+        ServerText(match &self.object {
+            Some(object) => [cause, b": ", &object.0].concat(),
+            None => cause.to_vec(),
+        })
+    }
+}
+
+impl From<Cause> for Reason {
+    fn from(cause: Cause) -> Self {
+        Self { cause, object: None }
+    }
+}
+
+impl From<Hazard> for Reason {
+    fn from(hazard: Hazard) -> Self {
+        match hazard {
+            Hazard::Function(name) => Self { cause: Cause::VolatileFunction, object: Some(name) },
+            Hazard::UnknownPlanNode => Cause::UnknownPlan.into(),
+        }
+    }
+}
