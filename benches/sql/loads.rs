@@ -1,0 +1,221 @@
+//! Loads that are one connection's statements.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use crate::Scenario;
+use crate::measure::{Bench, Sample, Variant, medians};
+use crate::shape::Shape;
+
+const CTAS: &str = "CREATE TABLE t AS SELECT * FROM source";
+const INSERT: &str = "INSERT INTO t SELECT * FROM source";
+const EMPTY_TABLE: &str = "CREATE TABLE t (LIKE source)";
+const VIEW: &str = "CREATE MATERIALIZED VIEW t AS SELECT * FROM source";
+
+struct Load {
+    title: String,
+    rows: u32,
+    prepare: String,
+    timed: Vec<String>,
+    variants: Vec<Variant>,
+}
+
+fn describe(bench: &Bench<'_>, scenario: Scenario) -> Load {
+    let rows = bench.options.rows;
+    let (stock, pages) = (Variant::stock("stock", ""), Variant::ours("pages", ""));
+    let load = |title: &str, prepare: &str, timed: &str| Load {
+        title: title.to_owned(),
+        rows,
+        prepare: prepare.to_owned(),
+        timed: vec![timed.to_owned()],
+        variants: vec![
+            stock.clone(),
+            Variant::ours("multi", "SET bulkheap.writer = multi"),
+            pages.clone(),
+        ],
+    };
+    let partitioned = |count: u32| {
+        let prepare = format!(
+            "CREATE TABLE t (LIKE source) PARTITION BY HASH (id);
+             DO $$ BEGIN FOR n IN 0..{count} - 1 LOOP EXECUTE format(
+                 'CREATE TABLE t_%s PARTITION OF t FOR VALUES WITH (MODULUS {count}, REMAINDER %1$s)', n);
+             END LOOP; END $$"
+        );
+        load(&format!("INSERT into {count} hash partitions"), &prepare, INSERT)
+    };
+    let reload = |title: &str, index: &str| Load {
+        rows: rows.div_ceil(2),
+        variants: vec![
+            stock.clone(),
+            Variant::ours("not-deferred", "SET bulkheap.defer_indexes = off"),
+            pages.clone(),
+        ],
+        ..load(
+            title,
+            &format!("{EMPTY_TABLE}; {index}"),
+            &format!("BEGIN; TRUNCATE t; {INSERT} LIMIT {}; COMMIT", rows.div_ceil(2)),
+        )
+    };
+    let file = bench.cluster.directory().join("rows.txt").display().to_string().replace('\'', "''");
+    let workers = format!("SET max_parallel_workers_per_gather = {}", bench.options.workers);
+    match scenario {
+        Scenario::Ctas => load("CREATE TABLE AS", "", CTAS),
+        Scenario::Matview => load("CREATE MATERIALIZED VIEW", "", VIEW),
+        Scenario::Refresh => load(
+            "REFRESH MATERIALIZED VIEW",
+            &format!("{VIEW} WITH NO DATA"),
+            "REFRESH MATERIALIZED VIEW t",
+        ),
+        Scenario::Parallel => Load {
+            variants: vec![
+                Variant::stock("stock", &workers),
+                pages.clone(),
+                Variant::ours("parallel", &workers),
+            ],
+            ..load(
+                &format!("CREATE TABLE AS, leader + {}", bench.options.workers),
+                &format!("ALTER TABLE source SET (parallel_workers = {})", bench.options.workers),
+                CTAS,
+            )
+        },
+        Scenario::Freeze => Load {
+            timed: [CTAS, "SELECT count(*) FROM t", "VACUUM t"].map(str::to_owned).into(),
+            variants: vec![
+                stock.clone(),
+                pages.clone(),
+                Variant::ours("frozen", "SET bulkheap.freeze = on"),
+            ],
+            ..load("Frozen load, scan and VACUUM", "", "")
+        },
+        Scenario::Insert => load("INSERT ... SELECT", EMPTY_TABLE, INSERT),
+        Scenario::Partitions => partitioned(64),
+        Scenario::ManyPartitions => partitioned(1000),
+        Scenario::Append => load(
+            "INSERT after a primary key's rows",
+            &format!(
+                "{CTAS} LIMIT {}; UPDATE t SET id = -id; ALTER TABLE t ADD PRIMARY KEY (id); CLUSTER t USING t_pkey",
+                rows / 10
+            ),
+            INSERT,
+        ),
+        Scenario::ReloadKey => {
+            reload("Reload with a primary key", "ALTER TABLE t ADD PRIMARY KEY (id)")
+        }
+        Scenario::ReloadRandom => reload("Reload with a random index", "CREATE INDEX ON t (v)"),
+        Scenario::Rewrite => load("ALTER COLUMN TYPE", CTAS, "ALTER TABLE t ALTER id TYPE int8"),
+        Scenario::Copy => load(
+            "COPY FROM",
+            &format!("{EMPTY_TABLE}; COPY source TO '{file}'"),
+            &format!("COPY t FROM '{file}'"),
+        ),
+        Scenario::Apply
+        | Scenario::Small
+        | Scenario::OnCommit
+        | Scenario::Bystanders
+        | Scenario::Bloat => {
+            unreachable!("these are not single loads")
+        }
+    }
+}
+
+pub fn run(bench: &mut Bench<'_>, scenario: Scenario, shape: Shape) {
+    bench.prepare_source(shape);
+    let load = describe(bench, scenario);
+    bench.compare(
+        format!("{}, {}", load.title, shape.title()),
+        load.rows,
+        &load.variants,
+        |bench, variant| {
+            let session = &mut bench.session(variant);
+            session.run(&load.prepare);
+            if scenario == Scenario::Rewrite {
+                // Or the rewrite would spend its time setting the old table's hint bits.
+                session.run("VACUUM FREEZE t");
+            }
+            session.run("CHECKPOINT");
+            let mut sample = Sample::of(session, |session| {
+                load.timed.iter().for_each(|sql| drop(session.run(sql)))
+            });
+            if variant.access_method == "bulkheap" {
+                let report = session.last_load();
+                assert_eq!(report.rows, load.rows.into(), "{report:?}");
+                let memory = report.peak_memory / 1024;
+                sample.note = format!(
+                    "writer {}, {} whole pages, {memory} kB buffered",
+                    report.writer, report.pages
+                );
+            }
+            let kind = if load.prepare.contains(VIEW) || load.timed[0] == VIEW {
+                "MATERIALIZED VIEW"
+            } else {
+                "TABLE"
+            };
+            session.run(&format!("DROP {kind} t"));
+            sample
+        },
+    );
+    if scenario == Scenario::Parallel {
+        report_extension_lock(bench, &load.variants[2]);
+    }
+}
+
+/// Samples `pg_locks` during one more load, which is not timed because sampling slows it.
+fn report_extension_lock(bench: &Bench<'_>, variant: &Variant) {
+    let (mut loader, mut watcher) = (bench.session(variant), bench.cluster.connect());
+    let is_done = AtomicBool::new(false);
+    let (mut held, mut samples) = (0, 0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            loader.run(&format!("BEGIN; {CTAS}; ROLLBACK"));
+            is_done.store(true, Relaxed);
+        });
+        while !is_done.load(Relaxed) {
+            held += watcher
+                .number("SELECT count(*) FROM pg_locks WHERE locktype = 'extend' AND granted");
+            samples += 1;
+            std::thread::sleep(Duration::from_micros(500));
+        }
+    });
+    println!(
+        "The extension lock was held in {held} of {samples} samples: {:.1}%",
+        100.0 * held as f64 / f64::from(samples)
+    );
+}
+
+/// Many statements in one transaction that is rolled back, so no commit hides their cost.
+pub fn run_small(bench: &mut Bench<'_>, shape: Shape) {
+    let variants = [
+        Variant::stock("stock", ""),
+        Variant::ours("", ""),
+        Variant::ours("", "SET bulkheap.min_rows = 0"),
+    ];
+    for (title, statement, most) in [
+        ("INSERT ... SELECT", "INSERT INTO t SELECT * FROM few", 10_000),
+        ("CREATE TABLE AS", "EXECUTE format('CREATE TABLE t_%s AS SELECT * FROM few', n)", 200),
+    ] {
+        println!("\n{title}, {}: speed against stock", shape.title());
+        println!("{:>8}{:>12}{:>10}{:>14}", "rows", "stock µs", "default", "min_rows = 0");
+        for rows in [1, 2, 5, 10, 20, 50, 100, 200, 1_000, 10_000] {
+            let count = (500_000 / rows).min(most);
+            let [stock, default, eager] = medians(bench.options.runs, |n| {
+                let session = &mut bench.session(&variants[n]);
+                session.run(&format!(
+                    "BEGIN; CREATE TABLE few USING heap AS SELECT {} FROM generate_series(1, {rows}) AS n;
+                     CREATE TABLE t (LIKE few)",
+                    shape.columns()
+                ));
+                let repeated =
+                    format!("DO $$ BEGIN FOR n IN 1..{count} LOOP {statement}; END LOOP; END $$");
+                let seconds = Sample::of(session, |session| drop(session.run(&repeated))).seconds;
+                session.run("ROLLBACK");
+                seconds
+            });
+            println!(
+                "{rows:>8}{:>12.1}{:>9.2}x{:>13.2}x",
+                stock * 1e6 / f64::from(count),
+                stock / default,
+                stock / eager
+            );
+        }
+    }
+}
