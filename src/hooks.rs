@@ -67,6 +67,7 @@ impl Hooks for Bulkheap {
             TransactionEvent::SubtransactionPreCommit(id) => am::finish_since(id),
             TransactionEvent::SubtransactionAborted(id) => abandon_since(id),
             TransactionEvent::Succeeded => {
+                copy::forget_unseen();
                 apply::transaction_ended();
                 on_commit::transaction_ended(true);
             }
@@ -74,7 +75,7 @@ impl Hooks for Bulkheap {
                 abandon_since(TOP_SUBTRANSACTION);
                 apply::transaction_ended();
                 on_commit::transaction_ended(false);
-                table_am::stop_posing_as_heap();
+
                 stats::release_progress_entries();
             }
         }
@@ -91,7 +92,8 @@ impl Hooks for Bulkheap {
 
 fn abandon_since(subtransaction: u32) {
     am::discard_since(subtransaction);
-    copy::abort();
+    table_am::stop_posing_since(subtransaction);
+    copy::forget_unseen();
     create_as::forget_late_announcement();
 }
 

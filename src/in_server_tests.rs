@@ -44,6 +44,7 @@ mod tests {
         });
         let totals = load.end(table.get(), Some(&mut on_flush));
 
+        table.close();
         let stored = Spi::get_one("SELECT array_agg(ctid::text ORDER BY id) FROM loaded");
         assert_eq!((totals.rows, stored), (1005, Ok(Some(told))));
         totals.flushes

@@ -82,10 +82,6 @@ pub fn flush(table: Relation<'_>) {
     with_held(|held| held.flush_where(|entry| entry.table == table.oid()));
 }
 
-pub fn flush_all() {
-    with_held(|held| held.flush_where(|_| true));
-}
-
 /// Stores a table's held rows, and holds no more of them.
 pub fn give_up(table: Relation<'_>, reason: Reason) {
     flush(table);
@@ -130,6 +126,7 @@ impl Held {
             // The apply worker closes the table and drops its snapshot after each message.
             let table = OpenRelation::for_writing(entry.table);
             session::with_snapshot(|| entry.load.flush(table.get()));
+            table.close();
         }
     }
 

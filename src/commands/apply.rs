@@ -2,15 +2,17 @@
 
 use std::cell::Cell;
 
-use crate::am;
 use crate::pg::{InsertOptions, Relation, Slot, session};
 use crate::stats::{Cause, Command};
+use crate::{am, settings};
 
 thread_local! {
     /// How many functions and queries the worker is inside. Their inserts are not the worker's.
     static DEPTH: Cell<usize> = const { Cell::new(0) };
     /// The library was loaded in this transaction, so `DEPTH` may have missed something.
     static IS_LOADED_LATE: Cell<bool> = const { Cell::new(false) };
+    /// Rows since the transaction began or user code last ran, over all tables.
+    static RUN_LENGTH: Cell<u64> = const { Cell::new(0) };
 }
 
 pub fn library_loaded() {
@@ -20,12 +22,15 @@ pub fn library_loaded() {
 pub fn transaction_ended() {
     IS_LOADED_LATE.set(false);
     DEPTH.set(0);
+    RUN_LENGTH.set(0);
 }
 
-/// A function may open a subtransaction, and by then it is too late to store our rows.
+/// Ends every load. A function may alter their tables, or open a subtransaction, in which it is
+/// too late to store their rows.
 pub fn enter_user_code() {
     if DEPTH.get() == 0 {
-        am::flush_all();
+        am::finish_since(session::TOP_SUBTRANSACTION);
+        RUN_LENGTH.set(0);
     }
     DEPTH.set(DEPTH.get() + 1);
 }
@@ -42,8 +47,11 @@ pub fn is_applying() -> bool {
 
 /// Returns false to leave the row to heap.
 pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -> bool {
-    // Savepoints open with no warning here, so even counting rows would span subtransactions.
-    if session::subtransaction() != session::TOP_SUBTRANSACTION {
+    RUN_LENGTH.set(RUN_LENGTH.get() + 1);
+    // Only a parallel apply worker opens savepoints, and it holds nothing.
+    if RUN_LENGTH.get() <= settings::min_rows()
+        || session::subtransaction() != session::TOP_SUBTRANSACTION
+    {
         am::flush(table);
         return false;
     }

@@ -53,7 +53,10 @@ pub fn insert_batch(
     options: InsertOptions,
 ) -> Option<Vec<Tid>> {
     RUNNING.with_borrow_mut(|copy| {
-        let obstacle = obstacle_in(table, options);
+        // A WHEN clause may read the system columns that heap stamps into COPY's own slots.
+        let obstacle = obstacle_in(table, options).or_else(|| {
+            table.has_conditional_insert_trigger().then(|| Cause::CopyTriggerCondition.into())
+        });
         let is_batched = obstacle.is_none() && copy.switch_to(table, options, rows.len());
         let mut tids = Vec::new();
         let mut memory = 0;
@@ -79,10 +82,14 @@ pub fn finish_bulk_insert() {
     }
 }
 
-/// Forgets such a COPY if it failed.
-pub fn abort() {
-    RUNNING.with_borrow_mut(|copy| {
-        if copy.named.is_none() {
+/// Forgets such a COPY when its transaction ends. A backend that is told to exit gets here from
+/// the middle of a batch.
+pub fn forget_unseen() {
+    RUNNING.with(|copy| {
+        if let Ok(mut copy) = copy.try_borrow_mut()
+            && copy.named.is_none()
+            && copy.tracker.is_some()
+        {
             *copy = Running::default();
         }
     });

@@ -4,12 +4,12 @@ use std::cell::Cell;
 
 use super::parallel::{self, ParallelLoad};
 use crate::am;
-use crate::modify::{Resources, TrackedLoad, obstacle_in};
+use crate::modify::{Resources, TrackedLoad, obstacle_in, obstacle_in_query};
 use crate::pg::planner::SourceId;
 use crate::pg::query::Query;
 use crate::pg::receiver::{self, Sink};
 use crate::pg::utility::{ExplainedFill, Statement};
-use crate::pg::{InsertOptions, Relation, Slot, volatility};
+use crate::pg::{InsertOptions, Relation, Slot};
 use crate::settings;
 use crate::stats::{Command, Reason, Tracker};
 
@@ -88,8 +88,7 @@ fn begin<'q>(
         None => Command::CreateTableAs,
     });
     let mut tracker = Tracker::begin(table.public_name(), command, Some(query.estimated_rows()));
-    let obstacle =
-        obstacle_in(table, options).or_else(|| volatility::in_query(query).map(Reason::from));
+    let obstacle = obstacle_in(table, options).or_else(|| obstacle_in_query(query));
     let options = with_freeze_setting(options);
     if obstacle.is_none()
         && let Some(node) = parallel::node_of(query, table, &mut tracker)

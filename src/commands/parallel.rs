@@ -51,8 +51,12 @@ pub(super) fn node_of<'q>(
     tracker: &mut Tracker,
 ) -> Option<WriteNode<'q>> {
     let node = WriteNode::of(query).filter(|_| is_allowed())?;
-    // Workers have neither the leader's local buffers nor its origin.
-    if table.is_temporary() || session::has_replication_origin() {
+    // Workers have neither the leader's local buffers nor its origin. Rows that are set aside may
+    // need a temporary file, which stock would not.
+    if table.is_temporary()
+        || session::has_replication_origin()
+        || (table.has_toast_table() && session::limits_temp_files())
+    {
         tracker.note(Cause::SerialWrite);
         return None;
     }
@@ -170,6 +174,7 @@ impl Share for PageShare {
         self.show_progress();
         self.load.flush(self.table.get(), None);
         self.show_progress();
+        self.table.close();
         let Totals { rows, pages, flushes, .. } = self.shown;
         Outcome { rows, pages, flushes, peak_memory: self.peak_memory }
     }

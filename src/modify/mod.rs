@@ -69,7 +69,7 @@ pub(crate) use load::Resources;
 pub use multi::Multi;
 pub use pages::Pages;
 pub use target::{Batch, Target, Totals, WrittenRow};
-pub(crate) use tracked::{TrackedLoad, obstacle_in};
+pub(crate) use tracked::{TrackedLoad, obstacle_in, obstacle_in_query};
 
 use crate::pg::Slot;
 

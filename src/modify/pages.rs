@@ -10,7 +10,7 @@ const MIN_RECORDED_GAP: usize = 256;
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
 /// The table must be stored as heap, and must not be a catalog.
 pub struct Pages {
-    /// Known from the first row.
+    /// Known from the first row after each flush.
     layout: Option<Layout>,
     buffer: RowBuffer,
     /// Other processes of this transaction append too, so heap's own path is out of bounds.
@@ -40,6 +40,7 @@ impl Writer for Pages {
     fn flush(&mut self, target: &mut Target<'_>) {
         self.store(target, Extent::Everything);
         self.buffer.release();
+        self.layout = None;
     }
 
     #[inline]

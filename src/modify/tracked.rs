@@ -3,9 +3,10 @@
 use std::rc::Rc;
 
 use super::{Load, Resources};
-use crate::pg::{InsertOptions, Relation, Slot};
+use crate::pg::query::Query;
+use crate::pg::{InsertOptions, Relation, Slot, volatility};
 use crate::settings::{self, WriterKind};
-use crate::stats::{Cause, Reason, Report, Tracker};
+use crate::stats::{Cause, Command, Reason, Report, Tracker};
 
 /// What rules out batching into this table, whatever the command.
 pub(crate) fn obstacle_in(table: Relation<'_>, options: InsertOptions) -> Option<Reason> {
@@ -18,6 +19,14 @@ pub(crate) fn obstacle_in(table: Relation<'_>, options: InsertOptions) -> Option
     } else {
         None
     }
+}
+
+/// What in a query could read the table that its rows go to.
+pub(crate) fn obstacle_in_query(query: Query<'_>) -> Option<Reason> {
+    if query.other_writes().iter().any(|other| !other.is_plain_delete) {
+        return Some(Cause::ModifyingCte.into());
+    }
+    volatility::in_query(query).map(Reason::from)
 }
 
 /// A load into one table whose rows need nothing once they are stored.
@@ -40,7 +49,9 @@ impl TrackedLoad {
         let writer = settings::WRITER.get();
         // A row that heap inserts singly would keep its page from being all-visible.
         let wants_all_frozen = options.is_frozen() && settings::FREEZE.get();
-        let min_rows = if wants_all_frozen { 0 } else { settings::min_rows() };
+        // An apply worker has let its first rows by before it begins a load.
+        let has_waited = tracker.report.command == Command::Apply;
+        let min_rows = if wants_all_frozen || has_waited { 0 } else { settings::min_rows() };
         let load = match obstacle {
             None => Some(Load::of_kind(writer, table, options, resources())),
             Some(reason) => {

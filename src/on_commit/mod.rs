@@ -124,7 +124,13 @@ fn refresh(registry: &mut Registry) {
 
 pub fn transaction_ended(is_committed: bool) {
     if is_watching() {
-        REGISTRY.with_borrow_mut(|registry| registry.end_transaction(is_committed));
+        // A backend that is told to exit can get here from the middle of `pre_commit`.
+        REGISTRY.with(|registry| {
+            registry
+                .try_borrow_mut()
+                .map(|mut registry| registry.end_transaction(is_committed))
+                .ok()
+        });
     }
 }
 

@@ -31,12 +31,16 @@ impl<'q> Deferrable<'q> {
     /// Stops index insertion where a build can replace it. No row may be waiting for its entries.
     pub fn defer(self) -> Option<Deferred<'q>> {
         let mut indexes = Vec::new();
-        for (index, info) in self.table.indexes() {
+        // A row that breaks two rules must be reported for the first, as the server orders them.
+        let mut is_checked_later = self.table.has_check_options();
+        for (index, info) in self.table.indexes().rev() {
             // SAFETY: the index is open, and the description is this query's own.
             unsafe {
-                if can_be_built_later(&*index, &*info) {
+                if can_be_built_later(&*index, &*info) && !((*info).ii_Unique && is_checked_later) {
                     (*info).ii_ReadyForInserts = false;
                     indexes.push((*index).rd_id);
+                } else {
+                    is_checked_later = true;
                 }
             }
         }

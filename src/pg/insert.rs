@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, CmdType, NodeTag, Oid, WCOKind};
+use pgrx::pg_sys::{self, CmdType, NodeTag, WCOKind};
 
 use super::query::Query;
 use super::raw::{self, guarded};
@@ -12,15 +12,6 @@ use super::{InsertOptions, Relation, Slot, Tid, node, version};
 /// The top node of a running INSERT.
 #[derive(Clone, Copy)]
 pub struct Insert<'q>(pub(super) *mut pg_sys::ModifyTableState, PhantomData<&'q ()>);
-
-/// A data-modifying CTE of the same statement.
-pub struct OtherWrite {
-    pub is_delete: bool,
-    pub tables: Vec<Oid>,
-    /// It has foreign tables or BEFORE triggers, which can do anything while the INSERT runs.
-    pub runs_user_code: bool,
-    pub queues_after_triggers: bool,
-}
 
 impl<'q> Insert<'q> {
     #[inline]
@@ -84,11 +75,12 @@ impl<'q> Insert<'q> {
     /// Whether the input's rows are the table's as they stand. If not, the server projects them
     /// or raises an error.
     pub fn input_matches_table(self) -> bool {
-        // SAFETY: a target list holds target entries, and an open table has a descriptor.
+        // SAFETY: a target list holds target entries.
         unsafe {
             let input =
                 node::pointers::<pg_sys::TargetEntry>((*self.plan().plan.lefttree).targetlist);
-            let columns = pgrx::PgTupleDesc::from_pg_unchecked(self.root().table().data().rd_att);
+            let table = self.root().table();
+            let columns = table.columns();
             input.len() == columns.len()
                 && input.zip(columns.iter()).all(|(entry, column)| {
                     let value = (*entry).expr;
@@ -103,33 +95,6 @@ impl<'q> Insert<'q> {
                             pg_sys::exprType(value.cast()) == column.atttypid
                         }
                 })
-        }
-    }
-
-    pub fn other_writes(self) -> Vec<OtherWrite> {
-        // SAFETY: the list holds ModifyTable nodes, each with `mt_nrels` result tables and a root.
-        unsafe {
-            let others =
-                node::pointers::<pg_sys::ModifyTableState>((*self.estate()).es_auxmodifytables);
-            let describe = |other: *mut pg_sys::ModifyTableState| {
-                let leaves =
-                    std::slice::from_raw_parts((*other).resultRelInfo, (*other).mt_nrels as usize);
-                let tables = || leaves.iter().chain((*other).rootResultRelInfo.as_ref());
-                let triggers = || tables().filter_map(|table| table.ri_TrigDesc.as_ref());
-                OtherWrite {
-                    is_delete: (*other).operation == CmdType::CMD_DELETE,
-                    tables: tables().map(|table| (*table.ri_RelationDesc).rd_id).collect(),
-                    runs_user_code: tables().any(|table| !table.ri_FdwRoutine.is_null())
-                        || triggers().any(|t| {
-                            t.trig_delete_before_row
-                                || t.trig_delete_instead_row
-                                || t.trig_delete_before_statement
-                        }),
-                    queues_after_triggers: triggers()
-                        .any(|t| t.trig_delete_after_row || t.trig_delete_after_statement),
-                }
-            };
-            others.filter(|&other| other != self.0).map(describe).collect()
         }
     }
 
@@ -254,7 +219,7 @@ impl<'q> ResultTable<'q> {
     /// The open indexes, each with the executor's description of it.
     pub(super) fn indexes(
         self,
-    ) -> impl Iterator<Item = (pg_sys::Relation, *mut pg_sys::IndexInfo)> {
+    ) -> impl DoubleEndedIterator<Item = (pg_sys::Relation, *mut pg_sys::IndexInfo)> {
         let (indexes, infos) =
             (self.info().ri_IndexRelationDescs, self.info().ri_IndexRelationInfo);
         // SAFETY: both arrays have `ri_NumIndices` entries.
@@ -268,7 +233,13 @@ impl<'q> ResultTable<'q> {
         self.indexes().any(|(_, info)| unsafe { (*info).ii_ReadyForInserts })
             || self.has_after_row_trigger()
             || self.insert.has_transition_table()
-            || !self.info().ri_WithCheckOptions.is_null()
+            || self.has_check_options()
+    }
+
+    /// Row security policies count.
+    #[inline]
+    pub(super) fn has_check_options(self) -> bool {
+        !self.info().ri_WithCheckOptions.is_null()
     }
 
     /// A row of the root's type as a row of this table, with its generated columns computed.
@@ -321,7 +292,7 @@ impl<'q> ResultTable<'q> {
 
     #[inline]
     fn check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
-        if !self.info().ri_WithCheckOptions.is_null() {
+        if self.has_check_options() {
             // SAFETY: the row is of this table's type, as in each step below.
             unsafe {
                 pg_sys::ExecWithCheckOptions(kind, self.info, row.as_ptr(), self.insert.estate())

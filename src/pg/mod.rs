@@ -41,7 +41,7 @@ pub(crate) use new_pages::NewPages;
 pub use pgrx::pg_sys::Oid;
 pub use relation::Relation;
 pub(crate) use relation::{Format, OpenRelation};
-pub(crate) use slot::{Contents, SlotPool};
+pub(crate) use slot::{Contents, SlotPool, VarlenaColumns};
 pub use slot::{Slot, Tid};
 pub(crate) use version::reserve_settings_prefix;
 

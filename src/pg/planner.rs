@@ -9,6 +9,9 @@ use pgrx::pg_sys::{self, List, NodeTag};
 use super::raw::called_by_server;
 use super::{node, write_node};
 
+/// Many rows of a wider result would need TOAST, and so cross the Gather after all.
+const MAX_PLANNED_WIDTH: usize = crate::page::TOAST_THRESHOLD * 3 / 4;
+
 /// Identifies a command's source text. The planner gets the same one for the command's own
 /// query, and others for the queries of triggers and functions.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,6 +55,7 @@ impl FinalStage<'_> {
             };
             let mut columns = node::pointers::<pg_sys::TargetEntry>((*root).processed_tlist);
             if !(*output).consider_parallel
+                || (*(*partial).pathtarget).width as usize > MAX_PLANNED_WIDTH
                 || !query.sortClause.is_null()
                 || !query.limitCount.is_null()
                 || !query.limitOffset.is_null()
@@ -89,7 +93,8 @@ impl FinalStage<'_> {
                 null_mut(),
                 &mut 0.0,
             );
-            (*gather).path.rows = (*(*input).cheapest_total_path).rows;
+            let any_serial = node::pointers::<pg_sys::Path>((*output).pathlist).next();
+            (*gather).path.rows = any_serial.map_or(0.0, |serial| (*serial).rows);
             pg_sys::add_path(output, gather.cast());
         }
     }

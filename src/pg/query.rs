@@ -2,10 +2,10 @@
 
 use std::marker::PhantomData;
 
-use pgrx::pg_sys::{self, CommandDest};
+use pgrx::pg_sys::{self, CommandDest, Oid};
 
 use super::raw::{called_by_server, guarded};
-use super::{Relation, memory, node, session, version};
+use super::{Relation, memory, node, version};
 
 /// A started query, for the length of an executor hook.
 #[derive(Clone, Copy)]
@@ -67,6 +67,16 @@ impl<'a> Query<'a> {
         }
     }
 
+    /// Its data-modifying CTEs.
+    pub fn other_writes(self) -> Vec<OtherWrite> {
+        let (estate, top) = (self.description().estate, self.description().planstate);
+        // SAFETY: the list holds ModifyTable nodes. A rule's statement is on it too, at the top.
+        unsafe {
+            let nodes = node::pointers::<pg_sys::ModifyTableState>((*estate).es_auxmodifytables);
+            nodes.filter(|&node| node != top.cast()).map(|node| OtherWrite::of(&*node)).collect()
+        }
+    }
+
     /// Adds to the count in its command tag, from its destination's shutdown.
     pub fn count_rows(self, rows: u64) {
         // SAFETY: a started query has its state.
@@ -76,12 +86,12 @@ impl<'a> Query<'a> {
     /// Runs `then` when the query ends, after its AFTER triggers, unless it fails. `then` must
     /// not call the server.
     pub fn after_success<F: FnOnce() + 'static>(self, then: F) {
-        unsafe extern "C-unwind" fn run<F: FnOnce()>(then: *mut std::ffi::c_void) {
-            // SAFETY: a context calls each callback once, with the box made below.
+        unsafe extern "C-unwind" fn run<F: FnOnce()>(boxed: *mut std::ffi::c_void) {
+            // SAFETY: a context calls each callback once, before it frees the query's state.
             unsafe {
                 called_by_server(|| {
-                    let then = Box::from_raw(then.cast::<F>());
-                    if !session::is_failing() {
+                    let (estate, then) = *Box::from_raw(boxed.cast::<(*mut pg_sys::EState, F)>());
+                    if (*estate).es_finished {
                         then();
                     }
                 });
@@ -96,8 +106,47 @@ impl<'a> Query<'a> {
                     || node::allocate(pg_sys::MemoryContextCallback::default()),
                 );
             (*callback).func = Some(run::<F>);
-            (*callback).arg = Box::into_raw(Box::new(then)).cast();
+            (*callback).arg = Box::into_raw(Box::new((self.description().estate, then))).cast();
             pg_sys::MemoryContextRegisterResetCallback(context, callback);
+        }
+    }
+}
+
+/// A data-modifying CTE.
+pub struct OtherWrite {
+    pub tables: Vec<Oid>,
+    /// It only deletes, and runs no trigger, WHEN clause or foreign wrapper while the query runs.
+    pub is_plain_delete: bool,
+    pub queues_after_triggers: bool,
+}
+
+impl OtherWrite {
+    /// # Safety
+    /// The node is initialized.
+    unsafe fn of(node: &pg_sys::ModifyTableState) -> Self {
+        // SAFETY: it has `mt_nrels` result tables and a root, each open.
+        unsafe {
+            let leaves = std::slice::from_raw_parts(node.resultRelInfo, node.mt_nrels as usize);
+            let tables = || leaves.iter().chain(node.rootResultRelInfo.as_ref());
+            let on_delete = || {
+                (tables().filter_map(|table| table.ri_TrigDesc.as_ref()))
+                    .flat_map(|all| {
+                        std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
+                    })
+                    .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_DELETE != 0)
+            };
+            let only_queues = |trigger: &pg_sys::Trigger| {
+                trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_TIMING_MASK
+                    == pg_sys::TRIGGER_TYPE_AFTER
+                    && trigger.tgqual.is_null()
+            };
+            Self {
+                tables: tables().map(|table| (*table.ri_RelationDesc).rd_id).collect(),
+                is_plain_delete: node.operation == pg_sys::CmdType::CMD_DELETE
+                    && tables().all(|table| table.ri_FdwRoutine.is_null())
+                    && on_delete().all(only_queues),
+                queues_after_triggers: on_delete().next().is_some(),
+            }
         }
     }
 }

@@ -55,6 +55,11 @@ impl Relation<'_> {
         unsafe { options.cast::<pg_sys::StdRdOptions>().as_ref() }
     }
 
+    pub(super) fn columns(&self) -> pgrx::PgTupleDesc<'_> {
+        // SAFETY: an open table has a descriptor, which this wrapper does not release.
+        unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) }
+    }
+
     /// The table's OID.
     #[inline]
     pub fn oid(self) -> Oid {
@@ -153,7 +158,7 @@ impl Relation<'_> {
         unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.as_ptr(), main) }
     }
 
-    pub(super) fn triggers(&self) -> &[pg_sys::Trigger] {
+    fn triggers(&self) -> &[pg_sys::Trigger] {
         // SAFETY: a trigger description has `numtriggers` entries.
         unsafe {
             self.data().trigdesc.as_ref().map_or(&[], |all| {
@@ -167,18 +172,33 @@ impl Relation<'_> {
         !self.data().trigdesc.is_null()
     }
 
+    pub(super) fn insert_triggers(&self) -> impl Iterator<Item = &pg_sys::Trigger> {
+        self.triggers()
+            .iter()
+            .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0)
+    }
+
+    pub(crate) fn has_conditional_insert_trigger(self) -> bool {
+        self.insert_triggers().any(|trigger| !trigger.tgqual.is_null())
+    }
+
+    pub(crate) fn has_toast_table(self) -> bool {
+        self.class().reltoastrelid != Oid::INVALID
+    }
+
     /// Whether an insert by logical replication fires any trigger.
     pub(crate) fn has_replica_insert_trigger(self) -> bool {
-        self.triggers().iter().any(|trigger| {
-            trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0
-                && trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
+        self.insert_triggers().any(|trigger| {
+            trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
                 && (trigger.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
                     || !session::acts_as_replica())
         })
     }
 }
 
-/// A reference of our own to a table. Its lock lasts until the transaction ends.
+/// A reference of our own to a table. Dropping it does not close the table, since that may happen
+/// after an abort has released the reference.
+#[must_use]
 pub(crate) struct OpenRelation(pg_sys::Relation);
 
 impl OpenRelation {
@@ -189,16 +209,13 @@ impl OpenRelation {
 
     #[inline]
     pub fn get(&self) -> Relation<'_> {
-        // SAFETY: it stays open until `self` is dropped.
+        // SAFETY: it stays open until `self` is consumed.
         unsafe { Relation::from_raw(self.0) }
     }
-}
 
-impl Drop for OpenRelation {
-    fn drop(&mut self) {
-        if !session::is_failing() {
-            // SAFETY: we opened it, and no abort has released it.
-            unsafe { pg_sys::table_close(self.0, pg_sys::NoLock as pg_sys::LOCKMODE) }
-        }
+    /// The lock lasts until the transaction ends.
+    pub fn close(self) {
+        // SAFETY: we opened it.
+        unsafe { pg_sys::table_close(self.0, pg_sys::NoLock as pg_sys::LOCKMODE) }
     }
 }

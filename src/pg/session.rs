@@ -48,9 +48,9 @@ pub fn in_transaction() -> bool {
     unsafe { pg_sys::IsTransactionState() }
 }
 
-/// Whether an error is unwinding the stack, or the abort that follows it is under way.
-pub fn is_failing() -> bool {
-    std::thread::panicking() || !in_transaction()
+pub fn limits_temp_files() -> bool {
+    // SAFETY: a setting, read on the backend's only thread.
+    unsafe { pg_sys::temp_file_limit >= 0 }
 }
 
 pub(super) fn wal_level() -> pg_sys::WalLevel::Type {

@@ -151,6 +151,27 @@ impl Slot<'_> {
         }
     }
 
+    /// Keeps expressions from editing or freeing the row's expanded values, which a set-returning
+    /// projection hands out for writing. The server is safe from that because it copies the row.
+    #[inline]
+    pub(crate) fn make_read_only(&mut self, varlenas: &VarlenaColumns) {
+        let slot = self.as_ptr();
+        // SAFETY: the columns are of this row type. A slot of another kind holds a flat tuple.
+        unsafe {
+            if (*slot).tts_ops != &raw const pg_sys::TTSOpsVirtual {
+                return;
+            }
+            for &column in &varlenas.0 {
+                let value = (*slot).tts_values.add(column);
+                if !*(*slot).tts_isnull.add(column)
+                    && *(*value).cast_mut_ptr::<u8>() == EXTERNAL_HEADER
+                {
+                    *value = pg_sys::MakeExpandedObjectReadOnlyInternal(*value);
+                }
+            }
+        }
+    }
+
     /// `slot_getallattrs`. Returns the number of columns.
     #[inline]
     pub(super) fn deform(&mut self) -> usize {
@@ -163,6 +184,23 @@ impl Slot<'_> {
             }
             count as usize
         }
+    }
+}
+
+/// The numbers of a table's variable-length columns.
+pub(crate) struct VarlenaColumns(Vec<usize>);
+
+impl VarlenaColumns {
+    pub fn of(table: Relation<'_>) -> Self {
+        let columns = table.columns();
+        Self(
+            columns
+                .iter()
+                .enumerate()
+                .filter(|(_, column)| column.attlen == -1)
+                .map(|(n, _)| n)
+                .collect(),
+        )
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 
 use super::raw::{called_by_server, guarded};
-use super::{InsertOptions, Relation, Slot, Tid, version};
+use super::{InsertOptions, Relation, Slot, Tid, session, version};
 
 /// What the extension does when the server calls the access method.
 pub trait AccessMethod {
@@ -188,14 +188,17 @@ extern "C-unwind" fn toast_access_method(_: pg_sys::Relation) -> Oid {
     pg_sys::HEAP_TABLE_AM_OID
 }
 
-thread_local!(static POSING_AS_HEAP: RefCell<Vec<pg_sys::Relation>> = const { RefCell::new(Vec::new()) });
+thread_local! {
+    /// Each table with the subtransaction that is scanning it.
+    static POSING_AS_HEAP: RefCell<Vec<(pg_sys::Relation, u32)>> = const { RefCell::new(Vec::new()) };
+}
 
 /// Heap's index scans call `heap_getnext`, which rejects any routine but heap's own.
 ///
 /// # Safety
 /// `table` is open, and `scan` is fit for [`guarded`].
 unsafe fn posing_as_heap<T>(table: pg_sys::Relation, scan: impl FnOnce() -> T) -> T {
-    POSING_AS_HEAP.with_borrow_mut(|tables| tables.push(table));
+    POSING_AS_HEAP.with_borrow_mut(|tables| tables.push((table, session::subtransaction())));
     // SAFETY: the caller's. The table stays open until after an error has unwound this frame.
     unsafe {
         let ours = std::mem::replace(&mut (*table).rd_tableam, heap());
@@ -211,13 +214,13 @@ unsafe fn posing_as_heap<T>(table: pg_sys::Relation, scan: impl FnOnce() -> T) -
 pub fn keep_posing_as_heap() {
     POSING_AS_HEAP.with_borrow(|tables| {
         // SAFETY: the tables are open.
-        tables.iter().for_each(|&table| unsafe { (*table).rd_tableam = heap() })
+        tables.iter().for_each(|&(table, _)| unsafe { (*table).rd_tableam = heap() })
     });
 }
 
-/// Call when the transaction aborts: a backend that is told to exit does not unwind.
-pub fn stop_posing_as_heap() {
-    POSING_AS_HEAP.with_borrow_mut(Vec::clear);
+/// Call when a subtransaction aborts: a backend that is told to exit does not unwind.
+pub fn stop_posing_since(subtransaction: u32) {
+    POSING_AS_HEAP.with_borrow_mut(|tables| tables.retain(|&(_, id)| id < subtransaction));
 }
 
 #[allow(clippy::too_many_arguments)]

@@ -158,18 +158,18 @@ impl Statement<'_> {
     }
 }
 
-/// Looks a name up without a lock. Finds nothing where the command must fail another way first.
+/// Looks a name up with no lock and no privilege check, so that it raises no error of its own.
 unsafe fn find_table(name: *mut pg_sys::RangeVar) -> Option<Oid> {
-    let (lock, missing_ok) =
-        (pg_sys::NoLock as pg_sys::LOCKMODE, pg_sys::RVROption::RVR_MISSING_OK);
     // SAFETY: the name is valid.
-    unsafe {
-        if pg_sys::XactReadOnly {
-            return None;
+    let found = unsafe {
+        let pg_sys::RangeVar { schemaname: schema, relname: table, .. } = *name;
+        if schema.is_null() || ServerText::from_ptr(schema).0 == b"pg_temp" {
+            pg_sys::RelnameGetRelid(table)
+        } else {
+            pg_sys::get_relname_relid(table, pg_sys::get_namespace_oid(schema, true))
         }
-        Some(pg_sys::RangeVarGetRelidExtended(name, lock, missing_ok, None, std::ptr::null_mut()))
-            .filter(|&oid| oid != Oid::INVALID)
-    }
+    };
+    (found != Oid::INVALID).then_some(found)
 }
 
 /// The client's own command, if it is an EXPLAIN of a command that creates `table` from a query.

@@ -47,48 +47,67 @@ pub enum Hazard {
     UnknownPlanNode,
 }
 
-/// In a query's plan and subplans, which hold its defaults, policies and check options too.
-pub fn in_query(query: Query<'_>) -> Option<Hazard> {
-    let mut found = None;
-    let context = (&raw mut found).cast();
-    // SAFETY: a started query has its plan states. A subplan that was never set up is null.
-    unsafe {
-        let subplans = (*query.description().estate).es_subplanstates;
-        let mut roots =
-            std::iter::once(query.description().planstate).chain(node::pointers(subplans));
-        roots.any(|root| !root.is_null() && search_plan(root, context));
-    }
-    found
+/// When an expression runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    /// As its row arrives, as it does in the server.
+    OnArrival,
+    /// Once its row is stored. By then later rows have drawn their sequence values and random
+    /// numbers, and the row may have been compressed.
+    AfterStoring,
 }
 
-/// In a table's CHECK constraints and the WHEN clauses of its triggers.
+/// The context of the walkers below, each of which returns true to end the search.
+struct Search {
+    timing: Timing,
+    found: Option<Hazard>,
+}
+
+fn search(timing: Timing, walk: impl FnOnce(*mut c_void) -> bool) -> Option<Hazard> {
+    let mut search = Search { timing, found: None };
+    walk((&raw mut search).cast());
+    search.found
+}
+
+/// In a query's plan and subplans, which hold its defaults, policies and check options too.
+pub fn in_query(query: Query<'_>) -> Option<Hazard> {
+    // SAFETY: a started query has its plan states. A subplan that was never set up is null.
+    search(Timing::OnArrival, |found| unsafe {
+        let subplans = node::pointers((*query.description().estate).es_subplanstates);
+        let mut roots = std::iter::once(query.description().planstate).chain(subplans);
+        roots.any(|root| !root.is_null() && search_plan(root, found))
+    })
+}
+
+/// In a table's CHECK constraints, its columns' domains, and the WHEN clauses of its triggers.
 pub fn in_table(table: Relation<'_>) -> Option<Hazard> {
-    // SAFETY: the texts are parsed before any catalog lookup can rebuild the cache entry.
+    // SAFETY: everything is copied before a catalog lookup can rebuild the cache entry.
     unsafe {
         let constraints = (*table.data().rd_att).constr.as_ref().filter(|all| all.num_check > 0);
         let checks = constraints
             .map_or(&[][..], |all| std::slice::from_raw_parts(all.check, all.num_check.into()));
-        let on_insert =
-            |trigger: &&pg_sys::Trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0;
-        let expressions: Vec<_> = (checks.iter().map(|check| check.ccbin))
-            .chain(table.triggers().iter().filter(on_insert).map(|trigger| trigger.tgqual))
-            .filter(|text| !text.is_null())
-            .map(|text| pg_sys::stringToNode(text))
+        let expressions: Vec<_> = (checks.iter().map(|check| (Timing::OnArrival, check.ccbin)))
+            .chain(table.insert_triggers().map(|trigger| (Timing::AfterStoring, trigger.tgqual)))
+            .filter(|(_, text)| !text.is_null())
+            .map(|(timing, text)| (timing, pg_sys::stringToNode(text)))
             .collect();
-        expressions.into_iter().find_map(|expression| in_expression(expression))
+        let types: Vec<Oid> = table.columns().iter().map(|column| column.atttypid).collect();
+        (expressions.into_iter())
+            .find_map(|(timing, tree)| {
+                search(timing, |found| search_expression(tree.cast(), found))
+            })
+            .or_else(|| {
+                search(Timing::OnArrival, |found| types.iter().any(|&id| search_type(id, found)))
+            })
     }
 }
 
 /// # Safety
 /// `expression` is null, an expression, a query, or a list of them.
 pub(super) unsafe fn in_expression<T>(expression: *mut T) -> Option<Hazard> {
-    let mut found = None;
     // SAFETY: the caller's.
-    unsafe { search_expression(expression.cast(), (&raw mut found).cast()) };
-    found
+    search(Timing::OnArrival, |found| unsafe { search_expression(expression.cast(), found) })
 }
-
-// Below, `found` points at an `Option<Hazard>`, and true ends the search.
 
 unsafe extern "C-unwind" fn visit_plan(state: *mut pg_sys::PlanState, found: *mut c_void) -> bool {
     // SAFETY: the walker passes on what we gave it.
@@ -102,13 +121,15 @@ unsafe extern "C-unwind" fn visit_expression(node: *mut pg_sys::Node, found: *mu
 
 unsafe extern "C-unwind" fn visit_function(function: Oid, found: *mut c_void) -> bool {
     // SAFETY: as above.
-    unsafe { called_by_server(|| report(in_function(function), found)) }
+    unsafe {
+        called_by_server(|| report(in_function(function, (*found.cast::<Search>()).timing), found))
+    }
 }
 
 unsafe fn report(hazard: Option<Hazard>, found: *mut c_void) -> bool {
     let is_found = hazard.is_some();
-    // SAFETY: see above.
-    unsafe { *found.cast::<Option<Hazard>>() = hazard };
+    // SAFETY: the context is a `Search`.
+    unsafe { (*found.cast::<Search>()).found = hazard };
     is_found
 }
 
@@ -192,30 +213,61 @@ unsafe fn search_expression(node: *mut pg_sys::Node, found: *mut c_void) -> bool
             NodeTag::T_Query => {
                 pg_sys::query_tree_walker(node.cast(), Some(visit_expression), found, 0)
             }
+            NodeTag::T_WithCheckOption => {
+                let option = &*node.cast::<pg_sys::WithCheckOption>();
+                let is_late = option.kind == pg_sys::WCOKind::WCO_VIEW_CHECK;
+                let timing = if is_late { Timing::AfterStoring } else { Timing::OnArrival };
+                report(search(timing, |found| search_expression(option.qual, found)), found)
+            }
             _ => {
+                // Input functions and `jsonb_populate_record` check domains with no node for it.
+                let makes_value = matches!(
+                    type_,
+                    NodeTag::T_CoerceToDomain | NodeTag::T_CoerceViaIO | NodeTag::T_FuncExpr
+                );
                 pg_sys::check_functions_in_node(node, Some(visit_function), found)
-                    || (type_ == NodeTag::T_CoerceToDomain
-                        && search_domain(
-                            (*node.cast::<pg_sys::CoerceToDomain>()).resulttype,
-                            found,
-                        ))
+                    || (makes_value && search_type(pg_sys::exprType(node), found))
                     || pg_sys::expression_tree_walker(node, Some(visit_expression), found)
             }
         }
     }
 }
 
-unsafe fn search_domain(domain: Oid, found: *mut c_void) -> bool {
-    // SAFETY: the reference lives in the context that it registers with, and pins the list.
+/// In the constraints of every domain within a type.
+unsafe fn search_type(type_id: Oid, found: *mut c_void) -> bool {
+    if type_id.to_u32() < pg_sys::FirstNormalObjectId {
+        return false;
+    }
+    // SAFETY: a domain's reference lives in the context that it registers with, and pins the list.
     unsafe {
-        let reference = node::allocate(pg_sys::DomainConstraintRef::default());
-        pg_sys::InitDomainConstraintRef(domain, reference, pg_sys::CurrentMemoryContext, false);
-        node::pointers::<pg_sys::DomainConstraintState>((*reference).constraints)
-            .any(|constraint| search_expression((*constraint).check_expr.cast(), found))
+        pg_sys::check_stack_depth();
+        match pg_sys::get_typtype(type_id) as u8 {
+            pg_sys::TYPTYPE_DOMAIN => {
+                let reference = node::allocate(pg_sys::DomainConstraintRef::default());
+                pg_sys::InitDomainConstraintRef(
+                    type_id,
+                    reference,
+                    pg_sys::CurrentMemoryContext,
+                    false,
+                );
+                node::pointers::<pg_sys::DomainConstraintState>((*reference).constraints)
+                    .any(|constraint| search_expression((*constraint).check_expr.cast(), found))
+                    || search_type(pg_sys::getBaseType(type_id), found)
+            }
+            pg_sys::TYPTYPE_COMPOSITE => {
+                let fields = pgrx::PgTupleDesc::from_pg_is_copy(
+                    pg_sys::lookup_rowtype_tupdesc_copy(type_id, -1),
+                );
+                fields.iter().any(|field| search_type(field.atttypid, found))
+            }
+            pg_sys::TYPTYPE_RANGE => search_type(pg_sys::get_range_subtype(type_id), found),
+            pg_sys::TYPTYPE_MULTIRANGE => search_type(pg_sys::get_multirange_range(type_id), found),
+            _ => search_type(pg_sys::get_element_type(type_id), found),
+        }
     }
 }
 
-fn in_function(function: Oid) -> Option<Hazard> {
+fn in_function(function: Oid, timing: Timing) -> Option<Hazard> {
     let cache = SysCacheIdentifier::PROCOID;
     // SAFETY: the row is a pg_proc row, whose `prosrc` is text and never null.
     catalog::read_row(cache, function, |row| unsafe {
@@ -223,7 +275,13 @@ fn in_function(function: Oid) -> Option<Hazard> {
         if form.prokind as u8 == pg_sys::PROKIND_AGGREGATE {
             return in_aggregate(function);
         }
-        if form.provolatile as u8 != pg_sys::PROVOLATILE_VOLATILE {
+        let name = || ServerText::from(&form.proname);
+        let is_volatile = form.provolatile as u8 == pg_sys::PROVOLATILE_VOLATILE;
+        if timing == Timing::AfterStoring {
+            let sees_storage = name().0.starts_with(b"pg_column_");
+            return (is_volatile || sees_storage).then(|| Hazard::Function(name()));
+        }
+        if !is_volatile {
             return None;
         }
         let source = pg_sys::SysCacheGetAttr(
@@ -235,7 +293,7 @@ fn in_function(function: Oid) -> Option<Hazard> {
         let symbol = ServerText::from_allocated(pg_sys::text_to_cstring(source.cast_mut_ptr()));
         let is_harmless =
             catalog::is_compiled(form) && HARMLESS.iter().any(|known| known.as_bytes() == symbol.0);
-        (!is_harmless).then(|| Hazard::Function(ServerText::from(&form.proname)))
+        (!is_harmless).then(|| Hazard::Function(name()))
     })?
 }
 
@@ -249,7 +307,7 @@ fn in_aggregate(aggregate: Oid) -> Option<Hazard> {
             // SAFETY: these columns are OIDs and never null. An unused one is 0.
             let function =
                 unsafe { pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut false) };
-            in_function(Oid::from(function.value() as u32))
+            in_function(Oid::from(function.value() as u32), Timing::OnArrival)
         })
     })?
 }

@@ -20,6 +20,7 @@ pub enum Cause {
     UncoveredPartition,
     SerialWrite,
     CopyRowByRow,
+    CopyTriggerCondition,
     ApplyIndex,
     ApplyTrigger,
     ApplyParallel,
@@ -33,7 +34,9 @@ impl Cause {
             Self::WriterSetting => "bulkheap.writer names a slower writer",
             Self::FewRows => "no more rows than bulkheap.min_rows",
             Self::LargeRows => "some rows needed TOAST and were written one at a time",
-            Self::VolatileFunction => "a volatile function could read the table",
+            Self::VolatileFunction => {
+                "a volatile function could read the table or notice the delay"
+            }
             Self::UnknownPlan => "the plan has a form that bulkheap cannot check",
             Self::Catalog => "the table is a system or user catalog table",
             Self::Returning => "the statement has RETURNING",
@@ -47,11 +50,12 @@ impl Cause {
             }
             Self::UncoveredPartition => "a partition is foreign or not covered by bulkheap.tables",
             Self::SerialWrite => {
-                "workers cannot write to a temporary table or under a replication origin"
+                "a temporary table, a replication origin or temp_file_limit kept workers from writing"
             }
             Self::CopyRowByRow => {
                 "COPY inserts row by row for a BEFORE trigger or a volatile expression"
             }
+            Self::CopyTriggerCondition => "COPY's table has a trigger with a WHEN clause",
             Self::ApplyIndex => "logical apply cannot batch into a table with an index",
             Self::ApplyTrigger => "logical apply cannot batch into a table whose triggers fire",
             Self::ApplyParallel => "a parallel apply worker cannot batch",

@@ -6,9 +6,9 @@ use std::rc::Rc;
 use super::eligibility::Rules;
 use super::leaf::Leaf;
 use crate::modify::{Load, Resources, Totals};
-use crate::pg::Slot;
 use crate::pg::deferred_indexes::{Deferrable, Deferred};
 use crate::pg::insert::{Insert, ResultTable};
+use crate::pg::{Slot, VarlenaColumns};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Phase, Tracker};
 
@@ -23,6 +23,7 @@ const WAITING_ROW_SIZE: usize = 48;
 pub struct Batcher<'q> {
     insert: Insert<'q>,
     rules: Rules,
+    varlenas: VarlenaColumns,
     resources: Rc<Resources>,
     /// By each table's label. `None` for a table whose rows go to the server.
     leaves: Vec<Option<Leaf<'q>>>,
@@ -42,6 +43,7 @@ impl<'q> Batcher<'q> {
         Self {
             insert,
             rules,
+            varlenas: VarlenaColumns::of(insert.root().table()),
             resources: Resources::new(1),
             leaves: Vec::new(),
             trigger_order: VecDeque::new(),
@@ -77,6 +79,7 @@ impl<'q> Batcher<'q> {
 
     #[inline]
     fn route_and_insert(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
+        row.make_read_only(&self.varlenas);
         let table = self.insert.route(row);
         let label = table.label().unwrap_or_else(|| self.add_leaf(table, tracker));
         let Some(leaf) = &self.leaves[label] else {

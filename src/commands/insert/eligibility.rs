@@ -1,6 +1,6 @@
 //! Which statements and tables give the same results when their rows are stored later.
 
-use crate::modify::obstacle_in;
+use crate::modify::{obstacle_in, obstacle_in_query};
 use crate::pg::insert::{Insert, ResultTable};
 use crate::pg::query::Query;
 use crate::pg::{Format, Oid, volatility};
@@ -35,13 +35,10 @@ impl Rules {
         if !insert.input_matches_table() {
             return Err(Cause::UnknownPlan.into());
         }
-        let others = insert.other_writes();
-        if others.iter().any(|other| !other.is_delete || other.runs_user_code) {
-            return Err(Cause::ModifyingCte.into());
+        if let Some(reason) = obstacle_in_query(query) {
+            return Err(reason);
         }
-        if let Some(hazard) = volatility::in_query(query) {
-            return Err(hazard.into());
-        }
+        let others = query.other_writes();
         let rules = Self {
             forbids_after_triggers: others.iter().any(|other| other.queues_after_triggers),
             deleted_from: others.into_iter().flat_map(|other| other.tables).collect(),
