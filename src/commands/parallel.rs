@@ -87,7 +87,7 @@ impl<'q> ParallelLoad<'q> {
         let shares = node.workers + 2;
         node.arm(Job {
             table: table.oid(),
-            options,
+            options: options.shared(query),
             processes: shares,
             progress: tracker.progress.index(),
         });

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{FlushCallback, Multi, Pages, Single, Target, Totals, Writer};
-use crate::pg::{InsertOptions, Oid, Relation, Ring, Slot};
+use crate::pg::{InsertOptions, Oid, Relation, Slot, Workspace};
 use crate::settings::{self, WriterKind};
 
 /// 64 pages of wide rows. A larger batch would fall out of the processor's cache.
@@ -11,7 +11,7 @@ const MAX_BATCH_SIZE: usize = 512 * 1024;
 
 /// What the loads of one statement share.
 pub(crate) struct Resources {
-    pub(super) ring: Ring,
+    pub(super) workspace: Workspace,
     pub(super) batch_size: usize,
     /// The memory of all the statement's writers at which some must be flushed. It leaves room
     /// for the step by which one of them grows.
@@ -23,7 +23,11 @@ impl Resources {
     pub fn new(processes: usize) -> Rc<Self> {
         let budget = settings::buffer_size() / processes;
         let batch_size = (budget / 4).min(MAX_BATCH_SIZE);
-        Rc::new(Self { ring: Ring::new(), batch_size, memory_limit: budget - 2 * batch_size })
+        Rc::new(Self {
+            workspace: Workspace::new(batch_size / 2),
+            batch_size,
+            memory_limit: budget - 2 * batch_size,
+        })
     }
 }
 
@@ -94,7 +98,7 @@ impl Load<Pages> {
         processes: usize,
     ) -> Self {
         let mut state = State::new(table, options, Resources::new(processes));
-        Self { writer: Box::new(Pages::begin_shared(&state.target(table, None))), state }
+        Self { writer: Box::new(Pages::begin(&state.target(table, None))), state }
     }
 
     /// Takes a row, unless it needs TOAST.

@@ -13,8 +13,6 @@ pub struct Pages {
     /// Known from the first row after each flush.
     layout: Option<Layout>,
     buffer: RowBuffer,
-    /// Other processes of this transaction append too, so heap's own path is out of bounds.
-    is_shared: bool,
 }
 
 /// How much of the buffer to store.
@@ -27,7 +25,7 @@ enum Extent {
 impl Writer for Pages {
     fn begin(target: &Target<'_>) -> Self {
         let buffer = RowBuffer::new(target.batch_size(), target.options.is_frozen());
-        Self { layout: None, buffer, is_shared: false }
+        Self { layout: None, buffer }
     }
 
     #[inline]
@@ -50,12 +48,6 @@ impl Writer for Pages {
 }
 
 impl Pages {
-    /// A writer for one of several processes that fill a new table together. It only appends
-    /// pages. The leader checks for serialization conflicts and counts the rows for them all.
-    pub(crate) fn begin_shared(target: &Target<'_>) -> Self {
-        Self { is_shared: true, ..Self::begin(target) }
-    }
-
     /// Takes a row, unless it needs TOAST.
     #[inline]
     pub(crate) fn try_insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
@@ -97,7 +89,7 @@ impl Pages {
         }
         let fill = target.table.fill_factor();
         let pool = &mut None;
-        if !self.is_shared {
+        if !target.options.is_shared() {
             rows = fill_existing_pages(target, rows, fill, pool);
         }
         let mut runs = Vec::new();
@@ -107,40 +99,40 @@ impl Pages {
             runs.push(run);
             rows = rest;
         }
-        self.append_pages(target, &runs, fill, pool);
+        append_pages(target, &runs, fill, pool);
         target.totals.flushes += 1;
         self.buffer.keep_last(rows.size());
     }
+}
 
-    fn append_pages(
-        &self,
-        target: &mut Target<'_>,
-        mut runs: &[Run<'_>],
-        fill: FillFactor,
-        pool: &mut Option<SlotPool>,
-    ) {
-        let table = target.table;
-        let pages = target.new_pages();
-        while !runs.is_empty() {
-            let blocks = pages.append(runs);
-            let written;
-            (written, runs) = runs.split_at(blocks.len());
-            target.totals.pages += blocks.len() as u64;
-            if !self.is_shared
-                && let Some(&last) = blocks.last()
-            {
-                // After the write, so that a reader either sees the rows or has its lock seen.
-                table.check_serializable_conflict();
-                table.count_inserts(written.iter().map(|run| u64::from(run.count())).sum());
-                table.set_target_block(last);
+fn append_pages(
+    target: &mut Target<'_>,
+    mut runs: &[Run<'_>],
+    fill: FillFactor,
+    pool: &mut Option<SlotPool>,
+) {
+    let table = target.table;
+    let pages = target.new_pages();
+    while !runs.is_empty() {
+        let blocks = pages.append(runs);
+        let written;
+        (written, runs) = runs.split_at(blocks.len());
+        target.totals.pages += blocks.len() as u64;
+        // In a shared load the leader does this for all.
+        if !target.options.is_shared()
+            && let Some(&last) = blocks.last()
+        {
+            // After the write, so that a reader either sees the rows or has its lock seen.
+            table.check_serializable_conflict();
+            table.count_inserts(written.iter().map(|run| u64::from(run.count())).sum());
+            table.set_target_block(last);
+        }
+        for (&run, block) in written.iter().zip(blocks) {
+            let has_gap = run.free_space() >= fill.space_wanted(MIN_RECORDED_GAP);
+            if has_gap && target.options.reuses_free_space() {
+                table.record_free_space(block, run.free_space());
             }
-            for (&run, block) in written.iter().zip(blocks) {
-                let has_gap = run.free_space() >= fill.space_wanted(MIN_RECORDED_GAP);
-                if has_gap && target.options.reuses_free_space() {
-                    table.record_free_space(block, run.free_space());
-                }
-                target.run_written(run, (1..).map(|offset| Tid { block, offset }), pool);
-            }
+            target.run_written(run, (1..).map(|offset| Tid { block, offset }), pool);
         }
     }
 }
@@ -161,13 +153,14 @@ fn fill_existing_pages<'a>(
     fill: FillFactor,
     pool: &mut Option<SlotPool>,
 ) -> Rows<'a> {
-    let (table, options, ring) = (target.table, target.options, &target.resources.ring);
+    let (table, options, workspace) = (target.table, target.options, &target.resources.workspace);
     while let Some(first) = rows.first()
-        && let Some(free) = table.find_room(fill.space_wanted(first.tuple_size()), options, ring)
+        && let Some(free) =
+            table.find_room(fill.space_wanted(first.tuple_size()), options, workspace)
     {
         let run;
         (run, rows) = rows.split_fitting(free, fill);
-        target.run_written(run, table.insert_run(run, options, ring), pool);
+        target.run_written(run, table.insert_run(run, options, workspace), pool);
     }
     rows
 }

@@ -52,15 +52,15 @@ impl<'a> Target<'a> {
     /// Stores one row through the table's access method.
     pub fn write_row(&mut self, row: &mut Slot<'_>) {
         self.totals.single_rows += 1;
-        let ring = &self.resources.ring;
+        let workspace = &self.resources.workspace;
         if self.on_flush.is_none() || !self.table.has_triggers() {
-            self.table.insert_one(row, self.options, ring);
+            self.table.insert_one(row, self.options, workspace);
             return self.slot_written(row.reborrow());
         }
         // A trigger's WHEN clause may read system columns, which only a stored tuple has.
         let mut pool = SlotPool::new(self.table);
         let mut stored = pool.push(row);
-        self.table.insert_one(&mut stored, self.options, ring);
+        self.table.insert_one(&mut stored, self.options, workspace);
         self.slot_written(stored);
     }
 
@@ -69,7 +69,7 @@ impl<'a> Target<'a> {
         if batch.is_empty() {
             return;
         }
-        self.table.insert_many(&mut batch.0, self.options, &self.resources.ring);
+        self.table.insert_many(&mut batch.0, self.options, &self.resources.workspace);
         self.totals.flushes += 1;
         batch.0.rows().for_each(|row| self.slot_written(row));
         batch.0.clear();
@@ -83,7 +83,7 @@ impl<'a> Target<'a> {
     }
 
     pub(super) fn new_pages(&self) -> NewPages<'a> {
-        NewPages::new(self.table, self.options, &self.resources.ring)
+        NewPages::new(self.table, self.options, &self.resources.workspace)
     }
 
     /// Accounts for encoded rows that are now at `tids`. `pool` is kept from call to call.

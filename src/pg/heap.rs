@@ -1,13 +1,16 @@
 //! Writing through heap's own functions, and finding the free space that they would use.
 
+use std::cell::RefCell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, InvalidBlockNumber};
 
+use super::direct_pages::{MAX_DIRECT_PAGES, PrivatePage};
 use super::memory::OwnedContext;
+use super::query::Query;
 use super::raw::{self, guarded};
-use super::{Format, Relation, Slot, SlotPool, Tid, table_am, version};
+use super::{Format, Relation, Slot, SlotPool, Tid, table_am, version, volatility};
 use crate::page::{self, Run, Stamp};
 
 /// What a command asks of every row that it inserts.
@@ -15,13 +18,41 @@ use crate::page::{self, Run, Stamp};
 pub struct InsertOptions {
     pub(super) command: pg_sys::CommandId,
     pub(super) flags: c_int,
+    pub(super) company: Company,
+}
+
+/// Which other processes of this transaction fill the table at the same time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Company {
+    None,
+    Writers,
+    /// One might cache a block that another has reserved and not yet written past the cache.
+    WritersThatMayRead,
 }
 
 impl InsertOptions {
+    pub(super) fn new(command: pg_sys::CommandId, flags: c_int) -> Self {
+        Self { command, flags, company: Company::None }
+    }
+
+    /// For the processes of `query`, which together fill a table that its command created.
+    pub(crate) fn shared(self, query: Query<'_>) -> Self {
+        let may_read = volatility::calls_user_code(query);
+        Self {
+            company: if may_read { Company::WritersThatMayRead } else { Company::Writers },
+            ..self
+        }
+    }
+
+    /// Whether other processes append too, which rules out heap's own insert path.
+    #[inline]
+    pub(crate) fn is_shared(self) -> bool {
+        self.company != Company::None
+    }
     /// An ordinary insert by the current command.
     pub fn current_command() -> Self {
         // SAFETY: raises an error where writing is not allowed.
-        Self { command: unsafe { pg_sys::GetCurrentCommandId(true) }, flags: 0 }
+        Self::new(unsafe { pg_sys::GetCurrentCommandId(true) }, 0)
     }
 
     /// Whether the rows are at once visible to every transaction.
@@ -53,19 +84,25 @@ impl InsertOptions {
     }
 }
 
-/// The ring of shared buffers that a load recycles, so that it evicts little else.
-pub(crate) struct Ring {
+/// Where a statement's pages are built. In shared buffers it recycles a ring, so that it evicts
+/// little else.
+pub(crate) struct Workspace {
     pub(super) strategy: pg_sys::BufferAccessStrategy,
     _memory: OwnedContext,
+    /// Where pages that bypass shared buffers are built. Allocated on first use.
+    pub(super) staging: RefCell<Vec<PrivatePage>>,
+    pub(super) staging_pages: usize,
 }
 
-impl Ring {
-    pub fn new() -> Self {
+impl Workspace {
+    /// It may use up to `staging_size` bytes of private memory.
+    pub fn new(staging_size: usize) -> Self {
         let memory = OwnedContext::new(c"bulkheap ring");
         let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
         // SAFETY: only allocates. A ring holds no pins.
         let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
-        Self { strategy, _memory: memory }
+        let staging_pages = (staging_size / page::PAGE_SIZE).min(MAX_DIRECT_PAGES);
+        Self { strategy, _memory: memory, staging: RefCell::default(), staging_pages }
     }
 
     /// Lends heap a fresh bulk-insert state. One that lasted would keep heap on its old page, and
@@ -96,19 +133,29 @@ impl Relation<'_> {
     }
 
     /// `table_tuple_insert`.
-    pub(crate) fn insert_one(self, row: &mut Slot<'_>, options: InsertOptions, ring: &Ring) {
+    pub(crate) fn insert_one(
+        self,
+        row: &mut Slot<'_>,
+        options: InsertOptions,
+        workspace: &Workspace,
+    ) {
         let insert = self.storing_routine().tuple_insert.expect("a required callback");
         let (table, row) = (self.as_ptr(), row.as_ptr());
         // SAFETY: the table is open for writing, and the slot holds a row of its type.
-        ring.lend(|state| unsafe {
+        workspace.lend(|state| unsafe {
             guarded(|| insert(table, row, options.command, options.flags, state));
         });
     }
 
     /// `table_multi_insert`.
-    pub(crate) fn insert_many(self, rows: &mut SlotPool, options: InsertOptions, ring: &Ring) {
+    pub(crate) fn insert_many(
+        self,
+        rows: &mut SlotPool,
+        options: InsertOptions,
+        workspace: &Workspace,
+    ) {
         // SAFETY: the pool's slots hold rows of the table's type.
-        rows.with_raw(|slots| unsafe { self.multi_insert(slots, options, ring) });
+        rows.with_raw(|slots| unsafe { self.multi_insert(slots, options, workspace) });
     }
 
     /// # Safety
@@ -117,7 +164,7 @@ impl Relation<'_> {
         self,
         slots: &mut [*mut pg_sys::TupleTableSlot],
         options: InsertOptions,
-        ring: &Ring,
+        workspace: &Workspace,
     ) {
         let insert = self.storing_routine().multi_insert.expect("a required callback");
         let (table, count, slots) = (self.as_ptr(), slots.len() as c_int, slots.as_mut_ptr());
@@ -125,14 +172,19 @@ impl Relation<'_> {
         let leaks = OwnedContext::new(c"bulkheap multi-insert");
         leaks.enter(|| {
             // SAFETY: the caller's.
-            ring.lend(|state| unsafe {
+            workspace.lend(|state| unsafe {
                 guarded(|| insert(table, slots, count, options.command, options.flags, state));
             })
         });
     }
 
     /// Has heap put encoded rows on its target page, or wherever it finds room. Returns where.
-    pub(crate) fn insert_run(self, run: Run<'_>, options: InsertOptions, ring: &Ring) -> Vec<Tid> {
+    pub(crate) fn insert_run(
+        self,
+        run: Run<'_>,
+        options: InsertOptions,
+        workspace: &Workspace,
+    ) -> Vec<Tid> {
         assert!(self.format() != Format::Other, "only heap takes tuples in bare slots");
         let words = |row: page::Row<'_>| row.tuple_size().div_ceil(8);
         let mut data = vec![0u64; run.rows().map(words).sum()];
@@ -157,7 +209,7 @@ impl Relation<'_> {
                 pointers.push(slot.cast());
                 next = next.add(words(row));
             }
-            self.multi_insert(&mut pointers, options, ring);
+            self.multi_insert(&mut pointers, options, workspace);
         }
         slots.iter().map(|slot| Tid::from_raw(slot.base.tts_tid)).collect()
     }
@@ -179,7 +231,7 @@ impl Relation<'_> {
         self,
         space: usize,
         options: InsertOptions,
-        ring: &Ring,
+        workspace: &Workspace,
     ) -> Option<usize> {
         let valid = |block| (block != InvalidBlockNumber).then_some(block);
         let use_map = options.reuses_free_space();
@@ -192,7 +244,7 @@ impl Relation<'_> {
                 .or_else(|| self.block_count().checked_sub(1))?;
             loop {
                 pgrx::check_for_interrupts!();
-                let free = self.free_space_on(block, ring);
+                let free = self.free_space_on(block, workspace);
                 if free >= space {
                     self.set_target_block(block);
                     return Some(free);
@@ -204,12 +256,12 @@ impl Relation<'_> {
         }
     }
 
-    fn free_space_on(self, block: u32, ring: &Ring) -> usize {
+    fn free_space_on(self, block: u32, workspace: &Workspace) -> usize {
         let (main, mode) = (pg_sys::ForkNumber::MAIN_FORKNUM, pg_sys::ReadBufferMode::RBM_NORMAL);
         // SAFETY: the page is read under a pin and a share lock.
         unsafe {
             let buffer =
-                pg_sys::ReadBufferExtended(self.as_ptr(), main, block, mode, ring.strategy);
+                pg_sys::ReadBufferExtended(self.as_ptr(), main, block, mode, workspace.strategy);
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as c_int);
             let page = pg_sys::BufferGetPage(buffer);
             let is_new = pg_sys::PageIsNew(page);

@@ -100,7 +100,7 @@ impl<'q> Insert<'q> {
 
     pub fn options(self) -> InsertOptions {
         // SAFETY: the query is running.
-        InsertOptions { command: unsafe { (*self.estate()).es_output_cid }, flags: 0 }
+        InsertOptions::new(unsafe { (*self.estate()).es_output_cid }, 0)
     }
 
     /// The partitions that rows have been routed to so far, in that order.

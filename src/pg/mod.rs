@@ -9,6 +9,7 @@
 mod catalog;
 pub(crate) mod convert;
 pub(crate) mod deferred_indexes;
+mod direct_pages;
 mod heap;
 pub(crate) mod hooks;
 pub(crate) mod insert;
@@ -36,7 +37,7 @@ pub(crate) mod write_node;
 
 pub(crate) use catalog::{ServerText, TableName};
 pub use heap::InsertOptions;
-pub(crate) use heap::Ring;
+pub(crate) use heap::Workspace;
 pub(crate) use new_pages::NewPages;
 pub use pgrx::pg_sys::Oid;
 pub use relation::Relation;

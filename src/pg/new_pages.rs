@@ -4,15 +4,22 @@ use std::ffi::c_int;
 
 use pgrx::pg_sys;
 
-use super::{Format, InsertOptions, Relation, Ring, raw, session, version};
+use super::direct_pages::PrivatePage;
+use super::heap::Company;
+use super::{Format, InsertOptions, Relation, Workspace, raw, session, version};
 use crate::page::{PAGE_SIZE, RecordFlags, Run, Stamp};
+
+/// Fewer pages than this are left in shared buffers, where a small table is best off.
+const MIN_DIRECT_PAGES: usize = 8;
 
 /// Appends pages to one table.
 pub(crate) struct NewPages<'a> {
     table: Relation<'a>,
-    ring: &'a Ring,
+    workspace: &'a Workspace,
     stamp: Stamp,
     needs_wal: bool,
+    /// The file is the current subtransaction's own, and nothing reads it during an append.
+    may_bypass_buffers: bool,
     flags: RecordFlags,
 }
 
@@ -20,18 +27,55 @@ impl<'a> NewPages<'a> {
     /// The most pages that one call to [`Self::append`] adds.
     pub const MAX_AT_ONCE: usize = 64;
 
-    pub fn new(table: Relation<'a>, options: InsertOptions, ring: &'a Ring) -> Self {
+    pub fn new(table: Relation<'a>, options: InsertOptions, workspace: &'a Workspace) -> Self {
         assert!(table.format() != Format::Other && !table.is_catalog());
         let needs_wal = table.needs_wal();
         let decodable = needs_wal && session::wal_level() >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL;
         let flags = RecordFlags { decodable, frozen: options.is_frozen() };
-        Self { table, ring, stamp: options.stamp(), needs_wal, flags }
+        let is_private = match options.company {
+            Company::None => table.has_own_storage(),
+            Company::Writers => true,
+            Company::WritersThatMayRead => false,
+        };
+        // Setting a page's visibility map bit takes its buffer.
+        let may_bypass_buffers = is_private && !table.is_temporary() && !flags.frozen;
+        Self { table, workspace, stamp: options.stamp(), needs_wal, may_bypass_buffers, flags }
     }
 
     /// Gives each of the first runs a new page, and returns their block numbers. It may write
     /// fewer than it is given, even none. No pin or lock outlasts the call.
     pub fn append(&self, runs: &[Run<'_>]) -> Vec<u32> {
         pgrx::check_for_interrupts!();
+        if self.may_bypass_buffers
+            && runs.len() >= MIN_DIRECT_PAGES
+            && self.workspace.staging_pages > 0
+        {
+            self.append_past_buffers(runs)
+        } else {
+            self.append_in_buffers(runs)
+        }
+    }
+
+    fn append_past_buffers(&self, runs: &[Run<'_>]) -> Vec<u32> {
+        let mut pages = self.workspace.staging.borrow_mut();
+        pages.resize(self.workspace.staging_pages, PrivatePage([0; PAGE_SIZE]));
+        let count = runs.len().min(pages.len());
+        let (mut file, main) =
+            (version::file_of(self.table.data()), pg_sys::ForkNumber::MAIN_FORKNUM);
+        // SAFETY: see `may_bypass_buffers`. Each page is filled before it is logged.
+        let first = unsafe {
+            self.table.append_directly(&mut pages[..count], |n, page, block| {
+                runs[n].fill_page(page, block, self.stamp).write(page, false);
+                let page: *mut [u8; PAGE_SIZE] = page;
+                self.log(runs[n], page, |usage| {
+                    pg_sys::XLogRegisterBlock(0, &mut file, main, block, page.cast(), usage)
+                });
+            })
+        };
+        (first..).take(count).collect()
+    }
+
+    fn append_in_buffers(&self, runs: &[Run<'_>]) -> Vec<u32> {
         let mut buffers = [0; Self::MAX_AT_ONCE];
         let buffers = &mut buffers[..runs.len().min(Self::MAX_AT_ONCE)];
         let mut blocks = Vec::with_capacity(buffers.len());
@@ -39,7 +83,7 @@ impl<'a> NewPages<'a> {
         // SAFETY: each buffer is pinned by the extension, locked while it is read and written,
         // and released once. After an error, the abort releases what is left.
         unsafe {
-            let count = version::extend(self.table.as_ptr(), self.ring.strategy, buffers);
+            let count = version::extend(self.table.as_ptr(), self.workspace.strategy, buffers);
             for &buffer in &buffers[..count] {
                 let block = pg_sys::BufferGetBlockNumber(buffer);
                 if self.flags.frozen {
@@ -67,30 +111,41 @@ impl<'a> NewPages<'a> {
     /// # Safety
     /// `buffer` holds the new page `block`, and is locked exclusively.
     unsafe fn write(&self, run: Run<'_>, buffer: pg_sys::Buffer, block: u32) {
-        // SAFETY: the lock makes the page ours. Nothing in the critical section can panic, and
-        // the record's parts live until it is inserted.
+        // SAFETY: the lock makes the page ours. Nothing in the critical section can panic.
         unsafe {
             let page = pg_sys::BufferGetPage(buffer).cast::<[u8; PAGE_SIZE]>();
             let header = run.fill_page(&mut *page, block, self.stamp);
-            let (record, data) = (run.record_header(self.flags), run.record_data());
-
             pg_sys::CritSectionCount += 1;
             header.write(&mut *page, self.flags.frozen);
             pg_sys::MarkBufferDirty(buffer);
-            if self.needs_wal {
-                let keep = if self.flags.decodable { pg_sys::REGBUF_KEEP_DATA } else { 0 };
-                let usage = pg_sys::REGBUF_STANDARD | pg_sys::REGBUF_WILL_INIT | keep;
-                pg_sys::XLogBeginInsert();
-                pg_sys::XLogRegisterData(record.as_ptr() as _, record.len() as _);
-                pg_sys::XLogRegisterBuffer(0, buffer, usage as u8);
-                pg_sys::XLogRegisterBufData(0, data.as_ptr() as _, data.len() as _);
-                pg_sys::XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8);
-                let heap = pg_sys::RmgrIds::RM_HEAP2_ID as u8;
-                let end = pg_sys::XLogInsert(heap, raw::MULTI_INSERT_ON_NEW_PAGE);
-                (*page.cast::<pg_sys::PageHeaderData>()).pd_lsn =
-                    pg_sys::PageXLogRecPtr { xlogid: (end >> 32) as u32, xrecoff: end as u32 };
-            }
+            self.log(run, page, |usage| pg_sys::XLogRegisterBuffer(0, buffer, usage));
             pg_sys::CritSectionCount -= 1;
+        }
+    }
+
+    /// Writes a page's record, if the table needs one. `register` names the page as block 0.
+    ///
+    /// # Safety
+    /// `page` is ours, and holds exactly the rows of `run`.
+    unsafe fn log(&self, run: Run<'_>, page: *mut [u8; PAGE_SIZE], register: impl FnOnce(u8)) {
+        if !self.needs_wal {
+            return;
+        }
+        let (record, data) = (run.record_header(self.flags), run.record_data());
+        let keep = if self.flags.decodable { pg_sys::REGBUF_KEEP_DATA } else { 0 };
+        // SAFETY: the record's parts live until it is inserted.
+        unsafe {
+            pg_sys::XLogBeginInsert();
+            pg_sys::XLogRegisterData(record.as_ptr() as _, record.len() as _);
+            register((pg_sys::REGBUF_STANDARD | pg_sys::REGBUF_WILL_INIT | keep) as u8);
+            pg_sys::XLogRegisterBufData(0, data.as_ptr() as _, data.len() as _);
+            pg_sys::XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8);
+            let end = pg_sys::XLogInsert(
+                pg_sys::RmgrIds::RM_HEAP2_ID as u8,
+                raw::MULTI_INSERT_ON_NEW_PAGE,
+            );
+            (*page.cast::<pg_sys::PageHeaderData>()).pd_lsn =
+                pg_sys::PageXLogRecPtr { xlogid: (end >> 32) as u32, xrecoff: end as u32 };
         }
     }
 

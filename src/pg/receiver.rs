@@ -70,14 +70,11 @@ unsafe fn target_of(receiver: *mut DestReceiver) -> Option<(pg_sys::Relation, In
     unsafe {
         if (*receiver).mydest == CommandDest::DestIntoRel {
             let into = &*receiver.cast::<raw::IntoReceiver>();
-            let options = InsertOptions { command: into.command, flags: into.options };
+            let options = InsertOptions::new(into.command, into.options);
             (!(*into.into).skipData).then_some((into.relation, options))
         } else {
             let transient = &*receiver.cast::<raw::TransientReceiver>();
-            Some((
-                transient.relation,
-                InsertOptions { command: transient.command, flags: transient.options },
-            ))
+            Some((transient.relation, InsertOptions::new(transient.command, transient.options)))
         }
     }
 }

@@ -141,6 +141,12 @@ impl Relation<'_> {
         self.was_created_in_this_transaction() || version::first_new_storage(self.data()) != 0
     }
 
+    /// Whether the current subtransaction created its file, so that a failure would remove it.
+    pub(super) fn has_own_storage(self) -> bool {
+        [self.data().rd_createSubid, version::latest_new_storage(self.data())]
+            .contains(&session::subtransaction())
+    }
+
     pub(crate) fn fill_factor(self) -> FillFactor {
         FillFactor::new(self.options().map_or(100, |options| options.fillfactor as usize))
     }

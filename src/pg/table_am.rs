@@ -112,7 +112,7 @@ unsafe extern "C-unwind" fn tuple_insert<A: AccessMethod>(
     flags: c_int,
     state: pg_sys::BulkInsertState,
 ) {
-    let options = InsertOptions { command, flags };
+    let options = InsertOptions::new(command, flags);
     // SAFETY: as in `announced`. The slot holds a row.
     unsafe {
         let insert = || {
@@ -143,7 +143,7 @@ unsafe extern "C-unwind" fn multi_insert<A: AccessMethod>(
             let table = Relation::from_raw(table);
             let mut rows: Vec<_> =
                 (0..count as usize).map(|n| Slot::from_raw(*slots.add(n))).collect();
-            let Some(tids) = A::insert_many(table, &mut rows, InsertOptions { command, flags })
+            let Some(tids) = A::insert_many(table, &mut rows, InsertOptions::new(command, flags))
             else {
                 return false;
             };

@@ -72,15 +72,53 @@ pub fn first_new_storage(relation: &RelationData) -> SubTransactionId {
     }
 }
 
+/// The subtransaction that gave a table its present storage in this transaction, or 0.
+pub fn latest_new_storage(relation: &RelationData) -> SubTransactionId {
+    by_version! {
+        "pg14" | "pg15" => { relation.rd_newRelfilenodeSubid }
+        _ => { relation.rd_newRelfilelocatorSubid }
+    }
+}
+
+pub fn file_of(relation: &RelationData) -> FileLocator {
+    by_version! {
+        "pg14" | "pg15" => { relation.rd_node }
+        _ => { relation.rd_locator }
+    }
+}
+
+/// Lengthens a file by `count` blocks that read as zeros.
+pub unsafe fn reserve_blocks(file: SMgrRelation, first: BlockNumber, count: usize) {
+    let main = ForkNumber::MAIN_FORKNUM;
+
+    by_version! {
+        "pg14" | "pg15" => { unsafe {
+            let mut zeros = super::direct_pages::PrivatePage([0; BLCKSZ as usize]);
+            let last = first.saturating_add(count as u32 - 1);
+            smgrextend(file, main, last, zeros.0.as_mut_ptr().cast(), false);
+        } }
+        _ => { unsafe { smgrzeroextend(file, main, first, count as i32, false) } }
+    }
+}
+
+/// Writes consecutive blocks of one segment, and has the next checkpoint sync them.
+pub unsafe fn write_blocks(file: SMgrRelation, first: BlockNumber, pages: &[Page]) {
+    let main = ForkNumber::MAIN_FORKNUM;
+    by_version! {
+        "pg14" | "pg15" | "pg16" => {
+            for (&page, block) in pages.iter().zip(first..) {
+                unsafe { smgrwrite(file, main, block, page.cast(), false) }
+            }
+        }
+        _ => { unsafe { smgrwritev(file, main, first, pages.as_ptr() as _, pages.len() as u32, false) } }
+    }
+}
+
 /// `RelationGetSmgr`.
 pub unsafe fn storage_manager(relation: Relation) -> SMgrRelation {
     unsafe {
         if (*relation).rd_smgr.is_null() {
-            let file = by_version! {
-                "pg14" | "pg15" => { (*relation).rd_node }
-                _ => { (*relation).rd_locator }
-            };
-            let storage = smgropen(file, (*relation).rd_backend);
+            let storage = smgropen(file_of(&*relation), (*relation).rd_backend);
             by_version! {
                 "pg14" | "pg15" | "pg16" => { smgrsetowner(&raw mut (*relation).rd_smgr, storage) }
                 _ => {

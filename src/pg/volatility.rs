@@ -55,6 +55,8 @@ enum Timing {
     /// Once its row is stored. By then later rows have drawn their sequence values and random
     /// numbers, and the row may have been compressed.
     AfterStoring,
+    /// While other processes write. Even a read under the statement's snapshot matters then.
+    BesideWriters,
 }
 
 /// The context of the walkers below, each of which returns true to end the search.
@@ -71,8 +73,17 @@ fn search(timing: Timing, walk: impl FnOnce(*mut c_void) -> bool) -> Option<Haza
 
 /// In a query's plan and subplans, which hold its defaults, policies and check options too.
 pub fn in_query(query: Query<'_>) -> Option<Hazard> {
+    search_query(query, Timing::OnArrival)
+}
+
+/// Whether a query calls any function that is not built in.
+pub(super) fn calls_user_code(query: Query<'_>) -> bool {
+    search_query(query, Timing::BesideWriters).is_some()
+}
+
+fn search_query(query: Query<'_>, timing: Timing) -> Option<Hazard> {
     // SAFETY: a started query has its plan states. A subplan that was never set up is null.
-    search(Timing::OnArrival, |found| unsafe {
+    search(timing, |found| unsafe {
         let subplans = node::pointers((*query.description().estate).es_subplanstates);
         let mut roots = std::iter::once(query.description().planstate).chain(subplans);
         roots.any(|root| !root.is_null() && search_plan(root, found))
@@ -272,10 +283,14 @@ fn in_function(function: Oid, timing: Timing) -> Option<Hazard> {
     // SAFETY: the row is a pg_proc row, whose `prosrc` is text and never null.
     catalog::read_row(cache, function, |row| unsafe {
         let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row);
+        let name = || ServerText::from(&form.proname);
+        if timing == Timing::BesideWriters {
+            return (function.to_u32() >= pg_sys::FirstNormalObjectId)
+                .then(|| Hazard::Function(name()));
+        }
         if form.prokind as u8 == pg_sys::PROKIND_AGGREGATE {
             return in_aggregate(function);
         }
-        let name = || ServerText::from(&form.proname);
         let is_volatile = form.provolatile as u8 == pg_sys::PROVOLATILE_VOLATILE;
         if timing == Timing::AfterStoring {
             let sees_storage = name().0.starts_with(b"pg_column_");
