@@ -18,6 +18,16 @@ export LD_LIBRARY_PATH
 
 say() { printf '\n== %s\n' "$*" >&2; }
 
+# Gives the script a TMPDIR that is removed when it ends. The servers' user must get through it.
+use_scratch_directory() {
+    TMPDIR=$(mktemp -d)
+    export TMPDIR
+    chmod 711 "$TMPDIR"
+    trap 'rm -rf "$TMPDIR"' EXIT
+}
+
+extension_version() { sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml; }
+
 # Runs an apt program with package lists and downloads of its own.
 private_apt() {
     local options=(-o "Dir::State::Lists=$cache/apt/lists" -o "Dir::Cache=$cache/apt"
@@ -121,7 +131,7 @@ use_postgres() {
 copy_extension() {
     local extensions version
     extensions=$("$2" --sharedir)/extension
-    version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+    version=$(extension_version)
     install -m 755 "$CARGO_TARGET_DIR/$1/libbulkheap.so" "$("$2" --pkglibdir)/bulkheap.so"
     sed "s/@CARGO_VERSION@/$version/" bulkheap.control >"$extensions/bulkheap.control"
     cp src/sql_api/objects.sql "$extensions/bulkheap--$version.sql"

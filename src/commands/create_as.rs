@@ -95,7 +95,8 @@ fn begin<'q>(
     {
         return Some(Fill::Parallel(ParallelLoad::begin(query, node, tracker, table, options)));
     }
-    let load = TrackedLoad::begin(tracker, table, options, || Resources::new(1), obstacle);
+    let load =
+        TrackedLoad::begin(tracker, table, options.serial(query), || Resources::new(1), obstacle);
     Some(Fill::Serial(query, load))
 }
 

@@ -112,7 +112,7 @@ fn append_pages(
     pool: &mut Option<SlotPool>,
 ) {
     let table = target.table;
-    let pages = target.new_pages();
+    let pages = target.new_pages(runs.len());
     while !runs.is_empty() {
         let blocks = pages.append(runs);
         let written;

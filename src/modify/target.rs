@@ -82,8 +82,8 @@ impl<'a> Target<'a> {
         }
     }
 
-    pub(super) fn new_pages(&self) -> NewPages<'a> {
-        NewPages::new(self.table, self.options, &self.resources.workspace)
+    pub(super) fn new_pages(&self, count: usize) -> NewPages<'a> {
+        NewPages::new(self.table, self.options, &self.resources.workspace, count)
     }
 
     /// Accounts for encoded rows that are now at `tids`. `pool` is kept from call to call.

@@ -136,8 +136,8 @@ impl Registry {
             // The server has taken a dropped table off its list itself.
             let Entry::Known(table) = self.tables[&key] else { continue };
             // The server rejects a list that has only one end of a foreign key.
-            let may_skip = !table.has_triggers_or_keys
-                && gate.is_some_and(|tables| tables.includes(table.format));
+            let may_skip =
+                !table.has_triggers && gate.is_some_and(|tables| tables.includes(table.format));
             self.set_listed(key, !may_skip || self.written.may_contain(Probes::of(key.1)));
         }
         self.commit.get_or_insert_default().gate = Some(gate);

@@ -2,6 +2,9 @@
 
 use super::{Layout, Rows, Values};
 
+/// Small, because a statement may have a buffer for each of thousands of partitions.
+const LEAST_GROWTH: usize = 512;
+
 /// Encoded rows, in arrival order.
 #[derive(Debug)]
 pub struct RowBuffer {
@@ -45,7 +48,8 @@ impl RowBuffer {
 
     #[cold]
     fn grow(&mut self, workspace: usize) {
-        let size = (2 * self.used).min(self.expected_size).max(self.used) + 2 * workspace;
+        let size =
+            (2 * self.used).min(self.expected_size).max(self.used) + workspace + LEAST_GROWTH;
         self.bytes.reserve_exact(size - self.bytes.len());
         self.bytes.resize(size, 0);
     }

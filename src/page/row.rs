@@ -61,7 +61,7 @@ pub trait Values {
 #[derive(Debug)]
 pub struct Layout {
     columns: Box<[Column]>,
-    /// The largest tuple that heap would store untouched.
+    /// No tuple of this type that heap would store untouched is larger.
     max_tuple_size: usize,
 }
 
@@ -69,8 +69,16 @@ impl Layout {
     /// Describes rows with these columns.
     pub fn new(columns: impl IntoIterator<Item = Column>) -> Self {
         let columns: Box<[Column]> = columns.into_iter().collect();
-        let has_varlena = columns.iter().any(|c| matches!(c.storage, Storage::Varlena { .. }));
-        let max_tuple_size = if has_varlena { TOAST_THRESHOLD } else { MAX_TUPLE_SIZE };
+        let fixed_sizes = columns.iter().map(|column| match column.storage {
+            Storage::ByValue(size) => Some(max_align(size.into())),
+            Storage::Fixed(size) => Some(max_align(size.into())),
+            Storage::Varlena { .. } => None,
+        });
+        let header = max_align(TUPLE_HEADER_SIZE + columns.len().div_ceil(8));
+        // TOAST cannot shrink a row of fixed sizes.
+        let max_tuple_size = fixed_sizes
+            .sum::<Option<usize>>()
+            .map_or(TOAST_THRESHOLD, |data| (header + data).min(MAX_TUPLE_SIZE));
         Self { columns, max_tuple_size }
     }
 

@@ -21,10 +21,13 @@ pub struct InsertOptions {
     pub(super) company: Company,
 }
 
-/// Which other processes of this transaction fill the table at the same time.
+/// Which other processes of this transaction are at work while a table is filled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Company {
+    /// None, unless the query has workers of which nothing is known.
     None,
+    /// Any workers only produce rows, and cannot read the table.
+    Producers,
     Writers,
     /// One might cache a block that another has reserved and not yet written past the cache.
     WritersThatMayRead,
@@ -44,10 +47,16 @@ impl InsertOptions {
         }
     }
 
+    /// For the leader of `query`, which alone fills a table that its command created.
+    pub(crate) fn serial(self, query: Query<'_>) -> Self {
+        let is_unread = query.may_use_workers() && !volatility::calls_user_code(query);
+        Self { company: if is_unread { Company::Producers } else { Company::None }, ..self }
+    }
+
     /// Whether other processes append too, which rules out heap's own insert path.
     #[inline]
     pub(crate) fn is_shared(self) -> bool {
-        self.company != Company::None
+        matches!(self.company, Company::Writers | Company::WritersThatMayRead)
     }
     /// An ordinary insert by the current command.
     pub fn current_command() -> Self {

@@ -18,8 +18,8 @@ pub(crate) struct NewPages<'a> {
     workspace: &'a Workspace,
     stamp: Stamp,
     needs_wal: bool,
-    /// The file is the current subtransaction's own, and nothing reads it during an append.
-    may_bypass_buffers: bool,
+    /// Only if the file is the current subtransaction's own, and nothing reads it during an append.
+    bypasses_buffers: bool,
     flags: RecordFlags,
 }
 
@@ -27,29 +27,37 @@ impl<'a> NewPages<'a> {
     /// The most pages that one call to [`Self::append`] adds.
     pub const MAX_AT_ONCE: usize = 64;
 
-    pub fn new(table: Relation<'a>, options: InsertOptions, workspace: &'a Workspace) -> Self {
+    /// For `count` pages in all.
+    pub fn new(
+        table: Relation<'a>,
+        options: InsertOptions,
+        workspace: &'a Workspace,
+        count: usize,
+    ) -> Self {
         assert!(table.format() != Format::Other && !table.is_catalog());
         let needs_wal = table.needs_wal();
         let decodable = needs_wal && session::wal_level() >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL;
         let flags = RecordFlags { decodable, frozen: options.is_frozen() };
         let is_private = match options.company {
-            Company::None => table.has_own_storage(),
-            Company::Writers => true,
+            Company::None => table.has_own_storage() && !session::is_in_parallel_mode(),
+            Company::Writers | Company::Producers => true,
             Company::WritersThatMayRead => false,
         };
         // Setting a page's visibility map bit takes its buffer.
-        let may_bypass_buffers = is_private && !table.is_temporary() && !flags.frozen;
-        Self { table, workspace, stamp: options.stamp(), needs_wal, may_bypass_buffers, flags }
+        let bypasses_buffers = is_private
+            && count >= MIN_DIRECT_PAGES
+            && workspace.staging_pages > 0
+            && !table.is_temporary()
+            && !flags.frozen
+            && !session::zeroes_damaged_pages();
+        Self { table, workspace, stamp: options.stamp(), needs_wal, bypasses_buffers, flags }
     }
 
     /// Gives each of the first runs a new page, and returns their block numbers. It may write
     /// fewer than it is given, even none. No pin or lock outlasts the call.
     pub fn append(&self, runs: &[Run<'_>]) -> Vec<u32> {
         pgrx::check_for_interrupts!();
-        if self.may_bypass_buffers
-            && runs.len() >= MIN_DIRECT_PAGES
-            && self.workspace.staging_pages > 0
-        {
+        if self.bypasses_buffers {
             self.append_past_buffers(runs)
         } else {
             self.append_in_buffers(runs)
@@ -62,7 +70,7 @@ impl<'a> NewPages<'a> {
         let count = runs.len().min(pages.len());
         let (mut file, main) =
             (version::file_of(self.table.data()), pg_sys::ForkNumber::MAIN_FORKNUM);
-        // SAFETY: see `may_bypass_buffers`. Each page is filled before it is logged.
+        // SAFETY: see `bypasses_buffers`. Each page is filled before it is logged.
         let first = unsafe {
             self.table.append_directly(&mut pages[..count], |n, page, block| {
                 runs[n].fill_page(page, block, self.stamp).write(page, false);

@@ -31,6 +31,11 @@ impl<'a> Query<'a> {
         unsafe { (*self.description().plannedstmt).hasModifyingCTE }
     }
 
+    pub(super) fn may_use_workers(self) -> bool {
+        // SAFETY: a query has a plan.
+        unsafe { (*self.description().plannedstmt).parallelModeNeeded }
+    }
+
     /// Whether its rows fill a new table or a materialized view's new storage.
     #[inline]
     pub fn fills_table(self) -> bool {

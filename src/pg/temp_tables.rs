@@ -11,8 +11,8 @@ use super::{Format, Relation, ServerText, catalog, node};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct TempTable {
     pub format: Format,
-    /// Both ends of a foreign key have triggers, but for a key that is NOT ENFORCED.
-    pub has_triggers_or_keys: bool,
+    /// Both ends of a foreign key have triggers.
+    pub has_triggers: bool,
 }
 
 pub fn exists(table: Oid) -> bool {
@@ -22,27 +22,18 @@ pub fn exists(table: Oid) -> bool {
 /// `None` if the table is gone.
 pub fn describe(table: Oid) -> Option<TempTable> {
     let class = catalog::class_of(table)?;
-    // SAFETY: the table is open. Only the list's presence is used.
-    let has_keys =
-        |table: Relation<'_>| unsafe { !pg_sys::RelationGetFKeyList(table.as_ptr()).is_null() };
-    let has_triggers_or_keys = class.relhastriggers || peek(table, has_keys)?;
-    Some(TempTable { format: catalog::format_of(&class), has_triggers_or_keys })
+    Some(TempTable { format: catalog::format_of(&class), has_triggers: class.relhastriggers })
 }
 
 /// The name of a relation that is being created, if it is a temporary table with storage.
 pub fn name_of_new(relation: Oid) -> Option<ServerText> {
-    // Its catalog row is not visible yet, but its creator has it open in the cache.
-    peek(relation, |table| (table.is_temporary() && table.is_plain_table()).then(|| table.name()))?
-}
-
-/// Reads the cache entry of a relation that only this backend can change, without a lock.
-fn peek<T>(relation: Oid, read: impl FnOnce(Relation<'_>) -> T) -> Option<T> {
-    // SAFETY: the entry is pinned while it is read.
+    // SAFETY: its catalog row is not visible yet, but its creator has it open in the cache.
     unsafe {
         let entry = pg_sys::RelationIdGetRelation(relation);
-        let value = (!entry.is_null()).then(|| read(Relation::from_raw(entry)))?;
+        let table = (!entry.is_null()).then(|| Relation::from_raw(entry))?;
+        let name = (table.is_temporary() && table.is_plain_table()).then(|| table.name());
         pg_sys::RelationClose(entry);
-        Some(value)
+        name
     }
 }
 

@@ -18,6 +18,7 @@ pub enum Cause {
     RoutedTransitionTable,
     ModifyingCte,
     UncoveredPartition,
+    SmallBatches,
     SerialWrite,
     CopyRowByRow,
     CopyTriggerCondition,
@@ -49,6 +50,7 @@ impl Cause {
                 "a data-modifying CTE could see the table or reorder its triggers"
             }
             Self::UncoveredPartition => "a partition is foreign or not covered by bulkheap.tables",
+            Self::SmallBatches => "bulkheap.buffer_size is too small for this many partitions",
             Self::SerialWrite => {
                 "a temporary table, a replication origin or temp_file_limit kept workers from writing"
             }

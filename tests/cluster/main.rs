@@ -1,1 +1,24 @@
-fn main() {}
+//! Tests against real servers. `scripts/test` runs them on each PostgreSQL version.
+
+mod access_method;
+mod apply;
+mod concurrency;
+mod convert;
+mod copy;
+mod crashes;
+mod create_as;
+mod deferred_indexes;
+mod durability;
+mod faults;
+mod fixtures;
+mod freeze;
+mod generated;
+mod insert;
+mod manual;
+mod neighbours;
+mod on_commit;
+mod parallel;
+mod partitions;
+mod regression_suite;
+mod rewrite;
+mod views;

@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
 pub use installation::{Installation, succeed};
-pub use session::{Failure, LastLoad, Outcome, Session};
+pub use session::{Failure, LastLoad, Outcome, Session, digest_query, integrity_script};
 pub use twin::{Twin, Way, each_way};
 
-/// Polls until `is_done`, and fails after two minutes.
+/// Polls until `is_done`, and fails after a minute.
 #[track_caller]
 pub fn wait_until(what: &str, mut is_done: impl FnMut() -> bool) {
-    let deadline = Instant::now() + Duration::from_secs(120);
+    let deadline = Instant::now() + Duration::from_secs(60);
     while !is_done() {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));

@@ -201,12 +201,12 @@ impl Session {
     }
 }
 
-pub(crate) fn digest_query(table: &str) -> String {
+pub fn digest_query(table: &str) -> String {
     format!("SELECT count(*), sum(hashtextextended(whole::text, 0)) FROM {table} AS whole")
 }
 
 /// amcheck takes only heap tables, so ours is released for the length of a subtransaction.
-pub(crate) fn integrity_script(table: &str) -> String {
+pub fn integrity_script(table: &str) -> String {
     format!(
         "CREATE EXTENSION IF NOT EXISTS amcheck;
          DO $$ DECLARE leaf regclass; problem text; BEGIN
@@ -219,7 +219,7 @@ pub(crate) fn integrity_script(table: &str) -> String {
                  SELECT msg INTO problem FROM verify_heapam(leaf, check_toast => true);
                  IF FOUND THEN RAISE data_corrupted USING MESSAGE = problem; END IF;
              END LOOP;
-             RAISE no_data;
-         EXCEPTION WHEN no_data THEN END $$"
+             RAISE no_data_found;
+         EXCEPTION WHEN no_data_found THEN END $$"
     )
 }

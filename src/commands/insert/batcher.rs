@@ -14,9 +14,10 @@ use crate::stats::{Cause, Phase, Tracker};
 
 /// Below this, a build's fixed cost and its second pass over the first rows eat the gain.
 const ROWS_BEFORE_DEFERRING: u64 = 10_000;
-/// Each row for the server forces a flush. With fewer rows than this between them, batching loses.
-const MIN_ROWS_PER_INTERRUPTION: u64 = 20;
-const FREE_INTERRUPTIONS: u64 = 100;
+/// A lack of memory, or a row for the server, forces flushes. If those average fewer rows than
+/// this, batching is slower than not.
+const MIN_ROWS_PER_FLUSH: u64 = 4;
+const FLUSHES_BEFORE_JUDGING: u64 = 1000;
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.
 const WAITING_ROW_SIZE: usize = 48;
 
@@ -33,7 +34,7 @@ pub struct Batcher<'q> {
     memory: usize,
     pages: u64,
     rows: u64,
-    interruptions: u64,
+    forced_flushes: u64,
     deferrable: Option<Deferrable<'q>>,
     deferred: Option<Deferred<'q>>,
 }
@@ -50,7 +51,7 @@ impl<'q> Batcher<'q> {
             memory: 0,
             pages: 0,
             rows: 0,
-            interruptions: 0,
+            forced_flushes: 0,
             deferrable,
             deferred: None,
         }
@@ -59,7 +60,13 @@ impl<'q> Batcher<'q> {
     /// Returns false to pass the row to the server, with nothing left buffered.
     #[inline]
     pub fn take(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
-        let is_taken = !self.has_given_up() && self.route_and_insert(row, tracker);
+        if self.forced_flushes > FLUSHES_BEFORE_JUDGING + self.rows / MIN_ROWS_PER_FLUSH {
+            self.flush_larger_than(0);
+            tracker.note(Cause::SmallBatches);
+            tracker.advance(1, self.pages, 0);
+            return false;
+        }
+        let is_taken = self.route_and_insert(row, tracker);
         let memory = self.memory + self.trigger_order.len() * WAITING_ROW_SIZE;
         tracker.advance(1, self.pages, memory);
         if memory > self.resources.memory_limit {
@@ -73,18 +80,13 @@ impl<'q> Batcher<'q> {
     }
 
     #[inline]
-    fn has_given_up(&self) -> bool {
-        self.interruptions > FREE_INTERRUPTIONS + self.rows / MIN_ROWS_PER_INTERRUPTION
-    }
-
-    #[inline]
     fn route_and_insert(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
         row.make_read_only(&self.varlenas);
         let table = self.insert.route(row);
         let label = table.label().unwrap_or_else(|| self.add_leaf(table, tracker));
         let Some(leaf) = &self.leaves[label] else {
             // Its triggers may read any table, and come after those of earlier rows.
-            self.interruptions += u64::from(self.memory > 0);
+
             self.flush_larger_than(0);
             return false;
         };
@@ -146,6 +148,7 @@ impl<'q> Batcher<'q> {
             }
             if self.leaves[label].as_ref().is_some_and(|leaf| leaf.load.memory() > size) {
                 self.with_leaf(label, Leaf::flush);
+                self.forced_flushes += 1;
             }
         }
     }

@@ -1,0 +1,59 @@
+-- The objects as 0.1.0 released them. Never edit: upgrade scripts start from here.
+
+CREATE SCHEMA bulkheap;
+GRANT USAGE ON SCHEMA bulkheap TO PUBLIC;
+
+CREATE FUNCTION bulkheap.handler(internal) RETURNS table_am_handler
+    LANGUAGE c AS 'MODULE_PATHNAME', 'handler_wrapper';
+CREATE ACCESS METHOD bulkheap TYPE TABLE HANDLER bulkheap.handler;
+COMMENT ON ACCESS METHOD bulkheap IS 'heap with batched bulk writes';
+
+-- These commands open their table only once their query runs, too late for the library's hooks.
+CREATE FUNCTION bulkheap.load_library() RETURNS event_trigger
+    LANGUAGE c AS 'MODULE_PATHNAME', 'load_library_wrapper';
+CREATE EVENT TRIGGER bulkheap_load_library ON ddl_command_start
+    WHEN TAG IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW', 'REFRESH MATERIALIZED VIEW')
+    EXECUTE FUNCTION bulkheap.load_library();
+ALTER EVENT TRIGGER bulkheap_load_library ENABLE ALWAYS;
+
+CREATE FUNCTION bulkheap.adopt(regclass) RETURNS integer
+    STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'adopt_wrapper';
+COMMENT ON FUNCTION bulkheap.adopt IS 'switch a table from heap to bulkheap without rewriting it';
+
+CREATE FUNCTION bulkheap.release(regclass) RETURNS integer
+    STRICT LANGUAGE c AS 'MODULE_PATHNAME', 'release_wrapper';
+COMMENT ON FUNCTION bulkheap.release IS 'switch a table from bulkheap to heap without rewriting it';
+
+CREATE FUNCTION bulkheap.get_last_load() RETURNS TABLE (
+    schema_name text, table_name text, command text, writer text, rows bigint, pages bigint,
+    flushes bigint, workers integer, deferred_indexes integer, peak_memory bigint, reason text
+) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'last_load_wrapper';
+CREATE VIEW bulkheap.last_load AS SELECT * FROM bulkheap.get_last_load();
+
+CREATE FUNCTION bulkheap.get_on_commit() RETURNS TABLE (tracked bigint, truncated bigint, skipped bigint)
+    PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'on_commit_counts_wrapper';
+CREATE VIEW bulkheap.on_commit AS SELECT * FROM bulkheap.get_on_commit();
+
+CREATE FUNCTION bulkheap.get_progress() RETURNS TABLE (
+    pid integer, datid oid, usesysid oid, schema_name text, table_name text, command text, phase text,
+    started timestamptz, rows bigint, bytes bigint, estimated_rows bigint, workers integer
+) PARALLEL RESTRICTED ROWS 10 LANGUAGE c AS 'MODULE_PATHNAME', 'progress_wrapper';
+CREATE VIEW bulkheap.progress AS
+    SELECT p.pid, d.datname, r.rolname AS usename, p.schema_name, p.table_name, p.command, p.phase,
+        p.started, p.rows, p.bytes, p.estimated_rows, p.workers
+    FROM bulkheap.get_progress() AS p
+    LEFT JOIN pg_catalog.pg_database AS d ON d.oid = p.datid
+    LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = p.usesysid;
+
+CREATE FUNCTION bulkheap.get_stats() RETURNS TABLE (usesysid oid, reason text, loads bigint, rows bigint)
+    PARALLEL RESTRICTED ROWS 10 LANGUAGE c AS 'MODULE_PATHNAME', 'totals_wrapper';
+CREATE VIEW bulkheap.stats AS
+    SELECT r.rolname AS usename, s.reason, s.loads, s.rows
+    FROM bulkheap.get_stats() AS s
+    LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = s.usesysid;
+
+CREATE FUNCTION bulkheap.reset_stats() RETURNS void
+    LANGUAGE c AS 'MODULE_PATHNAME', 'reset_stats_wrapper';
+REVOKE EXECUTE ON FUNCTION bulkheap.reset_stats() FROM PUBLIC;
+
+GRANT SELECT ON bulkheap.last_load, bulkheap.on_commit, bulkheap.progress, bulkheap.stats TO PUBLIC;

@@ -1,0 +1,94 @@
+//! COPY FROM.
+
+use std::io::Write;
+
+use harness::{Cluster, Failure, Twin, Way};
+
+use crate::fixtures::*;
+
+#[track_caller]
+fn copy(twin: &mut Twin, sql: &str, data: &[u8]) -> Result<u64, Box<Failure>> {
+    let (stock, ours) = (twin.stock.copy_in(sql, data), twin.ours.copy_in(sql, data));
+    assert_eq!(stock, ours);
+    // This compares the notices that COPY raised.
+    twin.same("SELECT");
+    ours
+}
+
+fn lines(rows: u32) -> String {
+    (1..=rows).map(|n| format!("{n}\tv{n}\n")).collect()
+}
+
+#[test]
+fn every_format_gets_the_pages_of_heap() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(&format!(
+        "{MIXED}; CREATE TABLE t (id int PRIMARY KEY, v text); CREATE EXTENSION pg_visibility"
+    ));
+    for (format, options) in [("text", ""), ("csv", ""), ("binary", ""), ("text", ", FREEZE")] {
+        let data = twin.stock.copy_out(&format!("COPY mixed TO STDOUT (FORMAT {format})"));
+        twin.run("BEGIN; TRUNCATE t");
+        assert_eq!(
+            copy(twin, &format!("COPY t FROM STDIN (FORMAT {format}{options})"), &data),
+            Ok(6000)
+        );
+        let load = twin.was_batched();
+        assert_eq!((load.command.as_str(), load.rows), ("COPY", 6000));
+        twin.run("COMMIT; SELECT count(*) FROM pg_visibility_map('t') WHERE all_frozen; SELECT pg_check_frozen('t')");
+        twin.same_pages("t");
+    }
+}
+
+#[test]
+fn errors_keep_their_line_numbers() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run("CREATE TABLE t (id int PRIMARY KEY CHECK (id > 0), v text)");
+    for bad in ["17\tduplicate", "x\tsyntax", "0\tcheck", "\\N\tnull", "1"] {
+        let data = format!("{}{bad}\n9000\tlast\n", lines(4321));
+        let failure = copy(twin, "COPY t FROM STDIN", data.as_bytes()).unwrap_err();
+        assert!(failure.context.unwrap().contains("line 4322"));
+    }
+    copy(twin, "COPY t FROM STDIN", lines(5000).as_bytes()).unwrap();
+    twin.was_batched();
+    twin.same_rows("t");
+}
+
+#[test]
+fn triggers_defaults_and_partitions_lose_nothing() {
+    let cluster = Cluster::start(&[]);
+    let trigger =
+        |when: &str| format!("{TABLE}; CREATE TRIGGER a {when} EXECUTE FUNCTION announce()");
+    for (setup, reason) in [
+        (trigger("AFTER INSERT ON t FOR EACH ROW"), ""),
+        (trigger("AFTER INSERT ON t FOR EACH ROW WHEN (age(NEW.xmin) = 0)"), "WHEN"),
+        (trigger("BEFORE INSERT ON t FOR EACH ROW"), "row by row"),
+        (format!("{TABLE}; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"), "row by row"),
+        (hash_partitions(3), ""),
+    ] {
+        let twin = &mut Twin::new(&cluster, Way::USING);
+        twin.run(&format!("{ANNOUNCE}; {ROWS_SO_FAR}; {setup}; CREATE INDEX ON t (id)"));
+        copy(twin, "COPY t (id, v) FROM STDIN", lines(2500).as_bytes()).unwrap();
+        let load = if reason.is_empty() { twin.was_batched() } else { twin.ours.last_load() };
+        assert!(load.table == "t" && load.rows == 2500 && load.reason.contains(reason), "{load:?}");
+        twin.same_rows("t");
+    }
+}
+
+#[test]
+fn the_servers_progress_view_keeps_counting() {
+    let cluster = Cluster::start(&[]);
+    let mut watcher = cluster.with_extension();
+    watcher.run(&format!("{TABLE} USING bulkheap"));
+    // As its connection's first statement.
+    let mut session = cluster.connect();
+    let mut writer = session.client.copy_in("COPY t FROM STDIN").unwrap();
+    harness::wait_until("COPY has counted rows", || {
+        writer.write_all(lines(20_000).as_bytes()).unwrap();
+        watcher.text("SELECT tuples_processed >= 10000 FROM pg_stat_progress_copy") == "t"
+    });
+    let rows = writer.finish().unwrap() as i64;
+    let load = session.last_load();
+    assert!(load.rows == rows && load.pages > 0, "{load:?}");
+}

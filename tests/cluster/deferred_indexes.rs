@@ -1,0 +1,101 @@
+//! Building an empty table's indexes once, after a large load.
+
+use harness::{Cluster, Twin, Way};
+
+use crate::fixtures::*;
+
+const LARGE: &str = "INSERT INTO t SELECT n, md5(n::text) FROM generate_series(1, 30000) AS n";
+
+fn keyed(cluster: &Cluster) -> Twin {
+    let mut twin = Twin::new(cluster, Way::USING);
+    twin.run(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, v text); CREATE INDEX t_v ON t (v); {LOAD}"
+    ));
+    twin
+}
+
+#[test]
+fn only_a_large_load_into_new_empty_storage_defers() {
+    let cluster = Cluster::start(&[]);
+    for (before, load, deferred) in [
+        ("TRUNCATE t", LARGE, 2),
+        (
+            "TRUNCATE t; CREATE INDEX ON t USING hash (v); CREATE INDEX ON t USING brin (id)",
+            LARGE,
+            4,
+        ),
+        ("TRUNCATE t", LOAD, 0),
+        ("DELETE FROM t", LARGE, 0),
+        ("TRUNCATE t; INSERT INTO t VALUES (0)", LARGE, 0),
+        ("TRUNCATE t; SET bulkheap.defer_indexes = off", LARGE, 0),
+        // The key is checked before these, so it cannot wait.
+        ("TRUNCATE t; CREATE INDEX ON t (lower(v))", LARGE, 1),
+        ("TRUNCATE t; CREATE INDEX ON t (v) WHERE id > 9", LARGE, 1),
+        ("TRUNCATE t; ALTER TABLE t ADD UNIQUE (v) DEFERRABLE", LARGE, 1),
+        (
+            "TRUNCATE t; SET enable_seqscan = off; DECLARE c CURSOR FOR SELECT * FROM t WHERE v = 'x'",
+            LARGE,
+            0,
+        ),
+        ("TRUNCATE t; ALTER TABLE t ADD up int DEFAULT 29999 REFERENCES t", LARGE, 2),
+    ] {
+        let twin = &mut keyed(&cluster);
+        assert_eq!(
+            twin.load(&format!("BEGIN; {before}; {load}; COMMIT")).deferred_indexes,
+            deferred,
+            "{before}"
+        );
+        twin.same_rows("t");
+        twin.fails("INSERT INTO t VALUES (4000)", "23505");
+    }
+}
+
+#[test]
+fn a_bad_row_gives_stocks_error() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut keyed(&cluster);
+    twin.run(MIXED);
+    for (row, code) in [("7, ''", "23505"), ("20000, ''", "23505"), ("0, noise(1, 5000)", "54000")]
+    {
+        twin.fails(&format!("TRUNCATE t; {LARGE} UNION ALL SELECT {row}"), code);
+    }
+    // A user who may not read the key is not shown it.
+    twin.run("GRANT INSERT, TRUNCATE ON t TO alice; SET ROLE alice");
+    assert_eq!(
+        twin.fails(&format!("TRUNCATE t; {LARGE} UNION ALL SELECT 20000, ''"), "23505").detail,
+        None
+    );
+    assert_eq!(twin.load(&format!("TRUNCATE t; {LARGE}; RESET ROLE")).deferred_indexes, 2);
+    twin.same_rows("t");
+}
+
+#[test]
+fn a_build_that_cannot_run_is_replaced_by_inserts() {
+    let cluster = Cluster::start(&["maintenance_work_mem = 1MB", "temp_file_limit = 0"]);
+    let twin = &mut keyed(&cluster);
+    let load = "TRUNCATE t; INSERT INTO t SELECT n, md5(n::text) FROM (SELECT generate_series(1, 60000) AS n) AS s";
+    assert_eq!(twin.load(load).deferred_indexes, 0);
+    twin.same_rows("t");
+}
+
+#[test]
+fn indexes_are_whole_after_a_rollback_and_a_crash() {
+    let mut cluster = Cluster::start(&[]);
+    let twin = &mut keyed(&cluster);
+    twin.run(&format!("BEGIN; SAVEPOINT s; TRUNCATE t; {LARGE}; ROLLBACK TO s; COMMIT"));
+    twin.same_rows("t");
+    twin.run(&format!("BEGIN; TRUNCATE t; SAVEPOINT s; {LARGE}; ROLLBACK TO s; {LOAD}; COMMIT"));
+    twin.same_rows("t");
+    twin.run("BEGIN; TRUNCATE t; SAVEPOINT s");
+    twin.fails(&format!("{LARGE} WHERE 1 / (n - 25000) < 9"), "22012");
+    twin.run(&format!("ROLLBACK TO s; {LARGE}; COMMIT"));
+    twin.same_rows("t");
+    assert_eq!(twin.load(&format!("TRUNCATE t; {LARGE}")).deferred_indexes, 2);
+    let committed = twin.stock.digest("t");
+    twin.run(&format!("BEGIN; TRUNCATE t; {LARGE} WHERE n > 9"));
+
+    cluster.crash_and_recover();
+    let mut session = cluster.connect_to(&twin.database);
+    assert_eq!(session.digest("t"), committed);
+    session.check_integrity("t");
+}

@@ -1,0 +1,255 @@
+//! One random schema, with loads and settings.
+//!
+//! A load has at most one bad row, because with several the first one reported may differ.
+
+use fastrand::Rng;
+use harness::Way;
+
+/// A type, and a value of it for the row number `n`.
+const COLUMNS: &[(&str, &str)] = &[
+    ("bool", "n % 2 = 0"),
+    ("int2", "(n % 30000)::int2"),
+    ("int8", "n * 1000000007::int8"),
+    ("float8", "n / 7.0::float8"),
+    ("numeric", "n / 3.0"),
+    ("uuid", "md5(n::text)::uuid"),
+    ("name", "n::text::name"),
+    ("interval", "make_interval(days => n)"),
+    ("timetz", "'01:02+03'::timetz"),
+    ("positive", "n::positive"),
+    ("int[]", "ARRAY[n] || n"),
+    ("float8[]", "array_fill(n::float8, ARRAY[n % 20])"),
+    ("jsonb", "jsonb_build_object('n', n)"),
+    ("int2vector", "'1 2 3'::int2vector"),
+    ("text", "repeat('x', n % 140)"),
+    ("text", "repeat('y', 1900 + n % 150)"),
+    ("text", "CASE n % 150 WHEN 7 THEN repeat('z', 30000) WHEN 9 THEN noise(n, 5000) ELSE '' END"),
+    ("bytea", "convert_to(repeat('b', n % 9), 'UTF8')"),
+];
+
+/// Each load has a range of ids of its own.
+const IDS_PER_LOAD: u32 = 20_000;
+
+pub struct Case {
+    pub way: Way,
+    /// For bulkheap's side only.
+    pub settings: String,
+    pub statements: Vec<String>,
+}
+
+struct Generator {
+    random: Rng,
+    statements: Vec<String>,
+    /// Besides `id`, each column's name and value.
+    columns: Vec<(String, String)>,
+    is_partitioned: bool,
+    loads: u32,
+}
+
+impl Case {
+    pub fn generate(seed: u64) -> Self {
+        let mut generator = Generator {
+            random: Rng::with_seed(seed),
+            statements: Vec::new(),
+            columns: Vec::new(),
+            is_partitioned: false,
+            loads: 0,
+        };
+        generator.table();
+        generator.table_extras();
+        (0..generator.random.u8(1..6)).for_each(|_| generator.step());
+        generator.insert();
+        let way = Way {
+            by_access_method: generator.chance(60),
+            writer: "pages",
+            min_rows: generator.pick(&[Some(0), Some(0), Some(1), Some(200), None]),
+        };
+        let settings = format!(
+            "SET bulkheap.buffer_size = {}; SET bulkheap.\"freeze\" = {}; SET bulkheap.defer_indexes = {}",
+            generator.pick(&[64, 256, 16_384]),
+            generator.chance(30),
+            generator.chance(80),
+        );
+        Self { way, settings, statements: generator.statements }
+    }
+}
+
+impl Generator {
+    fn chance(&mut self, percent: u8) -> bool {
+        self.random.u8(0..100) < percent
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.random.usize(..choices.len())]
+    }
+
+    fn add(&mut self, sql: impl Into<String>) {
+        self.statements.push(sql.into());
+    }
+
+    fn maybe(&mut self, percent: u8, sql: &str) {
+        if self.chance(percent) {
+            self.add(sql);
+        }
+    }
+
+    fn table(&mut self) {
+        let mut definitions = vec!["id int".to_owned()];
+        for number in 0..self.pick(&[0, 1, 2, 3, 5, 9]) {
+            let (kind, value) = self.pick(COLUMNS);
+            let nulls = self.pick(&[1_000_000, 1_000_000, 7, 2]);
+            definitions.push(format!("c{number} {kind}"));
+            self.columns.push((
+                format!("c{number}"),
+                format!("CASE WHEN n % {nulls} <> 0 THEN {value} END"),
+            ));
+        }
+        definitions.push("dropped int8".to_owned());
+        self.random.shuffle(&mut definitions);
+        let list = definitions.join(", ");
+        let options = format!(
+            "WITH (fillfactor = {}, toast_tuple_target = {})",
+            self.pick(&[100, 100, 70, 20]),
+            self.pick(&[2032, 128])
+        );
+        let persistence = self.pick(&["", "", "", "UNLOGGED", "TEMP"]);
+
+        self.is_partitioned = self.chance(35);
+        if !self.is_partitioned {
+            return self.add(format!("CREATE {persistence} TABLE t ({list}) {options}"));
+        }
+        self.add(format!("CREATE TABLE t ({list}) PARTITION BY HASH (id)"));
+        let count = self.random.u8(1..5);
+        for part in 0..count {
+            self.random.shuffle(&mut definitions);
+            let (list, bound) = (
+                definitions.join(", "),
+                format!("FOR VALUES WITH (MODULUS {count}, REMAINDER {part})"),
+            );
+            let rest = match self.random.u8(0..5) {
+                0 => format!("USING heap {options}"),
+                1 => format!(
+                    "PARTITION BY RANGE (id); CREATE TABLE p{part}_all PARTITION OF p{part} DEFAULT"
+                ),
+                _ => options.clone(),
+            };
+            self.add(format!("CREATE TABLE p{part} ({list}) {rest}; ALTER TABLE t ATTACH PARTITION p{part} {bound}"));
+        }
+    }
+
+    fn table_extras(&mut self) {
+        self.maybe(60, "ALTER TABLE t DROP dropped");
+        self.maybe(20, "ALTER TABLE t ADD added text DEFAULT 'default'");
+        self.maybe(20, "ALTER TABLE t ADD doubled int8 GENERATED ALWAYS AS (id * 2::int8) STORED");
+        self.maybe(15, "ALTER TABLE t ALTER c0 SET STORAGE PLAIN");
+        self.maybe(30, "ALTER TABLE t ALTER id SET NOT NULL");
+        self.maybe(30, "ALTER TABLE t ADD CHECK (id >= 0)");
+        let key = self.pick(&[
+            "PRIMARY KEY (id)",
+            "UNIQUE (id)",
+            "UNIQUE (id) DEFERRABLE",
+            "UNIQUE (id) INITIALLY DEFERRED",
+        ]);
+        self.maybe(45, &format!("ALTER TABLE t ADD {key}"));
+        let index = self.pick(&[
+            "(id DESC)",
+            "((id % 10))",
+            "(id) WHERE id % 3 = 0",
+            "USING hash (id)",
+            "USING brin (id)",
+        ]);
+        self.maybe(35, &format!("CREATE INDEX ON t {index}"));
+        self.maybe(8, "ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES t (id)");
+        let record = "EXECUTE FUNCTION record_call()";
+        self.maybe(15, &format!("CREATE TRIGGER each_row AFTER INSERT ON t FOR EACH ROW {record}"));
+        self.maybe(15, &format!("CREATE TRIGGER some_rows AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id % 11 = 0) {record}"));
+        self.maybe(15, &format!("CREATE TRIGGER statement AFTER INSERT ON t {record}"));
+        let table = if self.is_partitioned { "p0" } else { "t" };
+        self.maybe(
+            8,
+            &format!("CREATE TRIGGER before_row BEFORE INSERT ON {table} FOR EACH ROW {record}"),
+        );
+    }
+
+    fn step(&mut self) {
+        match self.random.u8(0..20) {
+            0..=4 => self.insert(),
+            5..=7 => self.create_as(),
+            8 | 9 => self.add("BEGIN; SAVEPOINT s"),
+            10 => self.add("SAVEPOINT s"),
+            11 | 12 => self.add("ROLLBACK TO s"),
+            13 => self.add("COMMIT"),
+            14 | 15 => self.add("TRUNCATE t"),
+            16 => self.add("DELETE FROM t WHERE id % 3 <> 1"),
+            17 => self.add("VACUUM t"),
+            18 => self.add("ALTER TABLE t ADD rewritten int DEFAULT floor(random())"),
+            _ => {
+                let first = self.next_first_id();
+                self.add(format!("COPY t (id) FROM PROGRAM 'seq {first} {}'", first + 1500));
+            }
+        }
+    }
+
+    fn next_first_id(&mut self) -> u32 {
+        self.loads += 1;
+        self.loads * IDS_PER_LOAD
+    }
+
+    /// The query of a load. The column `id` is null, negative, repeated or an error in one row.
+    fn query(&mut self) -> String {
+        let first = self.next_first_id();
+        let narrow = self.columns.len() < 3;
+        let rows = if narrow && self.chance(4) {
+            11_000
+        } else {
+            self.pick(&[0, 1, 60, 250, 250, 600, 600, 1200])
+        };
+        let bad = match self.chance(20) && rows > 1 {
+            true => format!(
+                "WHEN {} THEN {}",
+                first + self.random.u32(2..=rows),
+                self.pick(&["NULL", "-n", "n - 1", "n / (n - n)"])
+            ),
+            false => "WHEN 0 THEN 0".to_owned(),
+        };
+        let values: String =
+            self.columns.iter().map(|(name, value)| format!(", {value} AS {name}")).collect();
+        let order = self.pick(&["", "", "ORDER BY hashint4(n)"]);
+        format!(
+            "SELECT CASE n {bad} ELSE n END AS id{values} FROM generate_series({first} + 1, {first} + {rows}) AS n {order}"
+        )
+    }
+
+    fn insert(&mut self) {
+        let names: String = self.columns.iter().map(|(name, _)| format!(", {name}")).collect();
+        let (target, query) = (format!("INSERT INTO t (id{names})"), self.query());
+        let staged =
+            format!("DROP TABLE IF EXISTS staged; CREATE TABLE staged USING heap AS {query}");
+        let sql = match self.random.u8(0..12) {
+            0 | 1 => format!("{staged}; {target} TABLE staged"),
+            2 => format!(
+                "{staged}; WITH moved AS (DELETE FROM staged RETURNING *) {target} TABLE moved"
+            ),
+            3 => format!("{target} {query} RETURNING id"),
+            4 | 5 => format!("TRUNCATE t; {target} {query}"),
+            6 => format!(
+                "DO $$ BEGIN {target} {query}; EXCEPTION WHEN others THEN RAISE WARNING '%', SQLERRM; END $$"
+            ),
+            _ => format!("{target} {query}"),
+        };
+        self.add(sql);
+    }
+
+    fn create_as(&mut self) {
+        self.add("DROP TABLE IF EXISTS made");
+        let fillfactor = self.pick(&[100, 50]);
+        if self.chance(30) {
+            let workers = crate::fixtures::workers(self.random.u32(1..3));
+            let serial = "SET max_parallel_workers_per_gather = 0";
+            return self.add(format!("{workers}; CREATE TABLE made AS TABLE t; {serial}"));
+        }
+        let query = self.query();
+        // A serial load keeps its rows' order.
+        self.add(format!("CREATE TABLE made WITH (fillfactor = {fillfactor}) AS {query}; SELECT md5(string_agg(id::text, ',')) FROM made"));
+    }
+}

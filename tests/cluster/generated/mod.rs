@@ -1,0 +1,114 @@
+//! Seeded random schemas and loads, each compared with stock through every writer.
+
+mod case;
+
+use harness::{Cluster, Outcome, Session, Twin, Way, from_env};
+
+use self::case::Case;
+
+const WRITERS: [&str; 3] = ["pages", "multi", "single"];
+/// The catalogs fill with dead rows, so the databases are replaced now and then.
+const CASES_PER_DATABASE: u64 = 200;
+
+const PRELUDE: &str = "
+    CREATE EXTENSION amcheck;
+    CREATE FUNCTION noise(seed int, bytes int) RETURNS text IMMUTABLE PARALLEL SAFE LANGUAGE sql
+        AS 'SELECT left(string_agg(md5(seed || ''.'' || n), ''''), bytes) FROM generate_series(1, bytes / 32 + 1) AS n';
+    CREATE FUNCTION record_call() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM set_config('test.calls', md5(concat(current_setting('test.calls'), TG_NAME, TG_TABLE_NAME, NEW)), false);
+        RETURN NEW;
+    END $$;
+    CREATE DOMAIN positive AS int CHECK (VALUE > 0)";
+
+/// Runs a case in an empty schema. Its last outcomes are the rows, the trigger calls and amcheck's verdict.
+fn outcomes(session: &mut Session, settings: &str, statements: &[String]) -> Vec<Outcome> {
+    session.run(&format!(
+        "RESET ALL; SET client_min_messages = error;
+         DROP SCHEMA IF EXISTS c CASCADE; CREATE SCHEMA c; DISCARD TEMP;
+         SET search_path = c, public; SET test.calls = ''; SET max_parallel_workers_per_gather = 0; {settings}"
+    ));
+    let mut all: Vec<_> = statements.iter().map(|sql| session.outcome(sql)).collect();
+    all.push(session.outcome("COMMIT"));
+    for table in ["t", "made"] {
+        if session.text(&format!("SELECT to_regclass('{table}') IS NOT NULL")) == "t" {
+            all.push(session.outcome(&harness::digest_query(table)));
+            all.push(session.outcome(&harness::integrity_script(table)));
+        }
+    }
+    all.push(session.outcome("SHOW test.calls"));
+    // Each side numbers its temporary schema differently.
+    all.iter_mut().filter_map(|outcome| outcome.result.as_mut().err()).for_each(|failure| {
+        failure.schema.take_if(|schema| schema.starts_with("pg_temp"));
+    });
+    all
+}
+
+#[derive(Default)]
+struct Tally {
+    cases_with_errors: u64,
+    /// Those whose last load, through `pages`, wrote whole pages.
+    cases_with_pages: u64,
+}
+
+/// The first writer whose outcomes differ from stock's, with the difference.
+fn difference(
+    twin: &mut Twin,
+    case: &Case,
+    statements: &[String],
+    tally: &mut Tally,
+) -> Option<String> {
+    let stock = outcomes(&mut twin.stock, "", statements);
+    tally.cases_with_errors += u64::from(stock.iter().any(|outcome| outcome.result.is_err()));
+    WRITERS.into_iter().find_map(|writer| {
+        let settings = format!("{}; {}", Way { writer, ..case.way }.settings(), case.settings);
+        let ours = outcomes(&mut twin.ours, &settings, statements);
+        tally.cases_with_pages += twin.ours.number("SELECT count(*) FROM bulkheap.last_load WHERE pages > 0 AND writer = current_setting('bulkheap.writer')") as u64;
+let (step, (stock, ours)) = stock.iter().zip(&ours).enumerate().find(|(_, (stock, ours))| stock != ours)?;
+        Some(format!("{settings};\n-- at step {step}\n-- stock: {stock:?}\n-- ours:  {ours:?}"))
+    })
+}
+
+/// Drops statements for as long as the rest still `fails`.
+fn shrink(mut statements: Vec<String>, mut fails: impl FnMut(&[String]) -> bool) -> Vec<String> {
+    let without = |statements: &[String], n| [&statements[..n], &statements[n + 1..]].concat();
+    while let Some(smaller) =
+        (0..statements.len()).rev().map(|n| without(&statements, n)).find(|rest| fails(rest))
+    {
+        statements = smaller;
+    }
+    statements
+}
+
+#[test]
+fn generated_cases_match_stock() {
+    let (first, count) = (from_env("BULKHEAP_FIRST_CASE", 0), from_env("BULKHEAP_CASES", 60));
+    let tally = &mut Tally::default();
+    for start in (first..first + count).step_by(CASES_PER_DATABASE as usize) {
+        let cluster = Cluster::start(&["synchronous_commit = off", "full_page_writes = off"]);
+        let twin = &mut Twin::new(&cluster, Way::ALL);
+        twin.run(PRELUDE);
+        for seed in start..(start + CASES_PER_DATABASE).min(first + count) {
+            let case = Case::generate(seed);
+            if difference(twin, &case, &case.statements, tally).is_some() {
+                let script = shrink(case.statements.clone(), |rest| {
+                    difference(twin, &case, rest, tally).is_some()
+                });
+                let found = difference(twin, &case, &script, tally).unwrap_or_default();
+                panic!("case {seed} differs from stock:\n{found}\n{};", script.join(";\n"));
+            }
+        }
+    }
+    let Tally { cases_with_errors, cases_with_pages } = *tally;
+    println!(
+        "{count} cases: {cases_with_errors} with an error, {cases_with_pages} ending in whole pages"
+    );
+    assert!(count < 50 || (cases_with_errors > 0 && cases_with_pages > count / 4));
+}
+
+#[test]
+fn a_failing_script_shrinks_to_what_matters() {
+    let script = ["a", "b", "c", "d", "e"].map(str::to_owned).to_vec();
+    let needs_b_and_d =
+        |rest: &[String]| ["b", "d"].iter().all(|needed| rest.iter().any(|s| s == needed));
+    assert_eq!(shrink(script, needs_b_and_d), ["b", "d"]);
+}

@@ -1,0 +1,66 @@
+//! ALTER TABLE, where it rewrites the table.
+
+use harness::{Cluster, Twin, Way};
+
+use crate::fixtures::*;
+
+#[test]
+fn every_rewrite_gets_the_pages_of_heap() {
+    let cluster = Cluster::start(&[]);
+    for way in Way::EVERY.into_iter().filter(|way| way.by_access_method) {
+        let twin = &mut Twin::new(&cluster, way);
+        let version = twin.ours.major_version();
+        twin.run(&format!(
+            "{MIXED}; CREATE TABLE t (id int PRIMARY KEY, gone int, v text, g int GENERATED ALWAYS AS (length(v)) STORED) WITH (fillfactor = 80);
+             INSERT INTO t SELECT id, 0, v FROM mixed; ALTER TABLE t DROP gone, ADD missing int DEFAULT 5;
+             CREATE FUNCTION careful(n int) RETURNS int LANGUAGE plpgsql
+                 AS 'BEGIN RETURN 100 / (n % 9); EXCEPTION WHEN division_by_zero THEN RETURN 0; END'"
+        ));
+        for (since, change) in [
+            (14, "ALTER id TYPE int8"),
+            (14, "ALTER missing TYPE text USING careful(id::int), ALTER missing DROP DEFAULT"),
+            (14, "ADD r float8 DEFAULT random()"),
+            (14, "ADD i int GENERATED ALWAYS AS IDENTITY"),
+            (14, "SET UNLOGGED"),
+            (14, "SET LOGGED"),
+            (17, "ALTER g SET EXPRESSION AS (id * 2)"),
+        ] {
+            if version >= since {
+                let load = twin.load(&format!("SELECT setseed(0.5); ALTER TABLE t {change}"));
+                assert_eq!(
+                    (load.table.as_str(), load.command.as_str(), load.rows),
+                    ("t", "ALTER TABLE", 6000)
+                );
+                twin.same_pages("t");
+            }
+        }
+        twin.fails("ALTER TABLE t ALTER id TYPE int2 USING id * 6", "22003");
+        twin.fails("ALTER TABLE t ALTER id TYPE int USING nullif(id, 5999)", "23502");
+        twin.fails("ALTER TABLE t ALTER id TYPE int USING least(id, 5999)", "23505");
+        twin.run("BEGIN; SAVEPOINT s; ALTER TABLE t ALTER id TYPE numeric; ROLLBACK TO s; ALTER TABLE t ALTER id TYPE int; COMMIT");
+        twin.same_pages("t");
+    }
+}
+
+#[test]
+fn a_rewrite_into_bulkheap_is_batched() {
+    let cluster = Cluster::start(&[]);
+    let mut session = cluster.with_extension();
+    // 14 has no SET ACCESS METHOD.
+    if session.major_version() >= 15 {
+        for kind in ["TABLE", "MATERIALIZED VIEW"] {
+            session.run(&format!("CREATE {kind} t AS {ROWS}; CREATE INDEX ON t (id)"));
+            let before = session.digest("t");
+            cluster.connect().load(&format!("ALTER {kind} t SET ACCESS METHOD bulkheap"));
+            assert_eq!(session.digest("t"), before);
+            session.check_integrity("t");
+            session.run(&format!("DROP {kind} t"));
+        }
+    }
+    session.run(&format!(
+        "SET default_table_access_method = bulkheap; {}; {LOAD}",
+        hash_partitions(3)
+    ));
+    session.load("ALTER TABLE t ADD s serial");
+    assert_eq!(session.number("SELECT count(DISTINCT s) FROM t"), 5000);
+}

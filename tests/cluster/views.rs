@@ -1,0 +1,131 @@
+//! The views, the settings, and the SQL scripts.
+
+use std::fs;
+use std::path::Path;
+use std::thread::scope;
+
+use harness::{Cluster, Installation, Session};
+
+use crate::fixtures::*;
+
+#[test]
+fn progress_shows_a_running_load_to_those_who_may_see_it() {
+    let cluster = Cluster::preloaded(&[]);
+    let (mut watcher, mut loader) = (cluster.with_extension(), cluster.connect());
+    watcher.run(&format!(
+        "CREATE ROLE alice; CREATE ROLE monitor IN ROLE pg_read_all_stats; {TABLE} USING bulkheap;
+         CREATE TABLE s AS SELECT generate_series(1, 200000) AS id; ANALYZE s"
+    ));
+    let (pid, rows) =
+        (loader.pid(), "SELECT id, CASE id WHEN 190000 THEN pg_sleep(40)::text END AS v FROM s");
+    let shown = "SELECT pid, usename, table_name, command, phase, rows > 50000, bytes > 1000000, estimated_rows, workers FROM bulkheap.progress";
+    for (load, expected) in [
+        (format!("INSERT INTO t {rows}"), "t|INSERT|loading|t|t|200000|0"),
+        (
+            format!("{}; CREATE TABLE \"New\" USING bulkheap AS {rows}", workers(2)),
+            "New|CREATE TABLE AS|loading|t|t|200000|2",
+        ),
+    ] {
+        scope(|threads| {
+            threads.spawn(|| loader.failure(&load));
+            let expected = format!("{pid}|postgres|{expected}");
+            watcher.wait_for("EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep')");
+            harness::wait_until(&expected, || {
+                watcher.text(&format!("SET LOCAL ROLE monitor; {shown}")) == expected
+            });
+            let hidden = watcher.text(&format!("SET LOCAL ROLE alice; {shown}"));
+            watcher.run(&format!("SELECT pg_cancel_backend({pid})"));
+            assert_eq!(hidden, format!("{pid}|postgres{}", "|NULL".repeat(7)));
+        });
+        assert_eq!(watcher.text(shown), "");
+    }
+}
+
+#[test]
+fn totals_count_loads_by_role_and_reason_until_they_are_reset() {
+    let cluster = Cluster::preloaded(&[]);
+    let mut session = cluster.with_extension();
+    session.run(&format!("CREATE ROLE alice; {TABLE} USING bulkheap; GRANT ALL ON t TO alice; {LOAD}; {LOAD}; {LOAD} RETURNING 1"));
+    session.failure("INSERT INTO t SELECT 1 / generate_series(5000, 0, -1)");
+    let totals = "SELECT * FROM bulkheap.stats ORDER BY usename, reason";
+    assert_eq!(
+        session.run(&format!("SET SESSION AUTHORIZATION alice; {LOAD}; {totals}")),
+        ["alice|NULL|1|5000"]
+    );
+    assert_eq!(session.failure("SELECT bulkheap.reset_stats()").code, "42501");
+    assert_eq!(
+        cluster.connect().run(totals),
+        [
+            "alice|NULL|1|5000",
+            "postgres|the statement has RETURNING|1|5000",
+            "postgres|NULL|2|10000"
+        ]
+    );
+    cluster.connect().run("SELECT bulkheap.reset_stats()");
+    assert_eq!(cluster.connect().text(totals), "");
+}
+
+#[test]
+fn bad_use_gets_a_clear_error() {
+    let cluster = Cluster::start(&[]);
+    let mut session = cluster.with_extension();
+    for sql in ["TABLE bulkheap.progress", "TABLE bulkheap.stats", "SELECT bulkheap.reset_stats()"]
+    {
+        assert!(session.failure(sql).hint.unwrap().contains("shared_preload_libraries"));
+    }
+    for setting in [
+        "writer = fast",
+        "tables = some_",
+        "min_rows = -1",
+        "buffer_size = '1kB'",
+        "on_commit_threshold = -2",
+    ] {
+        assert_eq!(session.failure(&format!("SET bulkheap.{setting}")).code, "22023");
+    }
+}
+
+#[test]
+fn names_keep_the_databases_encoding() {
+    let cluster = Cluster::start(&[]);
+    cluster.connect().run("CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'");
+    let mut session = cluster.connect_to("latin");
+    session.run("CREATE EXTENSION bulkheap; CREATE VIEW \"vü\" AS SELECT");
+    assert_eq!(
+        session.load(&format!("CREATE TABLE \"café \"\"x\"\"\" USING bulkheap AS {ROWS}")).table,
+        "café \"x\""
+    );
+    assert!(session.failure("SELECT bulkheap.adopt('\"vü\"')").message.contains("vü"));
+}
+
+/// Every member of the extension, with its definition, privileges and comment.
+fn objects(session: &mut Session) -> Vec<String> {
+    session.run(
+        "SELECT pg_describe_object(classid, objid, 0), obj_description(objid, classid::regclass::name),
+             (SELECT concat(pg_get_functiondef(oid), proacl) FROM pg_proc WHERE (tableoid, oid) = (classid, objid)),
+             (SELECT concat(pg_get_viewdef(oid), relacl) FROM pg_class WHERE (tableoid, oid) = (classid, objid)),
+             (SELECT concat(evtevent, evttags, evtenabled) FROM pg_event_trigger WHERE (tableoid, oid) = (classid, objid)),
+             (SELECT nspacl FROM pg_namespace WHERE (tableoid, oid) = (classid, objid))
+         FROM pg_depend WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'bulkheap')
+         ORDER BY 1",
+    )
+}
+
+#[test]
+fn the_first_release_and_its_upgrade_scripts_give_todays_objects() {
+    let first_release = Path::new(env!("CARGO_MANIFEST_DIR")).join("../sql/bulkheap--0.1.0.sql");
+    let extensions = Path::new(&Installation::current().config("--sharedir")).join("extension");
+    // Under a version of its own, since the installed 0.1.0 is built from today's source.
+    fs::copy(first_release, extensions.join("bulkheap--released.sql")).unwrap();
+    fs::write(extensions.join("bulkheap--released--0.1.0.sql"), "").unwrap();
+
+    let cluster = Cluster::start(&[]);
+    let mut session = cluster.with_extension();
+    let fresh = objects(&mut session);
+    session.run("DROP EXTENSION bulkheap; CREATE EXTENSION bulkheap VERSION released; ALTER EXTENSION bulkheap UPDATE");
+    assert!(fresh.len() > 10);
+    assert_eq!(
+        objects(&mut session),
+        fresh,
+        "objects.sql has changed with no upgrade script in sql/"
+    );
+}
