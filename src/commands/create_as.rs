@@ -52,6 +52,10 @@ pub fn forget_late_announcement() {
     CURRENT.set(CURRENT.get().filter(|current| current.source.is_some()));
 }
 
+pub(super) fn is_refreshing() -> bool {
+    CURRENT.get().is_some_and(|current| current.command == Command::RefreshView)
+}
+
 #[inline]
 pub fn awaits_planner() -> bool {
     CURRENT.get().is_some_and(|current| current.wants_parallel_plan)

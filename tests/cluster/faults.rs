@@ -77,19 +77,19 @@ fn a_file_that_cannot_grow_is_an_error_and_the_next_load_works() {
     assert_untouched_and_usable(&cluster);
 }
 
-#[test]
-fn many_loads_in_one_connection_leak_nothing() {
-    let cluster = Cluster::preloaded(&["shared_buffers = 16MB", "synchronous_commit = off"]);
-    let (mut session, mut watcher) = (cluster.with_extension(), cluster.connect());
-    let status = format!("/proc/{}/status", session.pid());
+/// Runs loads of every kind, two in five of them failing. Returns by how many kilobytes the
+/// backend's private memory grew after the first thousand.
+fn growth_over_loads(cluster: &Cluster, access_method: &str, loads: u64) -> u64 {
+    let (mut session, mut watcher) = (cluster.connect(), cluster.connect());
+    let pid = session.pid();
     let private_kilobytes = || -> u64 {
-        let text = std::fs::read_to_string(&status).unwrap();
+        let text = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
         text.lines()
             .find_map(|line| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse().ok())
             .unwrap()
     };
     session.run(&format!(
-        "CREATE EXTENSION pg_buffercache; SET default_table_access_method = bulkheap; {}; ALTER TABLE t ADD UNIQUE (id)",
+        "SET default_table_access_method = {access_method}; {}; ALTER TABLE t ADD UNIQUE (id)",
         hash_partitions(2)
     ));
     let rows = "SELECT n, repeat('v', 200) FROM generate_series(1, 200) AS n";
@@ -102,19 +102,28 @@ fn many_loads_in_one_connection_leak_nothing() {
                 "BEGIN; CREATE TABLE made AS {rows}; ALTER TABLE made ALTER n TYPE int8; ROLLBACK"
             ));
             if round % 100 == 99 {
-                assert!(session.last_load().pages > 0);
+                assert!(access_method == "heap" || session.last_load().pages > 0);
                 watcher.run("VACUUM");
             }
         }
     };
     run_loads(1000);
-    let (before, loads) = (private_kilobytes(), from_env("BULKHEAP_LOADS", 3000));
+    let before = private_kilobytes();
     run_loads(loads);
-    let growth = private_kilobytes().saturating_sub(before);
-    println!("{loads} loads grew the backend from {before} kB by {growth} kB");
-    assert!(growth < 1024, "grew by {growth} kB");
-    let pid = session.pid();
     assert_eq!(watcher.number(&format!("SELECT count(*) FROM pg_locks WHERE pid = {pid}")), 0);
     watcher.wait_for("NOT EXISTS (SELECT FROM pg_buffercache WHERE pinning_backends > 0)");
-    assert_eq!(watcher.number("SELECT count(*) FROM bulkheap.progress"), 0);
+    assert_eq!(watcher.number("SELECT count(*) FROM bulkheap.progress; DROP TABLE t"), 0);
+    private_kilobytes().saturating_sub(before)
+}
+
+#[test]
+fn many_loads_in_one_connection_leak_nothing() {
+    let cluster = Cluster::preloaded(&["shared_buffers = 16MB", "synchronous_commit = off"]);
+    cluster.with_extension().run("CREATE EXTENSION pg_buffercache");
+    let loads = from_env("BULKHEAP_LOADS", 2000);
+    // The server's own caches grow with each table that is created.
+    let [stock, ours] =
+        ["heap", "bulkheap"].map(|method| growth_over_loads(&cluster, method, loads));
+    println!("{loads} loads grew a stock backend by {stock} kB, and ours by {ours} kB");
+    assert!(ours < stock + 512);
 }

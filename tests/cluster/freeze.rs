@@ -33,7 +33,7 @@ fn the_first_scan_and_vacuum_find_nothing_to_do() {
 
         session.load(&format!("CREATE {kind} t AS TABLE mixed; CREATE INDEX ON t (id)"));
         let plan = session.text(
-            "SET max_parallel_workers_per_gather = 0; SET enable_seqscan = off;
+            "SET max_parallel_workers_per_gather = 0; SET enable_seqscan = off; SET enable_bitmapscan = off;
              EXPLAIN ANALYZE SELECT count(id) FROM t; RESET enable_seqscan",
         );
         assert!(plan.contains("Heap Fetches: 0"), "{plan}");

@@ -64,7 +64,7 @@ fn defaults_and_generated_columns_are_filled_in() {
         );
         if twin.ours.major_version() >= 18 {
             twin.run("ALTER TABLE t ADD virtual int GENERATED ALWAYS AS (id * 2) NOT NULL CHECK (virtual < 20000)");
-            twin.fails("INSERT INTO t SELECT generate_series(1, 10000)", "23514");
+            twin.fails("INSERT INTO t (id, u) SELECT generate_series(1, 10000), NULL", "23514");
         }
         twin.load(LOAD);
         twin.run("SELECT count(DISTINCT u) FROM t; ALTER TABLE t DROP u");

@@ -63,7 +63,7 @@ fn every_command_and_setting_stays_correct() {
         (format!("SET LOCAL transaction_isolation = serializable; {}", table("TABLE mixed")), true),
         (format!("SET LOCAL max_parallel_workers = 0; {}", table("TABLE mixed")), false),
         (format!("SET LOCAL bulkheap.parallel = off; {}", table("TABLE mixed")), false),
-        (format!("SET LOCAL temp_file_limit = 0; {}", table("TABLE mixed")), false),
+        (format!("SET LOCAL temp_file_limit = 1000000; {}", table("TABLE mixed")), false),
         (format!("SET LOCAL search_path = pg_temp, public; {}", table("TABLE mixed")), false),
         ("CREATE TEMP TABLE t AS TABLE mixed".to_owned(), false),
         (format!("SET LOCAL parallel_tuple_cost = 0; {}", table("EXECUTE rows")), false),
@@ -144,7 +144,8 @@ fn an_error_a_cancel_or_a_lost_worker_leaves_nothing_behind() {
     let sleeper =
         "SELECT pid FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND leader_pid IS NOT NULL";
     for count in 1..=4 {
-        session.run(&workers(count));
+        // With no help from the leader, the planner sees no gain in a single worker.
+        session.run(&format!("{}; SET max_parallel_workers = {count}", workers(4)));
         assert_eq!(
             session.failure("CREATE TABLE t AS SELECT 1 / (id - 90000) FROM mixed").code,
             "22012"

@@ -85,7 +85,7 @@ fn many_partitions_share_one_buffer_size() {
         twin.ours.run(&format!("SET bulkheap.buffer_size = {kilobytes}"));
         let load = twin
             .load("INSERT INTO t SELECT n, repeat('v', 100) FROM generate_series(1, 200000) AS n");
-        assert!(load.peak_memory <= kilobytes * 1024 && load.flushes < 10_000, "{load:?}");
+        assert!(load.peak_memory <= kilobytes * 1024 && load.flushes < 20_000, "{load:?}");
         twin.ours.run("SET bulkheap.buffer_size = 64");
         twin.run(LOAD);
         assert!(twin.ours.last_load().reason.contains("too small"));

@@ -12,7 +12,8 @@ fn every_rewrite_gets_the_pages_of_heap() {
         let version = twin.ours.major_version();
         twin.run(&format!(
             "{MIXED}; CREATE TABLE t (id int PRIMARY KEY, gone int, v text, g int GENERATED ALWAYS AS (length(v)) STORED) WITH (fillfactor = 80);
-             INSERT INTO t SELECT id, 0, v FROM mixed; ALTER TABLE t DROP gone, ADD missing int DEFAULT 5;
+             INSERT INTO t SELECT id, 0, v FROM mixed; CLUSTER t USING t_pkey;
+             ALTER TABLE t DROP gone, ADD missing int DEFAULT 5;
              CREATE FUNCTION careful(n int) RETURNS int LANGUAGE plpgsql
                  AS 'BEGIN RETURN 100 / (n % 9); EXCEPTION WHEN division_by_zero THEN RETURN 0; END'"
         ));
@@ -23,7 +24,7 @@ fn every_rewrite_gets_the_pages_of_heap() {
             (14, "ADD i int GENERATED ALWAYS AS IDENTITY"),
             (14, "SET UNLOGGED"),
             (14, "SET LOGGED"),
-            (17, "ALTER g SET EXPRESSION AS (id * 2)"),
+            (17, "ALTER g SET EXPRESSION AS (length(v) * 2)"),
         ] {
             if version >= since {
                 let load = twin.load(&format!("SELECT setseed(0.5); ALTER TABLE t {change}"));

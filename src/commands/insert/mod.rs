@@ -24,7 +24,9 @@ pub fn run(query: Query<'_>, insert: Insert<'_>, run: &mut dyn FnMut()) {
     let is_candidate =
         root.is_partitioned() || (root.is_plain_table() && settings::covers(root.format()));
     let min_rows = settings::min_rows();
-    if !is_candidate || (insert.is_single_row() && min_rows > 0) {
+    // A concurrent refresh fills a table of differences, which is not the load that the user ran.
+    let is_internal = || root.is_temporary() && super::create_as::is_refreshing();
+    if !is_candidate || (insert.is_single_row() && min_rows > 0) || is_internal() {
         return run();
     }
     let mut filter = Filter {
