@@ -154,6 +154,9 @@ fn an_error_a_cancel_or_a_lost_worker_leaves_nothing_behind() {
             (format!("pg_cancel_backend({pid})"), "57014"),
             (format!("pg_terminate_backend(({sleeper}))"), "57P01"),
         ] {
+            // An error reaches the client before its workers are gone.
+            watcher
+                .wait_for("NOT EXISTS (SELECT FROM pg_stat_activity WHERE leader_pid IS NOT NULL)");
             let failure = scope(|threads| {
                 let load = threads.spawn(|| {
                     session.failure(
