@@ -12,8 +12,9 @@ umask 022
 mkdir -p "$debian"
 
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$cache/target}
-export PATH=$PATH:$debian/usr/bin
-LD_LIBRARY_PATH=$debian/usr/lib/$(uname -m)-linux-gnu${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+export PATH=$PATH:$debian/usr/bin:$debian/bin
+triplet=$(uname -m)-linux-gnu
+LD_LIBRARY_PATH=$debian/usr/lib/$triplet:$debian/lib/$triplet${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export LD_LIBRARY_PATH
 
 say() { printf '\n== %s\n' "$*" >&2; }
@@ -34,24 +35,34 @@ private_apt() {
         -o Debug::NoLocking=true -o "APT::Sandbox::User=$(id -un)")
     mkdir -p "$cache/apt/lists/partial" "$cache/apt/archives/partial"
     if [[ -z $(find "$cache/apt/updated" -mtime -1 2>/dev/null) ]]; then
-        apt-get "${options[@]}" -qq update >&2
+        # One unreachable source of the system's must not stop us.
+        apt-get "${options[@]}" -qq update >&2 || true
         touch "$cache/apt/updated"
     fi
     "$1" "${options[@]}" "${@:2}"
 }
 
 # Unpacks Debian packages, and those of their dependencies that the system lacks, under $debian.
+# Those named in $without_dependencies come alone.
 unpack_debian() {
     local stamp=$debian/.unpacked-$1 package
     [[ -e $stamp ]] && return
     say "Fetching $*"
-    private_apt apt-get install -qq --download-only --reinstall --no-install-recommends "$@" >&2
+    private_apt apt-get install -qq --download-only --reinstall --no-install-recommends "$@" >&2 || return
+    for package in ${without_dependencies:-}; do
+        (cd "$cache/apt/archives" && private_apt apt-get download -qq "$package" >&2) || return
+    done
     for package in "$cache"/apt/archives/*.deb; do
         # The C library must stay the one that matches the system's loader.
-        [[ $package == */libc6* ]] || dpkg --extract "$package" "$debian"
+        [[ $package == */libc6* ]] || dpkg --extract "$package" "$debian" || return
         rm "$package"
     done
     touch "$stamp"
+}
+
+use_postgres_build_tools() {
+    unpack_debian bison flex m4 make bzip2
+    export BISON_PKGDATADIR=$debian/usr/share/bison M4=$debian/usr/bin/m4
 }
 
 debian_major() {
@@ -66,7 +77,7 @@ use_libclang() {
         major=$(private_apt apt-cache depends libclang-dev | sed -n 's/.*libclang-\([0-9]*\)-dev/\1/p')
         unpack_debian "libclang1-$major" "libclang-common-$major-dev"
     fi
-    export LIBCLANG_PATH=${LD_LIBRARY_PATH%%:*}
+    export LIBCLANG_PATH=$debian/usr/lib/$triplet
 }
 
 use_cargo_pgrx() {
@@ -74,13 +85,18 @@ use_cargo_pgrx() {
     mkdir -p "$PGRX_HOME"
     [[ $(cargo pgrx --version 2>/dev/null) == *0.17.0 ]] && return
     say "Building cargo-pgrx"
-    cargo install cargo-pgrx --version 0.17.0 --locked --debug --config profile.dev.debug=false \
+    unpack_debian libssl-dev
+    OPENSSL_STATIC=1 OPENSSL_LIB_DIR=$debian/usr/lib/$triplet OPENSSL_INCLUDE_DIR=$debian/usr/include \
+        CFLAGS=-I$debian/usr/include/$triplet CARGO_TARGET_DIR=$cache/pgrx/target \
+        cargo install cargo-pgrx --version 0.17.0 --locked --debug --config profile.dev.debug=false \
         --root "$cache/pgrx"
 }
 
 # Prints the pg_config of Debian's server, unpacked into the cache.
 debian_postgres() {
-    unpack_debian "postgresql-$1" "postgresql-client-$1" "postgresql-server-dev-$1" libpq-dev
+    # The headers' package would bring all of LLVM.
+    without_dependencies="postgresql-server-dev-$1 libpq-dev" \
+        unpack_debian "postgresql-$1" "postgresql-client-$1" || return
     echo "$debian/usr/lib/postgresql/$1/bin/pg_config"
 }
 
@@ -99,9 +115,11 @@ conda_postgres() {
 
 # Prints the pg_config of a server that `cargo pgrx init` builds from PostgreSQL's own download.
 pgrx_postgres() {
-    use_cargo_pgrx >&2
+    use_cargo_pgrx >&2 || return
     cargo pgrx info pg-config "pg$1" 2>/dev/null && return
-    cargo pgrx init "--pg$1" download --no-run >&2 && cargo pgrx info pg-config "pg$1"
+    use_postgres_build_tools
+    cargo pgrx init "--pg$1" download --no-run --configure-flag=--without-{icu,readline,zlib} >&2 &&
+        cargo pgrx info pg-config "pg$1"
 }
 
 # Prints the pg_config of a private server of one major version, or fails if none can be had.

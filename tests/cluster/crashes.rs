@@ -101,11 +101,7 @@ fn loads_in(session: &mut Session) -> BTreeMap<u64, String> {
 
 #[test]
 fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
-    let mut primary = Cluster::start(&[
-        "shared_buffers = 16MB",
-        "restart_after_crash = off",
-        "wal_keep_size = 1GB",
-    ]);
+    let mut primary = Cluster::start(&["shared_buffers = 16MB", "restart_after_crash = off"]);
     let mut session = primary.with_extension();
     session.run(&format!(
         "{MIXED}; CREATE TABLE source AS SELECT n AS id, coalesce(v, 'small') AS v

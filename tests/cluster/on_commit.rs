@@ -16,6 +16,8 @@ const SCHEMA: &str = "
     CREATE TABLE plain (name text); CREATE TABLE late (name text); CREATE TABLE ruled (id int);
     CREATE FUNCTION write(name text) RETURNS void LANGUAGE plpgsql
         AS $$ BEGIN EXECUTE format('INSERT INTO %I VALUES (1)', name); END $$;
+    CREATE FUNCTION rows_in(name text) RETURNS int LANGUAGE plpgsql
+        AS $$ DECLARE n int; BEGIN EXECUTE format('SELECT count(*) FROM ONLY %I', name) INTO n; RETURN n; END $$;
     CREATE FUNCTION relay() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM write(NEW.name); RETURN NULL; END';
     CREATE TRIGGER relay AFTER INSERT ON plain FOR EACH ROW EXECUTE FUNCTION relay();
     CREATE CONSTRAINT TRIGGER relay AFTER INSERT ON late INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION relay();
@@ -29,7 +31,7 @@ const SCHEMA: &str = "
 /// The rows of each temporary table, and whether its files are empty.
 const CONTENTS: &str = "
     SELECT relname, pg_relation_size(oid) = 0 AND coalesce(pg_relation_size(nullif(reltoastrelid, 0)), 0) = 0,
-        query_to_xml(format('SELECT count(*) FROM ONLY %I', relname), false, true, '')
+        rows_in(relname)
     FROM pg_class WHERE relnamespace = pg_my_temp_schema() AND relkind = 'r' ORDER BY 1";
 
 fn statement(random: &mut Rng) -> String {

@@ -5,14 +5,22 @@ use std::path::{Path, PathBuf};
 
 use harness::Cluster;
 
-/// The lines that a test's output may gain or lose, by a text that each contains, and why.
-struct Allowed {
-    test: &'static str,
-    lines: &'static [&'static str],
-    reason: &'static str,
-}
+/// The tests whose output may differ once the extension is created, and why.
+const LISTINGS: &[(&str, &str)] = &[
+    ("create_am", "it lists access methods"),
+    ("create_index", "it lists tables' dependencies, now also on our access method"),
+    ("event_trigger", "it lists event triggers"),
+    ("psql", "\\dA lists access methods"),
+];
 
-const ALLOWED: &[Allowed] = &[];
+/// The rows that a diff adds or removes, without the padding, rules and counts of their tables.
+fn changed_rows(difference: &str, sign: char) -> Vec<String> {
+    (difference.lines().skip(3))
+        .filter_map(|line| line.strip_prefix(sign))
+        .map(|line| line.replace(' ', ""))
+        .filter(|row| !row.starts_with("--") && !row.ends_with("rows)"))
+        .collect()
+}
 
 fn run_suite(settings: &[&str], prepare: &str) {
     let build = PathBuf::from(
@@ -53,29 +61,18 @@ fn run_suite(settings: &[&str], prepare: &str) {
         .output()
         .unwrap();
     let summary = String::from_utf8_lossy(&output.stdout);
-    let tests = summary
-        .lines()
-        .filter(|line| line.starts_with("ok ") || line.starts_with("not ok "))
-        .count();
+    let tests = summary.lines().filter(|line| line.ends_with(" ms")).count();
     assert!(tests > 200, "{summary}{}", String::from_utf8_lossy(&output.stderr));
 
     let differences = fs::read(cluster.directory().join("regression.diffs")).unwrap_or_default();
-    fs::write(format!("/tmp/regress-{}.diffs", settings.len() + prepare.len()), &differences)
-        .unwrap();
     for difference in String::from_utf8_lossy(&differences).split("diff -U3 ").skip(1) {
-        let test =
-            Path::new(difference.lines().next().unwrap()).file_stem().unwrap().to_str().unwrap();
-        let allowed = ALLOWED
-            .iter()
-            .find(|allowed| allowed.test == test)
-            .unwrap_or_else(|| panic!("{test} differs:\n{difference}"));
-        for line in difference.lines().skip(3).filter(|line| line.starts_with(['+', '-'])) {
-            assert!(
-                allowed.lines.iter().any(|text| line.contains(text)),
-                "{test} differs at {line}\n{difference}"
-            );
-        }
-        println!("{test} differs as expected: {}", allowed.reason);
+        let test = Path::new(difference.lines().next().unwrap()).file_stem().unwrap();
+        let listing = LISTINGS.iter().find(|(name, _)| *name == test && !prepare.is_empty());
+        let Some((name, reason)) = listing else { panic!("{test:?} differs:\n{difference}") };
+        let mut added = changed_rows(difference, '+');
+        added.retain(|row| !row.contains("bulkheap"));
+        assert!(added == changed_rows(difference, '-'), "more than our objects:\n{difference}");
+        println!("{name} shows our objects: {reason}");
     }
     let batched = session.text("SELECT sum(loads), sum(rows) FROM bulkheap.stats WHERE reason IS NULL OR reason LIKE '%TOAST%'");
     let (loads, rows) = batched.split_once('|').unwrap();

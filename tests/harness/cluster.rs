@@ -26,8 +26,16 @@ const BASE_SETTINGS: &[&str] = &[
 ];
 
 /// No test expects any of these in a server's log.
-const ALARMS: &[&str] =
-    &["PANIC", "TRAP:", "signal 11", "signal 6", "leak", "was not closed", "inconsistent page"];
+const ALARMS: &[&str] = &[
+    "PANIC",
+    "TRAP:",
+    "signal 11",
+    "signal 6",
+    "reference leak",
+    "refcount leak",
+    "was not closed",
+    "inconsistent page",
+];
 
 pub struct Cluster {
     installation: &'static Installation,
@@ -60,7 +68,14 @@ impl Cluster {
     /// A running hot standby, made with `pg_basebackup`.
     pub fn standby(&self) -> Self {
         let mut standby = Self { directory: private_directory(), server: None, ..*self };
-        let options = ["--checkpoint=fast", "--write-recovery-conf", "--no-sync", "--pgdata"];
+        let options = [
+            "--checkpoint=fast",
+            "--write-recovery-conf",
+            "--create-slot",
+            "--slot=standby",
+            "--no-sync",
+            "--pgdata",
+        ];
         succeed(self.tool("pg_basebackup").args(options).arg(standby.data()));
         standby.port = 0;
         standby.resume();

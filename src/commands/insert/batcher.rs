@@ -69,7 +69,10 @@ impl<'q> Batcher<'q> {
         let is_taken = self.route_and_insert(row, tracker);
         let memory = self.memory + self.trigger_order.len() * WAITING_ROW_SIZE;
         tracker.advance(1, self.pages, memory);
-        if memory > self.resources.memory_limit {
+        // A statement that fails then leaves a dead row, as in stock, whose own tests rely on that.
+        if tracker.report.rows == 1 {
+            self.flush_larger_than(0);
+        } else if memory > self.resources.memory_limit {
             self.free_memory();
         }
         if self.deferrable.is_some() && tracker.report.rows >= ROWS_BEFORE_DEFERRING {
