@@ -6,7 +6,7 @@
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, Oid, errcodes::PgSqlErrorCode};
 
-use super::insert::ResultTable;
+use super::result_table::ResultTable;
 use super::{Slot, Tid, version};
 
 /// The indexes of an empty table that could be built afterwards.

@@ -17,15 +17,18 @@ pub(crate) mod insert_input;
 mod memory;
 mod new_pages;
 mod node;
+mod options;
 pub(crate) mod planner;
 pub(crate) mod query;
 mod raw;
 pub(crate) mod receiver;
 mod relation;
+pub(crate) mod result_table;
 pub(crate) mod row_store;
 pub(crate) mod session;
 pub(crate) mod shared_memory;
 mod slot;
+mod slot_pool;
 pub(crate) mod table_am;
 pub(crate) mod temp_tables;
 #[cfg(any(test, feature = "pg_test"))]
@@ -36,14 +39,15 @@ pub(crate) mod volatility;
 pub(crate) mod write_node;
 
 pub(crate) use catalog::{ServerText, TableName};
-pub use heap::InsertOptions;
 pub(crate) use heap::Workspace;
 pub(crate) use new_pages::NewPages;
+pub use options::InsertOptions;
 pub use pgrx::pg_sys::Oid;
 pub use relation::Relation;
 pub(crate) use relation::{Format, OpenRelation};
-pub(crate) use slot::{Contents, SlotPool, VarlenaColumns};
+pub(crate) use slot::{Contents, VarlenaColumns};
 pub use slot::{Slot, Tid};
+pub(crate) use slot_pool::SlotPool;
 pub(crate) use version::reserve_settings_prefix;
 
 const _: () = assert!(pgrx::pg_sys::BLCKSZ as usize == crate::page::PAGE_SIZE);

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use pgrx::pg_sys;
 
 use super::direct_pages::PrivatePage;
-use super::heap::Company;
+use super::options::Company;
 use super::{Format, InsertOptions, Relation, Workspace, raw, session, version};
 use crate::page::{PAGE_SIZE, RecordFlags, Run, Stamp};
 

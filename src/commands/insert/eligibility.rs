@@ -1,8 +1,9 @@
 //! Which statements and tables give the same results when their rows are stored later.
 
 use crate::modify::{obstacle_in, obstacle_in_query};
-use crate::pg::insert::{Insert, ResultTable};
+use crate::pg::insert::Insert;
 use crate::pg::query::Query;
+use crate::pg::result_table::ResultTable;
 use crate::pg::{Format, Oid, volatility};
 use crate::settings;
 use crate::stats::{Cause, Reason};

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use crate::modify::{FlushCallback, Load, WrittenRow};
-use crate::pg::insert::{Insert, Recheck, ResultTable};
+use crate::pg::insert::Insert;
+use crate::pg::result_table::{Recheck, ResultTable};
 use crate::pg::{Slot, Tid};
 
 pub struct Leaf<'q> {
