@@ -8,7 +8,7 @@ use crate::pg::query::Query;
 use crate::pg::session::{self, TOP_SUBTRANSACTION};
 use crate::pg::table_am::{self, AccessMethod};
 use crate::pg::utility::Statement;
-use crate::pg::{InsertOptions, Oid, Relation, Slot, Tid};
+use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::{am, on_commit, stats};
 
 pub struct Bulkheap;
@@ -67,7 +67,6 @@ impl Hooks for Bulkheap {
             TransactionEvent::SubtransactionPreCommit(id) => am::finish_since(id),
             TransactionEvent::SubtransactionAborted(id) => abandon_since(id),
             TransactionEvent::Succeeded => {
-                copy::forget_unseen();
                 apply::transaction_ended();
                 on_commit::transaction_ended(true);
             }
@@ -116,13 +115,8 @@ impl AccessMethod for Bulkheap {
         }
     }
 
-    fn insert_many(
-        table: Relation<'_>,
-        rows: &mut [Slot<'_>],
-        options: InsertOptions,
-    ) -> Option<Vec<Tid>> {
+    fn insert_many(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertOptions) -> bool {
         on_commit::mark_written(table);
-        am::flush(table);
         copy::insert_batch(table, rows, options)
     }
 

@@ -1,8 +1,8 @@
 //! Rows held between calls to the access method.
 //!
-//! `tuple_insert` may hold a row back only if its caller will not use the row's position. Held
-//! rows are stored before anything else touches their table, and before their subtransaction
-//! ends. Each table's rows all get the command id of the first: nothing can read them in between.
+//! A callback may hold a row back only if its caller will not use the row's position. Held rows
+//! are stored before anything that could see them touches their table, and before their
+//! subtransaction ends. Each table's rows all get the command id of the first: nothing can read them in between.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -16,6 +16,9 @@ use crate::stats::{Command, Reason, Tracker};
 struct HeldTable {
     table: Oid,
     subtransaction: u32,
+    /// The command runs no volatile code, so whatever reads the table meanwhile has a snapshot
+    /// that hides these rows, and may do so from a subtransaction.
+    is_hidden: bool,
     load: TrackedLoad,
 }
 
@@ -51,9 +54,14 @@ pub fn begin(
         held.tables.push(HeldTable {
             table: table.oid(),
             subtransaction: session::subtransaction(),
+            is_hidden: !matches!(command, Command::Apply | Command::Rewrite),
             load,
         });
     });
+}
+
+pub fn has_begun(table: Relation<'_>) -> bool {
+    with_held(|held| held.entry(table.oid()).is_some()) == Some(true)
 }
 
 /// Whether the row was taken, or `None` if nothing has [begun](begin) for this table.
@@ -79,7 +87,7 @@ pub fn offer(table: Relation<'_>, row: &mut Slot<'_>) -> Option<bool> {
 /// Stores a table's held rows.
 #[inline]
 pub fn flush(table: Relation<'_>) {
-    with_held(|held| held.flush_where(|entry| entry.table == table.oid()));
+    with_held(|held| held.flush_where(|entry| entry.table == table.oid() && !entry.is_hidden));
 }
 
 /// Stores a table's held rows, and holds no more of them.

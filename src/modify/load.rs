@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{FlushCallback, Multi, Pages, Single, Target, Totals, Writer};
+use super::{Chosen, FlushCallback, Pages, Target, Totals, Writer};
 use crate::pg::{InsertOptions, Oid, Relation, Slot, Workspace};
 use crate::settings::{self, WriterKind};
 
@@ -67,9 +67,12 @@ impl State {
 impl Load {
     /// Starts a load with the writer `W`.
     pub fn begin<W: Writer + 'static>(table: Relation<'_>, options: InsertOptions) -> Self {
-        Self::begin_with::<W>(State::new(table, options, Resources::new(1)), table)
+        let mut state = State::new(table, options, Resources::new(1));
+        Self { writer: Box::new(W::begin(&state.target(table, None))), state }
     }
+}
 
+impl Load<Chosen> {
     /// Starts one of a statement's loads, with the writer that a setting names.
     pub(crate) fn of_kind(
         kind: WriterKind,
@@ -77,16 +80,8 @@ impl Load {
         options: InsertOptions,
         resources: Rc<Resources>,
     ) -> Self {
-        let state = State::new(table, options, resources);
-        match kind {
-            WriterKind::Pages => Self::begin_with::<Pages>(state, table),
-            WriterKind::Multi => Self::begin_with::<Multi>(state, table),
-            WriterKind::Single => Self::begin_with::<Single>(state, table),
-        }
-    }
-
-    fn begin_with<W: Writer + 'static>(mut state: State, table: Relation<'_>) -> Self {
-        Self { writer: Box::new(W::begin(&state.target(table, None))), state }
+        let mut state = State::new(table, options, resources);
+        Self { writer: Box::new(Chosen::new(kind, &state.target(table, None))), state }
     }
 }
 

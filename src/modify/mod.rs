@@ -58,12 +58,14 @@
 //! }
 //! ```
 
+mod chosen;
 mod load;
 mod multi;
 mod pages;
 mod target;
 mod tracked;
 
+pub(crate) use chosen::Chosen;
 pub use load::Load;
 pub(crate) use load::Resources;
 pub use multi::Multi;

@@ -141,7 +141,8 @@ fn append_pages(
 #[cold]
 fn push_flattened(buffer: &mut RowBuffer, layout: &Layout, row: &mut Slot<'_>) -> bool {
     let mut values = row.values(layout);
-    values.flatten_expanded();
+    let flattened = values.flatten_expanded();
+    values.flattened = &flattened;
     buffer.push_values(layout, &values)
 }
 

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Load, Resources};
+use super::{Chosen, Load, Resources};
 use crate::pg::query::Query;
 use crate::pg::{InsertOptions, Relation, Slot, volatility};
 use crate::settings::{self, WriterKind};
@@ -33,7 +33,7 @@ pub(crate) fn obstacle_in_query(query: Query<'_>) -> Option<Reason> {
 pub(crate) struct TrackedLoad {
     tracker: Tracker,
     /// `None` if every row takes the server's own path.
-    load: Option<Load>,
+    load: Option<Load<Chosen>>,
     writer: WriterKind,
     min_rows: u64,
 }

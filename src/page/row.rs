@@ -173,10 +173,25 @@ fn write_null_bitmap(nulls: &[bool], bitmap: &mut [u8]) {
     }
 }
 
+/// For a narrow row, calling `memcpy` costs more than two moves that overlap.
+#[inline(always)]
+fn copy(to: &mut [u8], from: &[u8]) {
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let last = from.len() - N;
+        to[..N].copy_from_slice(&from[..N]);
+        to[last..][..N].copy_from_slice(&from[last..][..N]);
+    }
+    match from.len() {
+        8..16 => both_ends::<8>(to, from),
+        16..=32 => both_ends::<16>(to, from),
+        _ => to.copy_from_slice(from),
+    }
+}
+
 #[inline]
 fn put(out: &mut [u8], at: usize, bytes: &[u8]) -> Option<usize> {
     let end = at + bytes.len();
-    out.get_mut(at..end)?.copy_from_slice(bytes);
+    copy(out.get_mut(at..end)?, bytes);
     Some(end)
 }
 
@@ -238,6 +253,6 @@ impl<'a> Row<'a> {
         // A block number is stored as two halves, the high one first.
         head[12..16].copy_from_slice(&block.rotate_left(16).to_le_bytes());
         head[16..18].copy_from_slice(&offset.to_le_bytes());
-        rest.copy_from_slice(&self.0[LENGTH_SIZE..]);
+        copy(rest, &self.0[LENGTH_SIZE..]);
     }
 }

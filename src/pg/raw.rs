@@ -48,6 +48,8 @@ pub struct TransientReceiver {
 unsafe extern "C-unwind" {
     // worker_internal.h
     pub static MyLogicalRepWorker: *const std::ffi::c_void;
+    // copy.h, where `pg_sys` has only a guarded wrapper with another address
+    pub fn CopyFromErrorCallback(state: *mut std::ffi::c_void);
     // predicate.h
     pub fn CheckForSerializableConflictIn(relation: Relation, tid: ItemPointer, block: BlockNumber);
     // execPartition.h

@@ -88,7 +88,7 @@ impl Relation<'_> {
     pub(crate) fn ancestor_named(self, name: &ServerText) -> TableName {
         // SAFETY: only a partition is asked for its ancestors.
         let ancestors = unsafe {
-            if self.class().relispartition {
+            if self.is_partition() {
                 node::oids(raw::guarded(|| raw::get_partition_ancestors(self.oid())))
             } else {
                 Vec::new()
@@ -184,8 +184,9 @@ impl Relation<'_> {
             .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0)
     }
 
-    pub(crate) fn has_conditional_insert_trigger(self) -> bool {
-        self.insert_triggers().any(|trigger| !trigger.tgqual.is_null())
+    #[inline]
+    pub(crate) fn is_partition(self) -> bool {
+        self.class().relispartition
     }
 
     pub(crate) fn has_toast_table(self) -> bool {

@@ -164,7 +164,7 @@ impl<'q> ResultTable<'q> {
     /// A routed row is known to be within its partition's bounds.
     #[inline]
     pub fn check_partition_bounds(self, row: &mut Slot<'_>) {
-        if self.table().class().relispartition && self.info().ri_RootResultRelInfo.is_null() {
+        if self.table().is_partition() && self.info().ri_RootResultRelInfo.is_null() {
             // SAFETY: see `check_options`.
             unsafe {
                 pg_sys::ExecPartitionCheck(self.info, row.as_ptr(), self.insert.estate(), true)

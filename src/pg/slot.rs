@@ -68,14 +68,6 @@ impl Slot<'_> {
         Tid::from_raw(unsafe { (*self.as_ptr()).tts_tid })
     }
 
-    pub(crate) fn set_tid(&mut self, table: Relation<'_>, tid: Tid) {
-        // SAFETY: the slot is ours.
-        unsafe {
-            (*self.as_ptr()).tts_tid = tid.to_raw();
-            (*self.as_ptr()).tts_tableOid = table.oid();
-        }
-    }
-
     /// The slot's own row type, which is what heap would form its tuple with. `None` if it has a
     /// C string column, which only catalogs can store.
     pub(crate) fn layout(&self) -> Option<Layout> {
@@ -144,7 +136,7 @@ impl Slot<'_> {
                 nulls: slice::from_raw_parts(slot.tts_isnull, count),
                 datums: slice::from_raw_parts(slot.tts_values.cast(), count),
                 columns: layout.columns(),
-                flattened: Vec::new(),
+                flattened: &[],
             }
         }
     }
@@ -207,9 +199,11 @@ pub(crate) struct SlotValues<'a> {
     nulls: &'a [bool],
     datums: &'a [usize],
     columns: &'a [Column],
-    /// By column, the stored form of values that are expanded in memory. Words, for alignment.
-    flattened: Vec<(usize, Vec<u64>)>,
+    pub flattened: &'a [Flattened],
 }
+
+/// A column's number, and the stored form of its expanded value. Words, for alignment.
+pub(crate) struct Flattened(usize, Vec<u64>);
 
 const EXTERNAL_HEADER: u8 = 0x01;
 
@@ -219,10 +213,11 @@ impl SlotValues<'_> {
         (is_varlena && !self.nulls[column]).then_some(self.datums[column] as *const u8)
     }
 
-    /// Gives arrays and records that are expanded in memory their stored form. Stops at one that
+    /// The stored form of the arrays and records that are expanded in memory. Stops at one that
     /// would need TOAST anyway.
-    pub fn flatten_expanded(&mut self) {
+    pub fn flatten_expanded(&self) -> Vec<Flattened> {
         use pg_sys::vartag_external::{VARTAG_EXPANDED_RO, VARTAG_EXPANDED_RW};
+        let mut flattened = Vec::new();
         for column in 0..self.datums.len() {
             let Some(value) = self.varlena_pointer(column) else { continue };
             // SAFETY: an external value has its tag in its second byte. The flat form is written
@@ -236,13 +231,14 @@ impl SlotValues<'_> {
                 let object = pg_sys::DatumGetEOHP(value.into());
                 let size = pg_sys::EOH_get_flat_size(object);
                 if size > page::TOAST_THRESHOLD {
-                    return;
+                    break;
                 }
                 let mut flat = vec![0; size.div_ceil(8)];
                 pg_sys::EOH_flatten_into(object, flat.as_mut_ptr().cast(), size);
-                self.flattened.push((column, flat));
+                flattened.push(Flattened(column, flat));
             }
         }
+        flattened
     }
 }
 

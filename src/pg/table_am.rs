@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 
 use super::raw::{called_by_server, guarded};
-use super::{InsertOptions, Relation, Slot, Tid, session, version};
+use super::{InsertOptions, Relation, Slot, session, version};
 
 /// What the extension does when the server calls the access method.
 pub trait AccessMethod {
@@ -18,12 +18,8 @@ pub trait AccessMethod {
         options: InsertOptions,
         is_bulk: bool,
     ) -> bool;
-    /// Stores the rows and returns their positions, or returns `None` to leave them to heap.
-    fn insert_many(
-        table: Relation<'_>,
-        rows: &mut [Slot<'_>],
-        options: InsertOptions,
-    ) -> Option<Vec<Tid>>;
+    /// The same for a batch.
+    fn insert_many(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertOptions) -> bool;
     fn finish_bulk_insert(table: Relation<'_>);
     /// Before anything else that starts to read the table's storage, or changes it.
     fn before_access(table: Relation<'_>);
@@ -139,19 +135,12 @@ unsafe extern "C-unwind" fn multi_insert<A: AccessMethod>(
 ) {
     // SAFETY: as in `announced`. Each slot holds a row.
     unsafe {
-        let is_stored = called_by_server(|| {
-            let table = Relation::from_raw(table);
+        let is_taken = called_by_server(|| {
             let mut rows: Vec<_> =
                 (0..count as usize).map(|n| Slot::from_raw(*slots.add(n))).collect();
-            let Some(tids) = A::insert_many(table, &mut rows, InsertOptions::new(command, flags))
-            else {
-                return false;
-            };
-            assert_eq!(tids.len(), rows.len());
-            rows.iter_mut().zip(tids).for_each(|(row, tid)| row.set_tid(table, tid));
-            true
+            A::insert_many(Relation::from_raw(table), &mut rows, InsertOptions::new(command, flags))
         });
-        if !is_stored {
+        if !is_taken {
             heap().multi_insert.unwrap_unchecked()(table, slots, count, command, flags, state);
         }
     }

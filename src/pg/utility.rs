@@ -6,7 +6,7 @@ use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
 
 use super::planner::SourceId;
 use super::volatility::{self, Hazard};
-use super::{Format, Relation, ServerText, catalog, node};
+use super::{Format, Relation, ServerText, catalog, node, raw};
 
 /// A command that fills a table from a query.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -170,6 +170,15 @@ unsafe fn find_table(name: *mut pg_sys::RangeVar) -> Option<Oid> {
         }
     };
     (found != Oid::INVALID).then_some(found)
+}
+
+/// Whether COPY FROM's own loop is the caller, going by the innermost error context.
+pub fn is_caller_copy() -> bool {
+    // SAFETY: the stack's entries are live. The function is only compared, never called.
+    let callback = unsafe { pg_sys::error_context_stack.as_ref() }.and_then(|entry| entry.callback);
+    callback.is_some_and(|callback| {
+        std::ptr::fn_addr_eq(callback, raw::CopyFromErrorCallback as unsafe extern "C-unwind" fn(_))
+    })
 }
 
 /// The client's own command, if it is an EXPLAIN of a command that creates `table` from a query.

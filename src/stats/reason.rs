@@ -21,7 +21,7 @@ pub enum Cause {
     SmallBatches,
     SerialWrite,
     CopyRowByRow,
-    CopyTriggerCondition,
+    CopyNeedsPositions,
     ApplyIndex,
     ApplyTrigger,
     ApplyParallel,
@@ -57,7 +57,9 @@ impl Cause {
             Self::CopyRowByRow => {
                 "COPY inserts row by row for a BEFORE trigger or a volatile expression"
             }
-            Self::CopyTriggerCondition => "COPY's table has a trigger with a WHEN clause",
+            Self::CopyNeedsPositions => {
+                "COPY keeps its own batches for indexes, triggers or partitions"
+            }
             Self::ApplyIndex => "logical apply cannot batch into a table with an index",
             Self::ApplyTrigger => "logical apply cannot batch into a table whose triggers fire",
             Self::ApplyParallel => "a parallel apply worker cannot batch",

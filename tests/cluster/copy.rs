@@ -23,9 +23,7 @@ fn lines(rows: u32) -> String {
 fn every_format_gets_the_pages_of_heap() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::USING);
-    twin.run(&format!(
-        "{MIXED}; CREATE TABLE t (id int PRIMARY KEY, v text); CREATE EXTENSION pg_visibility"
-    ));
+    twin.run(&format!("{MIXED}; {TABLE}; CREATE EXTENSION pg_visibility"));
     for (format, options) in [("text", ""), ("csv", ""), ("binary", ""), ("text", ", FREEZE")] {
         let data = twin.stock.copy_out(&format!("COPY mixed TO STDOUT (FORMAT {format})"));
         twin.run("BEGIN; TRUNCATE t");
@@ -51,6 +49,13 @@ fn errors_keep_their_line_numbers() {
         assert!(failure.context.unwrap().contains("line 4322"));
     }
     copy(twin, "COPY t FROM STDIN", lines(5000).as_bytes()).unwrap();
+    assert_eq!(twin.ours.last_load().writer, "multi");
+    twin.same_rows("t");
+    // Without the index, earlier rows are held when the error comes.
+    twin.run("ALTER TABLE t DROP CONSTRAINT t_pkey");
+    let failure = copy(twin, "COPY t FROM STDIN", format!("{}0\tcheck\n", lines(4321)).as_bytes());
+    assert!(failure.unwrap_err().context.unwrap().contains("line 4322"));
+    copy(twin, "COPY t FROM STDIN", lines(5000).as_bytes()).unwrap();
     twin.was_batched();
     twin.same_rows("t");
 }
@@ -61,14 +66,24 @@ fn triggers_defaults_and_partitions_lose_nothing() {
     let trigger =
         |when: &str| format!("{TABLE}; CREATE TRIGGER a {when} EXECUTE FUNCTION announce()");
     for (setup, reason) in [
-        (trigger("AFTER INSERT ON t FOR EACH ROW"), ""),
-        (trigger("AFTER INSERT ON t FOR EACH ROW WHEN (age(NEW.xmin) = 0)"), "WHEN"),
+        (trigger("AFTER INSERT ON t FOR EACH ROW"), "own batches"),
+        (trigger("AFTER INSERT ON t FOR EACH ROW WHEN (age(NEW.xmin) = 0)"), "own batches"),
         (trigger("BEFORE INSERT ON t FOR EACH ROW"), "row by row"),
         (format!("{TABLE}; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"), "row by row"),
-        (hash_partitions(3), ""),
+        (hash_partitions(3), "own batches"),
+        (
+            format!("{TABLE}; ALTER TABLE t ADD CHECK (rows_so_far() = (id - 1) / 1000 * 1000)"),
+            "volatile",
+        ),
+        (
+            format!(
+                "{TABLE}; ALTER FUNCTION rows_so_far STABLE; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"
+            ),
+            "",
+        ),
     ] {
         let twin = &mut Twin::new(&cluster, Way::USING);
-        twin.run(&format!("{ANNOUNCE}; {ROWS_SO_FAR}; {setup}; CREATE INDEX ON t (id)"));
+        twin.run(&format!("{ANNOUNCE}; {ROWS_SO_FAR}; {setup}"));
         copy(twin, "COPY t (id, v) FROM STDIN", lines(2500).as_bytes()).unwrap();
         let load = if reason.is_empty() { twin.was_batched() } else { twin.ours.last_load() };
         assert!(load.table == "t" && load.rows == 2500 && load.reason.contains(reason), "{load:?}");

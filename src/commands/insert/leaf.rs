@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 
-use crate::modify::{FlushCallback, Load, WrittenRow};
+use crate::modify::{Chosen, FlushCallback, Load, WrittenRow};
 use crate::pg::insert::Insert;
 use crate::pg::result_table::{Recheck, ResultTable};
 use crate::pg::{Slot, Tid};
 
 pub struct Leaf<'q> {
-    pub load: Load,
+    pub load: Load<Chosen>,
     after: AfterStoring<'q>,
     has_work_after_storing: bool,
 }
@@ -34,7 +34,7 @@ impl FlushCallback for AfterStoring<'_> {
 }
 
 impl<'q> Leaf<'q> {
-    pub fn new(insert: Insert<'q>, table: ResultTable<'q>, load: Load) -> Self {
+    pub fn new(insert: Insert<'q>, table: ResultTable<'q>, load: Load<Chosen>) -> Self {
         table.open_indexes();
         let waiting = (insert.routes_rows() && table.has_after_row_trigger()).then(VecDeque::new);
         let after = AfterStoring { insert, table, waiting };
