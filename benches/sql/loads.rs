@@ -129,8 +129,9 @@ pub fn run(bench: &mut Bench<'_>, scenario: Scenario, shape: Shape) {
             let session = &mut bench.session(variant);
             session.run(&load.prepare);
             if scenario == Scenario::Rewrite {
-                // Or the rewrite would spend its time setting the old table's hint bits.
+                // The old table is the source here, so it too is frozen and cached.
                 session.run("VACUUM FREEZE t");
+                session.run("SELECT pg_prewarm('t')");
             }
             session.run("CHECKPOINT");
             let mut sample = Sample::of(session, |session| {

@@ -36,7 +36,7 @@ impl Writer for Chosen {
         Self::new(settings::WRITER.get(), target)
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         dispatch!(self, writer => writer.insert(target, row));
     }

@@ -28,7 +28,7 @@ impl Writer for Pages {
         Self { layout: None, buffer }
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         if !self.try_insert(target, row) {
             self.insert_through_heap(target, row);
@@ -49,7 +49,7 @@ impl Writer for Pages {
 
 impl Pages {
     /// Takes a row, unless it needs TOAST.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
         if self.layout.is_none() {
             self.layout = row.layout();

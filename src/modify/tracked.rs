@@ -49,8 +49,8 @@ impl TrackedLoad {
         let writer = settings::WRITER.get();
         // A row that heap inserts singly would keep its page from being all-visible.
         let wants_all_frozen = options.is_frozen() && settings::FREEZE.get();
-        // An apply worker has let its first rows by before it begins a load.
-        let has_waited = tracker.report.command == Command::Apply;
+        // Apply has let its first rows by already, and stock COPY inserts none singly.
+        let has_waited = matches!(tracker.report.command, Command::Apply | Command::Copy);
         let min_rows = if wants_all_frozen || has_waited { 0 } else { settings::min_rows() };
         let load = match obstacle {
             None => Some(Load::of_kind(writer, table, options, resources())),
@@ -63,7 +63,7 @@ impl TrackedLoad {
     }
 
     /// Counts a row. Returns false if the caller must store it.
-    #[inline]
+    #[inline(always)]
     pub fn offer(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
         let Some(load) = &mut self.load else {
             self.tracker.advance(1, 0, 0);

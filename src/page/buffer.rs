@@ -24,7 +24,7 @@ impl RowBuffer {
     }
 
     /// Adds a row from its values. Returns false, adding nothing, if heap must store this row.
-    #[inline]
+    #[inline(always)]
     pub fn push_values(&mut self, layout: &Layout, values: &impl Values) -> bool {
         let frozen = self.frozen;
         self.push(layout, |out| layout.form(values, frozen, out))
@@ -38,7 +38,7 @@ impl RowBuffer {
         self.push(layout, |out| layout.copy(unstamped, frozen, out))
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, layout: &Layout, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
         if self.used + layout.workspace() > self.bytes.len() {
             self.grow(layout.workspace());

@@ -63,6 +63,31 @@ pub struct Layout {
     columns: Box<[Column]>,
     /// No tuple of this type that heap would store untouched is larger.
     max_tuple_size: usize,
+    /// If every column is stored by value, where each goes in a row with no nulls.
+    places: Option<Box<[Place]>>,
+}
+
+#[derive(Debug)]
+struct Place {
+    start: usize,
+    end: usize,
+    /// Clears a datum's unused bytes, which then serve as the padding before the next.
+    mask: usize,
+}
+
+fn places_of(columns: &[Column]) -> Option<Box<[Place]>> {
+    let mut end = max_align(ROW_HEADER_SIZE);
+    let place = |column: &Column| {
+        let Storage::ByValue(size) = column.storage else { return None };
+        let start = end.next_multiple_of(column.align.into());
+        end = start + usize::from(size);
+        (end + SHORTFALL <= MAX_TUPLE_SIZE).then_some(Place {
+            start,
+            end,
+            mask: usize::MAX >> (64 - 8 * size),
+        })
+    };
+    columns.iter().map(place).collect()
 }
 
 impl Layout {
@@ -79,7 +104,7 @@ impl Layout {
         let max_tuple_size = fixed_sizes
             .sum::<Option<usize>>()
             .map_or(TOAST_THRESHOLD, |data| (header + data).min(MAX_TUPLE_SIZE));
-        Self { columns, max_tuple_size }
+        Self { places: places_of(&columns), columns, max_tuple_size }
     }
 
     /// The columns, in order.
@@ -94,8 +119,28 @@ impl Layout {
 
     /// Encodes the tuple that `heap_form_tuple` would make, and returns the encoded length.
     /// Returns `None` for a row that needs TOAST or is too large for a page.
-    #[inline]
+    #[inline(always)]
     pub(super) fn form(&self, values: &impl Values, frozen: bool, out: &mut [u8]) -> Option<usize> {
+        let has_null = values.nulls().iter().fold(false, |any, null| any | null);
+        let Some(places) = self.places.as_deref().filter(|_| !has_null) else {
+            return self.form_any(values, has_null, frozen, out);
+        };
+        let mut end = max_align(ROW_HEADER_SIZE);
+        out[6..end].copy_from_slice(&[max_align(TUPLE_HEADER_SIZE) as u8, 0]);
+        for (place, word) in places.iter().zip(values.words()) {
+            out[place.start..][..8].copy_from_slice(&(word & place.mask).to_le_bytes());
+            end = place.end;
+        }
+        Some(self.seal(out, end, 0, frozen))
+    }
+
+    fn form_any(
+        &self,
+        values: &impl Values,
+        has_null: bool,
+        frozen: bool,
+        out: &mut [u8],
+    ) -> Option<usize> {
         let count = self.columns.len();
         let (nulls, words) = (&values.nulls()[..count], &values.words()[..count]);
         let limit = self.max_tuple_size - SHORTFALL;
@@ -104,7 +149,7 @@ impl Layout {
         let mut contents = 0;
         let mut end = max_align(ROW_HEADER_SIZE);
         out[ROW_HEADER_SIZE] = 0;
-        if nulls.iter().fold(false, |any, null| any | null) {
+        if has_null {
             contents = HAS_NULL;
             end = max_align(ROW_HEADER_SIZE + count.div_ceil(8));
             write_null_bitmap(nulls, &mut out[ROW_HEADER_SIZE..end]);

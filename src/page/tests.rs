@@ -71,10 +71,12 @@ fn cell(column: &Column) -> impl Strategy<Value = Cell> + use<> {
 }
 
 fn table() -> impl Strategy<Value = (Vec<Column>, Vec<Vec<Cell>>)> {
-    prop::collection::vec(column(), 0..20).prop_flat_map(|columns| {
-        let row: Vec<_> = columns.iter().map(cell).collect();
-        (Just(columns), prop::collection::vec(row, 1..320))
-    })
+    // Rows of few columns are often all by value, which is a path of its own.
+    prop_oneof![prop::collection::vec(column(), 0..4), prop::collection::vec(column(), 0..20)]
+        .prop_flat_map(|columns| {
+            let row: Vec<_> = columns.iter().map(cell).collect();
+            (Just(columns), prop::collection::vec(row, 1..320))
+        })
 }
 
 fn u16_at(bytes: &[u8], at: usize) -> usize {

@@ -125,7 +125,7 @@ impl Slot<'_> {
     }
 
     /// The row's values. `layout` is as for [`Self::contents`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn values<'a>(&'a mut self, layout: &'a Layout) -> SlotValues<'a> {
         let count = self.deform();
         assert_eq!(count, layout.columns().len(), "a load's rows changed type");
