@@ -91,7 +91,7 @@ impl<'a> Bench<'a> {
         }
     }
 
-    /// A new connection, so that a stock one has not even loaded the library.
+    /// A new connection, whose tables are of the variant's kind.
     pub fn session(&self, variant: &Variant) -> Session {
         let mut session = self.cluster.connect();
         session.run(&format!(

@@ -4,7 +4,7 @@ use std::ops::AddAssign;
 
 use super::{FlushCallback, Resources};
 use crate::page::{self, Run, Stamp};
-use crate::pg::{InsertOptions, NewPages, Relation, Slot, SlotPool, Tid};
+use crate::pg::{InsertOptions, NewPages, Relation, Slot, SlotPool, Tid, VarlenaColumns};
 
 /// What a load has stored.
 #[derive(Clone, Copy, Debug, Default)]
@@ -104,16 +104,20 @@ impl<'a> Target<'a> {
 }
 
 /// Copies of rows, for [`Target::write_batch`].
-pub struct Batch(SlotPool);
+pub struct Batch(SlotPool, VarlenaColumns);
 
 impl Batch {
     /// An empty batch for the target's row type.
     pub fn new(target: &Target<'_>) -> Self {
-        Self(SlotPool::new(target.table))
+        Self(SlotPool::new(target.table), VarlenaColumns::of(target.table))
     }
 
     /// Adds a copy of `row`.
-    pub fn push(&mut self, row: &Slot<'_>) {
+    pub fn push(&mut self, row: &mut Slot<'_>) {
+        // As heap does before it forms a tuple, which lets the value have a short header.
+        if row.has_expanded_value(&self.1) {
+            row.materialize();
+        }
         self.0.push(row);
     }
 

@@ -7,6 +7,7 @@ use std::slice;
 use pgrx::{PgTupleDesc, pg_sys};
 
 use super::Relation;
+use super::raw::guarded;
 use crate::page::{self, Column, Layout, Storage, TUPLE_STAMP_SIZE, Values};
 
 /// Where a row is stored.
@@ -141,25 +142,25 @@ impl Slot<'_> {
         }
     }
 
-    /// Keeps expressions from editing or freeing the row's expanded values, which a set-returning
-    /// projection hands out for writing. The server is safe from that because it copies the row.
+    /// Whether it is a row of loose values, one of which is an array or record expanded in memory.
     #[inline]
-    pub(crate) fn make_read_only(&mut self, varlenas: &VarlenaColumns) {
-        let slot = self.as_ptr();
-        // SAFETY: the columns are of this row type. A slot of another kind holds a flat tuple.
+    pub(crate) fn has_expanded_value(&self, varlenas: &VarlenaColumns) -> bool {
+        // SAFETY: the columns are of this row type, and a virtual slot has all its values.
         unsafe {
-            if (*slot).tts_ops != &raw const pg_sys::TTSOpsVirtual {
-                return;
-            }
-            for &column in &varlenas.0 {
-                let value = (*slot).tts_values.add(column);
-                if !*(*slot).tts_isnull.add(column)
-                    && *(*value).cast_mut_ptr::<u8>() == EXTERNAL_HEADER
-                {
-                    *value = pg_sys::MakeExpandedObjectReadOnlyInternal(*value);
-                }
-            }
+            let slot = self.0.as_ref();
+            slot.tts_ops == &raw const pg_sys::TTSOpsVirtual
+                && varlenas.0.iter().any(|&column| {
+                    !*slot.tts_isnull.add(column)
+                        && is_expanded((*slot.tts_values.add(column)).cast_mut_ptr())
+                })
         }
+    }
+
+    /// `ExecMaterializeSlot`, which flattens expanded values.
+    pub(crate) fn materialize(&mut self) {
+        let slot = self.as_ptr();
+        // SAFETY: the slot holds a row.
+        unsafe { guarded(|| (*(*slot).tts_ops).materialize.unwrap_unchecked()(slot)) }
     }
 
     /// `slot_getallattrs`. Returns the number of columns.
@@ -207,6 +208,18 @@ pub(crate) struct Flattened(usize, Vec<u64>);
 
 const EXTERNAL_HEADER: u8 = 0x01;
 
+/// # Safety
+/// `value` is a varlena.
+#[inline]
+unsafe fn is_expanded(value: *const u8) -> bool {
+    use pg_sys::vartag_external::{VARTAG_EXPANDED_RO, VARTAG_EXPANDED_RW};
+    // SAFETY: an external value has its tag in its second byte.
+    unsafe {
+        *value == EXTERNAL_HEADER
+            && matches!((*value.add(1)).into(), VARTAG_EXPANDED_RO | VARTAG_EXPANDED_RW)
+    }
+}
+
 impl SlotValues<'_> {
     fn varlena_pointer(&self, column: usize) -> Option<*const u8> {
         let is_varlena = matches!(self.columns[column].storage, Storage::Varlena { .. });
@@ -216,16 +229,12 @@ impl SlotValues<'_> {
     /// The stored form of the arrays and records that are expanded in memory. Stops at one that
     /// would need TOAST anyway.
     pub fn flatten_expanded(&self) -> Vec<Flattened> {
-        use pg_sys::vartag_external::{VARTAG_EXPANDED_RO, VARTAG_EXPANDED_RW};
         let mut flattened = Vec::new();
         for column in 0..self.datums.len() {
             let Some(value) = self.varlena_pointer(column) else { continue };
-            // SAFETY: an external value has its tag in its second byte. The flat form is written
-            // to as many aligned bytes as the object asked for.
+            // SAFETY: the flat form is written to as many aligned bytes as the object asked for.
             unsafe {
-                if *value != EXTERNAL_HEADER
-                    || !matches!((*value.add(1)).into(), VARTAG_EXPANDED_RO | VARTAG_EXPANDED_RW)
-                {
+                if !is_expanded(value) {
                     continue;
                 }
                 let object = pg_sys::DatumGetEOHP(value.into());

@@ -26,12 +26,7 @@ fn every_shape_gets_the_pages_of_heap() {
             .map(|v| format!("SELECT {} FROM generate_series(1, 70) AS n", wide(v)));
         for query in queries.chain(widest) {
             twin.load(&format!("CREATE TABLE t AS {query}"));
-            // `multi` leaves a flattened array its four-byte header.
-            if twin.way.writer == "multi" && query.contains("expanded") {
-                twin.same_rows("t");
-                twin.run("DROP TABLE t");
-                continue;
-            }
+
             twin.same_pages("t");
             // These rows arrive as formed tuples, not as values.
             twin.load("CREATE TABLE scanned AS SELECT * FROM t");

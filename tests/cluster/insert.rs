@@ -105,7 +105,7 @@ fn a_constraint_cannot_edit_an_expanded_value() {
              CREATE TABLE t (id int, a int[] CHECK (cardinality(a || 0) < 10) CHECK (fine(a)))",
         );
         twin.load("INSERT INTO t SELECT generate_series(1, 500), ARRAY[n] || n FROM generate_series(1, 5) AS n");
-        twin.same_rows("t");
+        twin.same_pages("t");
     });
 }
 

@@ -9,7 +9,7 @@ use crate::modify::{Load, Resources, Totals};
 use crate::pg::deferred_indexes::{Deferrable, Deferred};
 use crate::pg::insert::Insert;
 use crate::pg::result_table::ResultTable;
-use crate::pg::{Slot, VarlenaColumns};
+use crate::pg::{Slot, SlotPool, VarlenaColumns};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Phase, Tracker};
 
@@ -26,6 +26,7 @@ pub struct Batcher<'q> {
     insert: Insert<'q>,
     rules: Rules,
     varlenas: VarlenaColumns,
+    flat_copies: Option<SlotPool>,
     resources: Rc<Resources>,
     /// By each table's label. `None` for a table whose rows go to the server.
     leaves: Vec<Option<Leaf<'q>>>,
@@ -46,6 +47,7 @@ impl<'q> Batcher<'q> {
             insert,
             rules,
             varlenas: VarlenaColumns::of(insert.root().table()),
+            flat_copies: None,
             resources: Resources::new(1),
             leaves: Vec::new(),
             trigger_order: VecDeque::new(),
@@ -67,7 +69,11 @@ impl<'q> Batcher<'q> {
             tracker.advance(1, self.pages, 0);
             return false;
         }
-        let is_taken = self.route_and_insert(row, tracker);
+        let is_taken = if row.has_expanded_value(&self.varlenas) {
+            self.insert_flat_copy(row, tracker)
+        } else {
+            self.route_and_insert(row, tracker)
+        };
         let memory = self.memory + self.trigger_order.len() * WAITING_ROW_SIZE;
         tracker.advance(1, self.pages, memory);
         // A statement that fails then leaves a dead row, as in stock, whose own tests rely on that.
@@ -85,7 +91,6 @@ impl<'q> Batcher<'q> {
 
     #[inline]
     fn route_and_insert(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
-        row.make_read_only(&self.varlenas);
         let table = self.insert.route(row);
         let label = table.label().unwrap_or_else(|| self.add_leaf(table, tracker));
         let Some(leaf) = &self.leaves[label] else {
@@ -100,6 +105,17 @@ impl<'q> Batcher<'q> {
         self.with_leaf(label, |leaf| leaf.insert(row));
         self.rows += 1;
         true
+    }
+
+    /// A constraint could edit or free an expanded value. The server too shows it only a copy.
+    #[cold]
+    fn insert_flat_copy(&mut self, row: &Slot<'_>, tracker: &mut Tracker) -> bool {
+        let mut pool =
+            self.flat_copies.take().unwrap_or_else(|| SlotPool::new(self.insert.root().table()));
+        pool.clear();
+        let is_taken = self.route_and_insert(&mut pool.push(row), tracker);
+        self.flat_copies = Some(pool);
+        is_taken
     }
 
     #[cold]
