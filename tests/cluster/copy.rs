@@ -52,7 +52,7 @@ fn errors_keep_their_line_numbers() {
     assert_eq!(twin.ours.last_load().writer, "multi");
     twin.same_rows("t");
     // Without the index, earlier rows are held when the error comes.
-    twin.run("ALTER TABLE t DROP CONSTRAINT t_pkey");
+    twin.run("ALTER TABLE t DROP CONSTRAINT t_pkey; TRUNCATE t");
     twin.run("VACUUM t");
     let failure = copy(twin, "COPY t FROM STDIN", format!("{}0\tcheck\n", lines(4321)).as_bytes());
     assert!(failure.unwrap_err().context.unwrap().contains("line 4322"));
