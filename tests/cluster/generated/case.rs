@@ -141,7 +141,11 @@ impl Generator {
         self.maybe(60, "ALTER TABLE t DROP dropped");
         self.maybe(20, "ALTER TABLE t ADD added text DEFAULT 'default'");
         self.maybe(20, "ALTER TABLE t ADD doubled int8 GENERATED ALWAYS AS (id * 2::int8) STORED");
-        self.maybe(15, "ALTER TABLE t ALTER c0 SET STORAGE PLAIN");
+        // Without TOAST, each of its 30 kB values would be a bad row.
+        let needs_toast = self.columns.first().is_some_and(|(_, value)| value.contains("noise"));
+        if self.chance(15) && !needs_toast {
+            self.add("ALTER TABLE t ALTER c0 SET STORAGE PLAIN");
+        }
         self.maybe(30, "ALTER TABLE t ALTER id SET NOT NULL");
         self.maybe(30, "ALTER TABLE t ADD CHECK (id >= 0)");
         let key = self.pick(&[
