@@ -47,7 +47,7 @@ impl Ledger {
                 Loader::Create { workers: count } => format!(
                     "{}; SET bulkheap.\"freeze\" = {}; CREATE TABLE load_{load} USING bulkheap AS {rows}",
                     workers(count),
-                    load % 4 == 0
+                    load.is_multiple_of(4)
                 ),
             };
             let set = |fate| self.fates.lock().unwrap().insert(load, fate);
