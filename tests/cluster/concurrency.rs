@@ -20,10 +20,9 @@ fn two_loaders_and_single_inserts_share_a_table() {
     scope(|threads| {
         for (session, sign) in [(&mut first, 1), (&mut second, -1)] {
             threads.spawn(move || {
-                for batch in 0..30 {
-                    session.load(&format!("INSERT INTO t SELECT {sign} * ({batch} * 5000 + n) FROM generate_series(1, 5000) AS n"));
-                }
-            });
+                // Heap extends far ahead for waiting inserters, so some loads find room enough.
+let mut pages = 0;
+for batch in 0..30 { session.run(&format!("INSERT INTO t SELECT {sign} * ({batch} * 5000 + n) FROM generate_series(1, 5000) AS n")); pages += session.last_load().pages; } assert!(pages > 0); });
         }
         (1..=2000).for_each(|n| {
             drop(third.run(&format!("INSERT INTO t VALUES (1000000 + {n}, repeat('x', 1000))")))
