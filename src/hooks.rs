@@ -7,13 +7,26 @@ use crate::pg::planner::{FinalStage, SourceId};
 use crate::pg::query::Query;
 use crate::pg::session::{self, TOP_SUBTRANSACTION};
 use crate::pg::table_am::{self, AccessMethod};
-use crate::pg::utility::Statement;
+use crate::pg::utility::{self, Scans, Statement};
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
-use crate::{am, on_commit, stats};
+use crate::{am, on_commit, pending, stats};
 
 pub struct Bulkheap;
 
 impl Hooks for Bulkheap {
+    #[inline]
+    fn watches_readers() -> bool {
+        pending::is_watching()
+    }
+
+    fn before_query(query: Query<'_>) {
+        pending::before_query(query);
+    }
+
+    fn before_utility(scans: Scans) {
+        pending::before_utility(scans);
+    }
+
     fn executor_run(query: Query<'_>, run: &mut dyn FnMut()) {
         let _inside_apply = session::is_apply_worker().then(|| {
             apply::enter_user_code();
@@ -74,7 +87,6 @@ impl Hooks for Bulkheap {
                 abandon_since(TOP_SUBTRANSACTION);
                 apply::transaction_ended();
                 on_commit::transaction_ended(false);
-
                 stats::release_progress_entries();
             }
         }
@@ -91,6 +103,7 @@ impl Hooks for Bulkheap {
 
 fn abandon_since(subtransaction: u32) {
     am::discard_since(subtransaction);
+    pending::forget_since(subtransaction);
     table_am::stop_posing_since(subtransaction);
     copy::forget_unseen();
     create_as::forget_late_announcement();
@@ -106,7 +119,7 @@ impl AccessMethod for Bulkheap {
     ) -> bool {
         on_commit::mark_written(table);
         if is_bulk {
-            am::offer(table, row).unwrap_or_else(|| first_bulk_row(table, row, options))
+            am::offer(table, row, options).unwrap_or_else(|| first_bulk_row(table, row, options))
         } else if apply::is_applying() {
             apply::insert(table, row, options)
         } else {
@@ -133,10 +146,11 @@ impl AccessMethod for Bulkheap {
 /// A COPY that inserts row by row passes the same arguments as CREATE TABLE AS, yet needs each
 /// position at once. So rows are held only for a caller that shows itself in some other way.
 fn first_bulk_row(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -> bool {
-    if rewrite::begin_if_rewriting(table, options)
-        || create_as::begin_if_explained_unseen(table, options)
+    if !utility::is_caller_copy()
+        && (rewrite::begin_if_rewriting(table, options)
+            || create_as::begin_if_explained_unseen(table, options))
     {
-        am::offer(table, row) == Some(true)
+        am::offer(table, row, options) == Some(true)
     } else {
         copy::count_single_row(table);
         false

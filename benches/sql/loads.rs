@@ -1,8 +1,5 @@
 //! Loads that are one connection's statements.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
-
 use crate::Scenario;
 use crate::measure::{Bench, Sample, Variant, medians};
 use crate::shape::Shape;
@@ -154,32 +151,6 @@ pub fn run(bench: &mut Bench<'_>, scenario: Scenario, shape: Shape) {
             session.run(&format!("DROP {kind} t"));
             sample
         },
-    );
-    if scenario == Scenario::Parallel {
-        report_extension_lock(bench, &load.variants[2]);
-    }
-}
-
-/// Samples `pg_locks` during one more load, which is not timed because sampling slows it.
-fn report_extension_lock(bench: &Bench<'_>, variant: &Variant) {
-    let (mut loader, mut watcher) = (bench.session(variant), bench.cluster.connect());
-    let is_done = AtomicBool::new(false);
-    let (mut held, mut samples) = (0, 0);
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            loader.run(&format!("BEGIN; {CTAS}; ROLLBACK"));
-            is_done.store(true, Relaxed);
-        });
-        while !is_done.load(Relaxed) {
-            held += watcher
-                .number("SELECT count(*) FROM pg_locks WHERE locktype = 'extend' AND granted");
-            samples += 1;
-            std::thread::sleep(Duration::from_micros(500));
-        }
-    });
-    println!(
-        "The extension lock was held in {held} of {samples} samples: {:.1}%",
-        100.0 * held as f64 / f64::from(samples)
     );
 }
 

@@ -2,7 +2,8 @@
 //!
 //! A callback may hold a row back only if its caller will not use the row's position. Held rows
 //! are stored before anything that could see them touches their table, and before their
-//! subtransaction ends. Each table's rows all get the command id of the first: nothing can read them in between.
+//! subtransaction ends. A load's rows all get the command id of its first: nothing can read them in
+//! between.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -10,22 +11,22 @@ use std::rc::Rc;
 use pgrx::{PgSqlErrorCode, ereport};
 
 use crate::modify::{Resources, TrackedLoad, obstacle_in};
-use crate::pg::{InsertOptions, Oid, OpenRelation, Relation, Slot, session};
+use crate::pg::{InsertOptions, Oid, Relation, Slot, session};
 use crate::stats::{Command, Reason, Tracker};
 
 struct HeldTable {
     table: Oid,
+    options: InsertOptions,
     subtransaction: u32,
-    /// The command runs no volatile code, so whatever reads the table meanwhile has a snapshot
-    /// that hides these rows, and may do so from a subtransaction.
-    is_hidden: bool,
+    command: Command,
     load: TrackedLoad,
 }
 
 struct Held {
     tables: Vec<HeldTable>,
+    /// What an apply worker's loads share. Any other load is a statement of its own.
     resources: Option<Rc<Resources>>,
-    /// Over all tables.
+    /// No less than the memory of those loads.
     memory: usize,
 }
 
@@ -48,57 +49,68 @@ pub fn begin(
 ) {
     with_held(|held| {
         let tracker = Tracker::begin(table.public_name(), command, None);
-        let resources = || held.resources.get_or_insert_with(|| Resources::new(1)).clone();
+        let resources = || match command {
+            Command::Apply => held.resources.get_or_insert_with(Resources::new).clone(),
+            _ => Resources::new(),
+        };
         let obstacle = obstacle_in(table, options).or(obstacle);
         let load = TrackedLoad::begin(tracker, table, options, resources, obstacle);
         held.tables.push(HeldTable {
             table: table.oid(),
+            options,
             subtransaction: session::subtransaction(),
-            is_hidden: !matches!(command, Command::Apply | Command::Rewrite),
+            command,
             load,
         });
     });
 }
 
-pub fn has_begun(table: Relation<'_>) -> bool {
-    with_held(|held| held.entry(table.oid()).is_some()) == Some(true)
+pub fn has_begun(table: Relation<'_>, options: InsertOptions) -> bool {
+    with_held(|held| held.entry(table.oid(), options).is_some()) == Some(true)
 }
 
-/// Whether the row was taken, or `None` if nothing has [begun](begin) for this table.
+/// Whether the row was taken, or `None` if its command has not [begun](begin) for this table.
 #[inline]
-pub fn offer(table: Relation<'_>, row: &mut Slot<'_>) -> Option<bool> {
+pub fn offer(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -> Option<bool> {
     with_held(|held| {
-        let entry = held.entry(table.oid())?;
+        let entry = held.entry(table.oid(), options)?;
         entry.check_subtransaction();
         let before = entry.load.memory();
         let is_taken = entry.load.offer(table, row);
         let after = entry.load.memory();
-        if after != before {
+        if after != before && entry.is_applied() {
             held.memory = held.memory + after - before;
             if held.resources.as_ref().is_some_and(|resources| held.memory > resources.memory_limit)
             {
-                held.flush_where(|_| true);
+                held.flush_where(HeldTable::is_applied);
+                held.memory = 0;
             }
         }
         Some(is_taken)
     })?
 }
 
-/// Stores a table's held rows.
+/// Stores the rows of an apply worker or a rewrite, whose callers may go on to read the table with
+/// no query. Other readers are heard of through [`pending`](crate::pending).
 #[inline]
 pub fn flush(table: Relation<'_>) {
-    with_held(|held| held.flush_where(|entry| entry.table == table.oid() && !entry.is_hidden));
+    let is_read = |entry: &HeldTable| {
+        entry.table == table.oid() && matches!(entry.command, Command::Apply | Command::Rewrite)
+    };
+    with_held(|held| held.flush_where(is_read));
 }
 
-/// Stores a table's held rows, and holds no more of them.
-pub fn give_up(table: Relation<'_>, reason: Reason) {
-    flush(table);
-    with_held(|held| held.entry(table.oid()).map(|entry| entry.load.give_up(table, reason)));
+/// Stores a command's held rows for a table, and holds no more of them.
+pub fn give_up(table: Relation<'_>, options: InsertOptions, reason: Reason) {
+    with_held(|held| held.entry(table.oid(), options).map(|entry| entry.load.give_up(reason)));
 }
 
 /// Stores a table's held rows and reports its load.
 pub fn finish(table: Relation<'_>) {
-    with_held(|held| held.finish_where(|entry| entry.table == table.oid()));
+    let current = session::subtransaction();
+    let is_ended =
+        |entry: &HeldTable| entry.table == table.oid() && entry.subtransaction == current;
+    with_held(|held| held.finish_where(is_ended));
 }
 
 /// The same for every load that began in `subtransaction` or within it.
@@ -110,31 +122,29 @@ pub fn finish_since(subtransaction: u32) {
 pub fn discard_since(subtransaction: u32) {
     with_held(|held| {
         held.tables.retain(|entry| entry.subtransaction < subtransaction);
-        held.memory = held.tables.iter().map(|entry| entry.load.memory()).sum();
         held.release_if_empty();
     });
 }
 
 impl Held {
     #[inline]
-    fn entry(&mut self, table: Oid) -> Option<&mut HeldTable> {
-        self.tables.iter_mut().rfind(|entry| entry.table == table)
+    fn entry(&mut self, table: Oid, options: InsertOptions) -> Option<&mut HeldTable> {
+        // A function that one COPY calls can run another, into the same table.
+        (self.tables.iter_mut()).rfind(|entry| {
+            entry.table == table && (entry.is_applied() || entry.options.has_command_of(options))
+        })
     }
 
     #[inline]
     fn flush_where(&mut self, selected: impl Fn(&HeldTable) -> bool) {
-        if self.memory == 0 {
-            return;
-        }
         for entry in
             self.tables.iter_mut().filter(|entry| selected(entry) && entry.load.memory() > 0)
         {
             entry.check_subtransaction();
-            self.memory -= entry.load.memory();
-            // The apply worker closes the table and drops its snapshot after each message.
-            let table = OpenRelation::for_writing(entry.table);
-            session::with_snapshot(|| entry.load.flush(table.get()));
-            table.close();
+            if entry.is_applied() {
+                self.memory -= entry.load.memory();
+            }
+            entry.load.flush();
         }
     }
 
@@ -148,12 +158,17 @@ impl Held {
 
     fn release_if_empty(&mut self) {
         if self.tables.is_empty() {
-            self.resources = None;
+            (self.resources, self.memory) = (None, 0);
         }
     }
 }
 
 impl HeldTable {
+    #[inline]
+    fn is_applied(&self) -> bool {
+        self.command == Command::Apply
+    }
+
     /// Rows stored in a later subtransaction would be lost if that one rolled back. Those who
     /// hold rows flush them before one can start, so this is only a last defence.
     #[inline]

@@ -58,11 +58,11 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
     // Asked for each row: CREATE INDEX CONCURRENTLY does not wait for us before it adds an index.
     let obstacle = obstacle_in(table);
     if let Some(cause) = obstacle {
-        am::give_up(table, cause.into());
+        am::give_up(table, options, cause.into());
     }
-    am::offer(table, row).unwrap_or_else(|| {
+    am::offer(table, row, options).unwrap_or_else(|| {
         am::begin(table, options, Command::Apply, obstacle.map(Into::into));
-        am::offer(table, row) == Some(true)
+        am::offer(table, row, options) == Some(true)
     })
 }
 

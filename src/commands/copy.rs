@@ -6,11 +6,11 @@
 
 use std::cell::RefCell;
 
-use crate::am;
 use crate::pg::utility::{self, Statement};
-use crate::pg::{InsertOptions, Relation, ServerText, Slot, volatility};
+use crate::pg::{InsertOptions, Relation, ServerText, Slot};
 use crate::settings::WriterKind;
 use crate::stats::{Cause, Command, Tracker};
+use crate::{am, fallback};
 
 /// The COPY that is running.
 #[derive(Default)]
@@ -37,7 +37,12 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
         return false;
     }
     // A sibling partition's BEFORE trigger expects to see what COPY has handed over.
-    if table.may_have_indexes() || table.has_triggers() || table.is_partition() {
+    let needs_positions =
+        table.may_have_indexes() || table.may_have_triggers() || table.is_partition();
+    let has_begun = am::has_begun(table, options);
+    if needs_positions && has_begun {
+        am::give_up(table, options, Cause::CopyNeedsPositions.into());
+    } else if needs_positions {
         RUNNING.with_borrow_mut(|copy| {
             let tracker = copy.tracker(table, Cause::CopyNeedsPositions);
             tracker.report.writer = WriterKind::Multi;
@@ -45,12 +50,15 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
             tracker.advance(rows.len() as u64, 0, 0);
         });
         return false;
-    }
-    if !am::has_begun(table) {
-        am::begin(table, options, Command::Copy, volatility::in_table(table).map(Into::into));
+    } else if !has_begun {
+        am::begin(table, options, Command::Copy, fallback::in_table(table));
     }
     // A load takes every row or none.
-    rows.iter_mut().filter_map(|row| am::offer(table, row)).filter(|&is_taken| is_taken).count() > 0
+    rows.iter_mut()
+        .filter_map(|row| am::offer(table, row, options))
+        .filter(|&is_taken| is_taken)
+        .count()
+        > 0
 }
 
 /// Counts a row that a COPY is inserting singly. Only the utility hook sees such a COPY end.

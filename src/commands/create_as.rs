@@ -3,7 +3,6 @@
 use std::cell::Cell;
 
 use super::parallel::{self, ParallelLoad};
-use crate::am;
 use crate::modify::{Resources, TrackedLoad, obstacle_in, obstacle_in_query};
 use crate::pg::planner::SourceId;
 use crate::pg::query::Query;
@@ -11,7 +10,8 @@ use crate::pg::receiver::{self, Sink};
 use crate::pg::utility::{ExplainedFill, Statement};
 use crate::pg::{InsertOptions, Relation, Slot};
 use crate::settings;
-use crate::stats::{Command, Reason, Tracker};
+use crate::stats::{Command, Tracker};
+use crate::{am, fallback};
 
 /// What the planner and the executor cannot tell of the command that they are running for.
 #[derive(Clone, Copy)]
@@ -99,8 +99,7 @@ fn begin<'q>(
     {
         return Some(Fill::Parallel(ParallelLoad::begin(query, node, tracker, table, options)));
     }
-    let load =
-        TrackedLoad::begin(tracker, table, options.serial(query), || Resources::new(1), obstacle);
+    let load = TrackedLoad::begin(tracker, table, options, Resources::new, obstacle);
     Some(Fill::Serial(query, load))
 }
 
@@ -119,7 +118,7 @@ impl Sink for Fill<'_> {
         match self {
             Self::Serial(_, load) => load.offer(table, row),
             Self::Parallel(load) => {
-                load.set_aside(row);
+                load.insert_large(table, row);
                 true
             }
         }
@@ -127,10 +126,7 @@ impl Sink for Fill<'_> {
 
     fn finish(self, table: Relation<'_>) {
         let (query, report) = match self {
-            Self::Serial(query, mut load) => {
-                load.flush(table);
-                (query, load.finish())
-            }
+            Self::Serial(query, load) => (query, load.finish()),
             Self::Parallel(load) => (load.query, load.finish(table)),
         };
         query.after_success(|| report.publish());
@@ -147,7 +143,7 @@ pub fn begin_if_explained_unseen(table: Relation<'_>, options: InsertOptions) ->
                 table,
                 with_freeze_setting(options),
                 fill.kind.into(),
-                fill.hazard().map(Reason::from),
+                fallback::volatile_function(fill.walk()),
             )
         })
         .is_some()

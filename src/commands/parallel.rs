@@ -1,9 +1,9 @@
 //! Workers, and the leader, writing their own pages.
 //!
-//! While workers run, nobody may use heap's insert path or the toaster. Workers refuse to; the
-//! leader would extend a new table without the lock before 16; and a worker's record between a
-//! row's TOAST chunks and the row would make logical decoding drop the chunks. So every process
-//! appends pages, its last partial one too, and rows that need TOAST wait for the end.
+//! Every process appends pages, its last partial one too. Workers cannot use heap's insert path or
+//! the toaster, so a row that needs TOAST crosses the Gather. The leader stores it while the others
+//! wait: before 16 heap extends a new table without the lock, and a worker's record between a
+//! row's TOAST chunks and the row would make logical decoding drop the chunks.
 
 use std::cell::Cell;
 
@@ -11,11 +11,10 @@ use super::create_as;
 use crate::modify::{Load, Pages, Resources, Totals};
 use crate::pg::planner::{FinalStage, SourceId};
 use crate::pg::query::Query;
-use crate::pg::row_store::RowStore;
 use crate::pg::write_node::{Job, Outcome, Share, WriteNode};
-use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, session};
+use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, Team, session};
 use crate::settings::{self, WriterKind};
-use crate::stats::{Cause, Phase, Progress, Report, Tracker};
+use crate::stats::{Cause, Progress, Report, Tracker};
 
 pub(super) fn is_allowed() -> bool {
     settings::ENABLED.get()
@@ -51,12 +50,8 @@ pub(super) fn node_of<'q>(
     tracker: &mut Tracker,
 ) -> Option<WriteNode<'q>> {
     let node = WriteNode::of(query).filter(|_| is_allowed())?;
-    // Workers have neither the leader's local buffers nor its origin. Rows that are set aside may
-    // need a temporary file, which stock would not.
-    if table.is_temporary()
-        || session::has_replication_origin()
-        || (table.has_toast_table() && session::limits_temp_files())
-    {
+    // Workers have neither the leader's local buffers nor its origin.
+    if table.is_temporary() || session::has_replication_origin() {
         tracker.note(Cause::SerialWrite);
         return None;
     }
@@ -68,8 +63,7 @@ pub(super) struct ParallelLoad<'q> {
     pub query: Query<'q>,
     node: WriteNode<'q>,
     tracker: Tracker,
-    options: InsertOptions,
-    large_rows: RowStore,
+    large_rows: Load<Pages>,
 }
 
 impl<'q> ParallelLoad<'q> {
@@ -83,31 +77,27 @@ impl<'q> ParallelLoad<'q> {
         // Workers can neither assign the transaction an id nor record that it writes.
         options.stamp();
         table.check_serializable_conflict();
-        // The rows that are set aside get a share of the memory too.
-        let shares = node.workers + 2;
+        let processes = node.workers + 1;
+        let resources = Resources::share(processes, None);
         node.arm(Job {
             table: table.oid(),
-            options: options.shared(query),
-            processes: shares,
+            options,
+            bypasses_buffers: resources.workspace.may_bypass_buffers(table, options),
+            processes,
             progress: tracker.progress.index(),
         });
         tracker.use_writer(WriterKind::Pages);
-        Self {
-            query,
-            node,
-            tracker,
-            options,
-            large_rows: RowStore::new(settings::buffer_size() / shares),
-        }
+        Self { query, node, tracker, large_rows: Load::of_pages(table, options, resources) }
     }
 
-    /// Takes a row that came up through the Gather.
-    pub fn set_aside(&mut self, row: &Slot<'_>) {
-        self.large_rows.push(row);
+    /// Stores a row that came up through the Gather.
+    pub fn insert_large(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.node.alone(|| self.large_rows.insert_through_heap(table, row));
+        self.tracker.advance(1, 0, 0);
     }
 
     pub fn finish(self, table: Relation<'_>) -> Report {
-        let Self { query, node, mut tracker, options, large_rows } = self;
+        let Self { query, node, mut tracker, large_rows } = self;
         let (leader, workers) = node.outcomes();
         let mut totals = Totals::default();
         for &Outcome { rows, pages, flushes, peak_memory } in leader.iter().chain(&workers) {
@@ -116,14 +106,7 @@ impl<'q> ParallelLoad<'q> {
         }
         table.count_inserts(totals.rows);
         query.count_rows(totals.rows);
-
-        tracker.progress.set_phase(Phase::WritingLargeRows);
-        let mut load = Load::of_kind(WriterKind::Pages, table, options, Resources::new(1));
-        large_rows.drain(table, |row| {
-            load.insert(table, row, None);
-            tracker.advance(1, 0, 0);
-        });
-        totals += load.end(table, None);
+        totals += large_rows.end(table, None);
 
         let report = tracker.finish(totals.pages, totals.flushes, totals.single_rows);
         Report { rows: totals.rows, workers: workers.len(), ..report }
@@ -140,9 +123,10 @@ struct PageShare {
     peak_memory: usize,
 }
 
-pub fn begin_share(job: Job) -> Box<dyn Share> {
+pub fn begin_share(job: Job, team: Team) -> Box<dyn Share> {
     let table = OpenRelation::for_writing(job.table);
-    let load = Load::begin_shared(table.get(), job.options, job.processes);
+    let resources = Resources::share(job.processes, Some(team));
+    let load = Load::of_pages(table.get(), job.options, resources);
     Box::new(PageShare {
         table,
         load,

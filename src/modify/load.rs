@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{Chosen, FlushCallback, Pages, Target, Totals, Writer};
-use crate::pg::{InsertOptions, Oid, Relation, Slot, Workspace};
+use crate::pg::{InsertOptions, Oid, Relation, Slot, Team, Workspace};
 use crate::settings::{self, WriterKind};
 
 /// 64 pages of wide rows. A larger batch would fall out of the processor's cache.
@@ -11,7 +11,7 @@ const MAX_BATCH_SIZE: usize = 512 * 1024;
 
 /// What the loads of one statement share.
 pub(crate) struct Resources {
-    pub(super) workspace: Workspace,
+    pub workspace: Workspace,
     pub(super) batch_size: usize,
     /// The memory of all the statement's writers at which some must be flushed. It leaves room
     /// for the step by which one of them grows.
@@ -19,12 +19,16 @@ pub(crate) struct Resources {
 }
 
 impl Resources {
+    pub fn new() -> Rc<Self> {
+        Self::share(1, None)
+    }
+
     /// For one of `processes` that divide `bulkheap.buffer_size` between them.
-    pub fn new(processes: usize) -> Rc<Self> {
+    pub fn share(processes: usize, team: Option<Team>) -> Rc<Self> {
         let budget = settings::buffer_size() / processes;
         let batch_size = (budget / 4).min(MAX_BATCH_SIZE);
         Rc::new(Self {
-            workspace: Workspace::new(batch_size / 2),
+            workspace: Workspace::new(batch_size / 2, team),
             batch_size,
             memory_limit: budget - 2 * batch_size,
         })
@@ -67,7 +71,7 @@ impl State {
 impl Load {
     /// Starts a load with the writer `W`.
     pub fn begin<W: Writer + 'static>(table: Relation<'_>, options: InsertOptions) -> Self {
-        let mut state = State::new(table, options, Resources::new(1));
+        let mut state = State::new(table, options, Resources::new());
         Self { writer: Box::new(W::begin(&state.target(table, None))), state }
     }
 }
@@ -86,14 +90,19 @@ impl Load<Chosen> {
 }
 
 impl Load<Pages> {
-    /// Starts one process's share of a load that `processes` write together.
-    pub(crate) fn begin_shared(
+    /// Starts one process's part in a parallel load.
+    pub(crate) fn of_pages(
         table: Relation<'_>,
         options: InsertOptions,
-        processes: usize,
+        resources: Rc<Resources>,
     ) -> Self {
-        let mut state = State::new(table, options, Resources::new(processes));
+        let mut state = State::new(table, options, resources);
         Self { writer: Box::new(Pages::begin(&state.target(table, None))), state }
+    }
+
+    /// Has heap store a row at once.
+    pub(crate) fn insert_through_heap(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.writer.insert_through_heap(&mut self.state.target(table, None), row);
     }
 
     /// Takes a row, unless it needs TOAST.
@@ -133,6 +142,10 @@ impl<W: Writer + ?Sized> Load<W> {
     #[inline]
     pub fn memory(&self) -> usize {
         self.writer.memory()
+    }
+
+    pub(crate) fn table(&self) -> Oid {
+        self.state.table
     }
 
     /// What has been stored so far.

@@ -68,7 +68,7 @@ impl Pages {
     /// Earlier rows go first. That keeps their order, and keeps a row next to its TOAST chunks
     /// in WAL, where logical decoding needs it.
     #[cold]
-    fn insert_through_heap(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+    pub(super) fn insert_through_heap(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         self.store(target, Extent::Everything);
         if target.options.is_frozen() {
             // Only the multi-row path keeps a page all-visible.
@@ -89,7 +89,7 @@ impl Pages {
         }
         let fill = target.table.fill_factor();
         let pool = &mut None;
-        if !target.options.is_shared() {
+        if !target.resources.workspace.is_shared() {
             rows = fill_existing_pages(target, rows, fill, pool);
         }
         let mut runs = Vec::new();
@@ -119,7 +119,7 @@ fn append_pages(
         (written, runs) = runs.split_at(blocks.len());
         target.totals.pages += blocks.len() as u64;
         // In a shared load the leader does this for all.
-        if !target.options.is_shared()
+        if !target.resources.workspace.is_shared()
             && let Some(&last) = blocks.last()
         {
             // After the write, so that a reader either sees the rows or has its lock seen.

@@ -52,16 +52,8 @@ impl<'a> Target<'a> {
     /// Stores one row through the table's access method.
     pub fn write_row(&mut self, row: &mut Slot<'_>) {
         self.totals.single_rows += 1;
-        let workspace = &self.resources.workspace;
-        if self.on_flush.is_none() || !self.table.has_triggers() {
-            self.table.insert_one(row, self.options, workspace);
-            return self.slot_written(row.reborrow());
-        }
-        // A trigger's WHEN clause may read system columns, which only a stored tuple has.
-        let mut pool = SlotPool::new(self.table);
-        let mut stored = pool.push(row);
-        self.table.insert_one(&mut stored, self.options, workspace);
-        self.slot_written(stored);
+        self.table.insert_one(row, self.options, &self.resources.workspace);
+        self.slot_written(row.reborrow());
     }
 
     /// Stores a batch through the table's access method, and empties it.

@@ -2,9 +2,12 @@
 
 use std::rc::Rc;
 
-use super::{Chosen, Load, Resources};
+use super::{Chosen, Load, Resources, Totals};
+use crate::fallback;
+use crate::pending::{PendingRows, Registered};
 use crate::pg::query::Query;
-use crate::pg::{InsertOptions, Relation, Slot, volatility};
+use crate::pg::walk::Walk;
+use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, session};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Command, Reason, Report, Tracker};
 
@@ -26,14 +29,16 @@ pub(crate) fn obstacle_in_query(query: Query<'_>) -> Option<Reason> {
     if query.other_writes().iter().any(|other| !other.is_plain_delete) {
         return Some(Cause::ModifyingCte.into());
     }
-    volatility::in_query(query).map(Reason::from)
+    fallback::volatile_function(Walk::query(query))
 }
 
 /// A load into one table whose rows need nothing once they are stored.
 pub(crate) struct TrackedLoad {
     tracker: Tracker,
     /// `None` if every row takes the server's own path.
-    load: Option<Load<Chosen>>,
+    load: Option<Registered<Load<Chosen>>>,
+    /// All further rows take it.
+    has_given_up: bool,
     writer: WriterKind,
     min_rows: u64,
 }
@@ -53,59 +58,89 @@ impl TrackedLoad {
         let has_waited = matches!(tracker.report.command, Command::Apply | Command::Copy);
         let min_rows = if wants_all_frozen || has_waited { 0 } else { settings::min_rows() };
         let load = match obstacle {
-            None => Some(Load::of_kind(writer, table, options, resources())),
+            None => {
+                let load = Load::of_kind(writer, table, options, resources());
+                // Stock would not have frozen the rows that our setting freezes.
+                let is_frozen = options.is_frozen() && tracker.report.command == Command::Copy;
+                Some(Registered::new(table, (!is_frozen).then_some(options), load))
+            }
             Some(reason) => {
                 tracker.note(reason);
                 None
             }
         };
-        Self { tracker, load, writer, min_rows }
+        Self { tracker, load, has_given_up: false, writer, min_rows }
     }
 
     /// Counts a row. Returns false if the caller must store it.
     #[inline(always)]
     pub fn offer(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
-        let Some(load) = &mut self.load else {
-            self.tracker.advance(1, 0, 0);
-            return false;
-        };
-        if self.tracker.report.rows < self.min_rows {
-            load.insert_unbatched(table, row);
-        } else {
-            load.insert(table, row, None);
+        match &self.load {
+            Some(load) if !self.has_given_up && !load.was_read() => load.with(|load| {
+                if self.tracker.report.rows < self.min_rows {
+                    load.insert_unbatched(table, row);
+                } else {
+                    load.insert(table, row, None);
+                }
+                self.tracker.advance(1, load.totals().pages, load.memory());
+                true
+            }),
+            _ => {
+                self.tracker.advance(1, self.totals().pages, 0);
+                false
+            }
         }
-        self.tracker.advance(1, load.totals().pages, load.memory());
-        true
     }
 
     /// Stores the buffered rows, and leaves all later ones to the caller.
-    pub fn give_up(&mut self, table: Relation<'_>, reason: Reason) {
+    pub fn give_up(&mut self, reason: Reason) {
         self.tracker.note(reason);
-        if let Some(mut load) = self.load.take() {
-            load.flush(table, None);
-        }
+        self.has_given_up = true;
+        self.flush();
     }
 
-    pub fn flush(&mut self, table: Relation<'_>) {
-        if let Some(load) = &mut self.load {
-            load.flush(table, None);
+    pub fn flush(&mut self) {
+        if let Some(load) = &self.load
+            && self.memory() > 0
+        {
+            load.with(PendingRows::store);
         }
     }
 
     /// Nothing is buffered if this is 0.
     #[inline]
     pub fn memory(&self) -> usize {
-        self.load.as_ref().map_or(0, Load::memory)
+        self.load.as_ref().map_or(0, |load| load.with(|load| load.memory()))
     }
 
-    /// Call with nothing buffered.
+    fn totals(&self) -> Totals {
+        self.load.as_ref().map(|load| load.with(|load| load.totals())).unwrap_or_default()
+    }
+
+    /// Stores what is left.
     pub fn finish(mut self) -> Report {
-        assert_eq!(self.memory(), 0, "rows are still buffered");
-        let totals = self.load.as_ref().map(Load::totals).unwrap_or_default();
+        if self.load.as_ref().is_some_and(|load| load.was_read()) {
+            self.tracker.note(Cause::TableRead);
+        }
+        self.flush();
+        let totals = self.totals();
         if totals.rows > self.min_rows {
             self.tracker.use_writer(self.writer);
         }
         let large_rows = totals.single_rows.saturating_sub(self.min_rows);
         self.tracker.finish(totals.pages, totals.flushes, large_rows)
+    }
+}
+
+impl PendingRows for Load<Chosen> {
+    fn is_empty(&self) -> bool {
+        self.memory() == 0
+    }
+
+    fn store(&mut self) {
+        // The apply worker closes the table and drops its snapshot after each message.
+        let table = OpenRelation::for_writing(self.table());
+        session::with_snapshot(|| self.flush(table.get(), None));
+        table.close();
     }
 }

@@ -49,14 +49,29 @@ fn is_watching() -> bool {
 }
 
 pub fn around_utility(statement: Statement<'_>, run: &mut dyn FnMut()) {
-    if is_watching()
-        && let Some(name) = statement.copies_into()
-    {
-        temp_tables::with_partitions(&name).into_iter().for_each(mark);
-    }
+    let copied = is_watching().then(|| statement.copies_into()).flatten();
+    let tables = copied.map(|name| temp_tables::with_partitions(&name)).unwrap_or_default();
+    tables.iter().copied().for_each(mark);
+    // A trigger or a function can attach further partitions, which changes their catalog entries.
+    let changes_before = (!tables.is_empty()).then(|| CHANGED.replace(Changed::Some(Vec::new())));
+    scopeguard::defer!(changes_before.into_iter().for_each(mark_changed_since));
     let outer = CREATING.replace(statement.creates_table_emptied_on_commit());
     let _restore = scopeguard::guard(outer, |outer| CREATING.set(outer));
     run();
+}
+
+/// Marks the relations that have changed since `earlier` was taken out, and puts that back.
+fn mark_changed_since(earlier: Changed) {
+    match CHANGED.replace(earlier) {
+        Changed::Some(relations) => relations.into_iter().for_each(|relation| {
+            mark(relation);
+            relation_changed(Some(relation));
+        }),
+        _ => {
+            REGISTRY.with_borrow_mut(Registry::mark_all);
+            relation_changed(None);
+        }
+    }
 }
 
 pub fn relation_created(relation: Oid) {

@@ -96,10 +96,15 @@ impl Registry {
         // Another extension's pre-commit callback can write after ours has run.
         if self.commit.is_some()
             && !std::thread::panicking()
-            && self.tables.contains_key(&Key::of(table))
+            && self.tables.get(&Key::of(table)).is_some_and(|&entry| entry != Entry::Gone)
         {
             self.set_listed(Key::of(table), true);
         }
+    }
+
+    pub fn mark_all(&mut self) {
+        let all: Vec<Key> = self.tables.keys().copied().collect();
+        all.into_iter().for_each(|key| self.mark(key.oid()));
     }
 
     pub fn suspect(&mut self, relations: Vec<Oid>) {

@@ -6,6 +6,7 @@
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, Oid, errcodes::PgSqlErrorCode};
 
+use super::raw::{self, guarded};
 use super::result_table::ResultTable;
 use super::{Slot, Tid, version};
 
@@ -77,42 +78,86 @@ pub struct Deferred<'q> {
 }
 
 impl Deferred<'_> {
+    /// Adds the missing entries, and lets later rows add theirs. Call with every row stored.
+    pub fn resume(self) {
+        self.insert_entries(&self.indexes, |Tid { block, offset }| {
+            self.indexed_rows.get(block as usize).is_none_or(|&last| offset > last)
+        });
+    }
+
     /// Call once every row is stored. Returns how many indexes were built, not filled row by row.
     pub fn build(self) -> usize {
-        let persistence = self.table.table().class().relpersistence;
-        // SAFETY: a rebuild refuses an open index. With none listed, the query closes none again.
+        // SAFETY: the indexes are open.
+        let is_in_use = |(index, _): (pg_sys::Relation, _)| unsafe {
+            self.indexes.contains(&(*index).rd_id) && (*index).rd_refcnt > 1
+        };
+        if self.table.indexes().any(is_in_use) {
+            self.resume();
+            return 0;
+        }
+        // SAFETY: that drops what is cached of the old files. The query closes none again.
         unsafe {
             pg_sys::ExecCloseIndices(self.table.info);
             (*self.table.info).ri_NumIndices = 0;
             (*self.table.info).ri_IndexRelationDescs = std::ptr::null_mut();
         }
-        // SAFETY: we hold the table's strongest lock.
-        let rebuild = || unsafe {
-            self.indexes.iter().for_each(|&index| version::reindex(index, persistence))
-        };
-        if succeeds_in_subtransaction(rebuild) {
-            return self.indexes.len();
+        let failed: Vec<Oid> =
+            self.indexes.iter().copied().filter(|&index| !rebuild(self.table, index)).collect();
+        // A failed build words its error differently, and shows keys that the user may not see.
+        // This raises the error that an INSERT would, or succeeds where an INSERT would.
+        if !failed.is_empty() {
+            self.table.open_indexes();
+            self.insert_entries(&failed, |_| true);
         }
-        self.insert_entries();
-        0
+        self.indexes.len() - failed.len()
     }
 
-    /// A failed build words its error differently, and shows keys that the user may not see. This
-    /// raises the error that an INSERT would, or succeeds where an INSERT would.
-    fn insert_entries(&self) {
-        self.table.open_indexes();
-        for (index, info) in self.table.indexes() {
-            // SAFETY: as in `defer`. The other indexes are complete.
-            unsafe { (*info).ii_ReadyForInserts = self.indexes.contains(&(*index).rd_id) };
-        }
+    fn insert_entries(&self, lacking: &[Oid], is_missing: impl Fn(Tid) -> bool) {
+        // SAFETY: as in `defer`.
+        let set_ready = |(index, info): (pg_sys::Relation, *mut pg_sys::IndexInfo), others| unsafe {
+            let is_ready = others || lacking.contains(&(*index).rd_id);
+            std::mem::replace(&mut (*info).ii_ReadyForInserts, is_ready)
+        };
+        let were_ready: Vec<bool> =
+            self.table.indexes().map(|open| set_ready(open, false)).collect();
         scan(self.table, |row| {
-            let Tid { block, offset } = row.tid();
-            if self.indexed_rows.get(block as usize).is_none_or(|&last| offset > last) {
+            if is_missing(row.tid()) {
                 // An immediate index needs no recheck.
                 self.table.insert_index_entries(row);
                 self.table.insert.reset_row_memory();
             }
         });
+        for (open, was_ready) in self.table.indexes().zip(were_ready) {
+            set_ready(open, was_ready);
+        }
+    }
+}
+
+/// Builds an index in a new file. If that fails, leaves it valid and empty, and returns false.
+///
+/// Only the build runs in a subtransaction, and it changes no catalog row but in place. So it
+/// takes no transaction id, 64 of which would overflow every snapshot in the cluster. A worker
+/// would need one to lock the index, so there is none.
+fn rebuild(table: ResultTable<'_>, index: Oid) -> bool {
+    let (persistence, table) = (table.table().class().relpersistence, table.table().as_ptr());
+    // SAFETY: the steps of `reindex_index`, under the table's strongest lock. Nobody else has
+    // the index open.
+    unsafe {
+        let index = pg_sys::index_open(index, pg_sys::AccessExclusiveLock as pg_sys::LOCKMODE);
+        guarded(|| raw::TransferPredicateLocksToHeapRelation(index));
+        version::set_new_file(index, persistence);
+        let is_built = succeeds_in_subtransaction(|| {
+            pg_sys::index_build(table, index, pg_sys::BuildIndexInfo(index), true, false)
+        });
+        if !is_built {
+            version::set_new_file(index, persistence);
+            let info = pg_sys::BuildIndexInfo(index);
+            let no_row = pg_sys::makeBoolConst(false, false);
+            (*info).ii_Predicate = pg_sys::lappend(std::ptr::null_mut(), no_row.cast());
+            pg_sys::index_build(table, index, info, true, false);
+        }
+        pg_sys::index_close(index, pg_sys::NoLock as pg_sys::LOCKMODE);
+        is_built
     }
 }
 

@@ -1,10 +1,14 @@
 //! Writing finished pages straight to a table's file, past shared buffers.
 //!
-//! This is only for a file that the current subtransaction created. Nobody else can read it, and
-//! any failure removes it, so a page need not wait for its WAL and cannot be left torn.
+//! This is only for a file that the current subtransaction created. Any failure removes it, so a
+//! page need not wait for its WAL and cannot be left torn.
+//!
+//! The file grows only by finished pages, in block order. So whatever code reads the table
+//! meanwhile, in whichever process, finds each block either whole or beyond the end.
 
 use pgrx::pg_sys;
 
+use super::append_queue::Turn;
 use super::{Relation, version};
 use crate::page::PAGE_SIZE;
 
@@ -21,21 +25,19 @@ impl Relation<'_> {
     /// the first block.
     ///
     /// # Safety
-    /// The current subtransaction created the table's file, and no process reads it meanwhile.
+    /// The current subtransaction created the table's file. If other processes add to it, all
+    /// take turns.
     pub(super) unsafe fn append_directly(
         self,
+        turn: Option<&Turn<'_>>,
         pages: &mut [PrivatePage],
         mut fill: impl FnMut(usize, &mut [u8; PAGE_SIZE], u32),
     ) -> u32 {
         let (table, main) = (self.as_ptr(), pg_sys::ForkNumber::MAIN_FORKNUM);
-        let exclusive = pg_sys::ExclusiveLock as pg_sys::LOCKMODE;
-        // SAFETY: the caller's. The blocks are reserved before anything is written to them, and
-        // no buffer can hold them, as they did not exist.
+        // SAFETY: the caller's. No buffer can hold the blocks, as they do not exist yet.
         unsafe {
-            pg_sys::LockRelationForExtension(table, exclusive);
-            let first = pg_sys::smgrnblocks(version::storage_manager(table), main);
-            version::reserve_blocks(version::storage_manager(table), first, pages.len());
-            pg_sys::UnlockRelationForExtension(table, exclusive);
+            let length = pg_sys::smgrnblocks(version::storage_manager(table), main);
+            let first = turn.map_or(length, |turn| turn.choose_blocks(length, pages.len() as u32));
 
             let checkpoint = pg_sys::GetRedoRecPtr();
             let mut pointers = Vec::with_capacity(pages.len());
@@ -45,23 +47,15 @@ impl Relation<'_> {
                 pointers.push(page.as_mut_ptr().cast());
                 pg_sys::PageSetChecksumInplace(pointers[n], block);
             }
-            let left_in_segment = (pg_sys::RELSEG_SIZE - first % pg_sys::RELSEG_SIZE) as usize;
-            let (before, after) = pointers.split_at(left_in_segment.min(pointers.len()));
-            for (block, part) in [(first, before), (first + before.len() as u32, after)] {
-                version::write_blocks(version::storage_manager(table), block, part);
-            }
+            turn.inspect(|turn| turn.wait_for_earlier());
+            version::append_blocks(version::storage_manager(table), first, &pointers);
 
             // A checkpoint that began after the records may have synced the file before the
             // write, and recovery from it would replay neither. Images of the pages cover that.
             if self.needs_wal() && pg_sys::GetRedoRecPtr() != checkpoint {
+                let mut file = version::file_of(self.data());
                 for (page, block) in pointers.into_iter().zip(first..) {
-                    pg_sys::log_newpage(
-                        &mut version::file_of(self.data()),
-                        main,
-                        block,
-                        page,
-                        true,
-                    );
+                    pg_sys::log_newpage(&mut file, main, block, page, true);
                 }
             }
             first

@@ -6,10 +6,11 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, InvalidBlockNumber};
 
+use super::append_queue::AppendQueue;
 use super::direct_pages::{MAX_DIRECT_PAGES, PrivatePage};
 use super::memory::OwnedContext;
 use super::raw::{self, guarded};
-use super::{Format, InsertOptions, Relation, Slot, SlotPool, Tid, table_am, version};
+use super::{Format, InsertOptions, Relation, Slot, SlotPool, Tid, session, table_am, version};
 use crate::page::{self, Run, Stamp};
 
 /// Where a statement's pages are built. In shared buffers it recycles a ring, so that it evicts
@@ -20,17 +21,49 @@ pub(crate) struct Workspace {
     /// Where pages that bypass shared buffers are built. Allocated on first use.
     pub(super) staging: RefCell<Vec<PrivatePage>>,
     pub(super) staging_pages: usize,
+    pub(super) team: Option<Team>,
+}
+
+/// How one of the processes that fill a new table together adds its pages.
+#[derive(Clone, Copy)]
+pub(crate) struct Team {
+    /// Null if no worker could start. Lives until every process has ended its load.
+    pub(super) queue: *const AppendQueue,
+    /// The same in every process: the buffer manager knows nothing of blocks that are chosen and
+    /// not yet written.
+    pub(super) bypasses_buffers: bool,
 }
 
 impl Workspace {
     /// It may use up to `staging_size` bytes of private memory.
-    pub fn new(staging_size: usize) -> Self {
+    pub fn new(staging_size: usize, team: Option<Team>) -> Self {
         let memory = OwnedContext::new(c"bulkheap ring");
         let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
         // SAFETY: only allocates. A ring holds no pins.
         let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
         let staging_pages = (staging_size / page::PAGE_SIZE).min(MAX_DIRECT_PAGES);
-        Self { strategy, _memory: memory, staging: RefCell::default(), staging_pages }
+        Self { strategy, _memory: memory, staging: RefCell::default(), staging_pages, team }
+    }
+
+    /// Whether other processes append too, which rules out heap's own insert path.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.team.is_some()
+    }
+
+    pub(super) fn queue(&self) -> Option<&AppendQueue> {
+        // SAFETY: see `Team::queue`.
+        unsafe { self.team?.queue.as_ref() }
+    }
+
+    /// Whether new pages may go straight to the table's file.
+    pub fn may_bypass_buffers(&self, table: Relation<'_>, options: InsertOptions) -> bool {
+        table.has_own_storage()
+            && self.staging_pages > 0
+            && !table.is_temporary()
+            // Setting a page's visibility map bit takes its buffer.
+            && !options.is_frozen()
+            && !session::zeroes_damaged_pages()
     }
 
     /// Lends heap a fresh bulk-insert state. One that lasted would keep heap on its old page, and

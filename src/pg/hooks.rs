@@ -11,7 +11,7 @@ use pgrx::pg_sys::{self, Oid};
 use super::planner::{FinalStage, SourceId};
 use super::query::Query;
 use super::raw::{called_by_server, guarded};
-use super::utility::Statement;
+use super::utility::{Scans, Statement};
 use super::{catalog, session, version};
 
 /// The moments in a transaction's life that matter here.
@@ -29,6 +29,11 @@ pub enum TransactionEvent {
 
 /// What the extension does at each hook. `run` continues with the next hook or the server.
 pub trait Hooks {
+    /// Whether to call [`Self::before_query`] and [`Self::before_utility`]. Must not fail.
+    fn watches_readers() -> bool;
+    /// Before a query starts, and before each of its runs.
+    fn before_query(query: Query<'_>);
+    fn before_utility(scans: Scans);
     /// Around the run of a query that writes, and of any query in an apply worker.
     fn executor_run(query: Query<'_>, run: &mut dyn FnMut());
     /// Around the finish of a query with data-modifying CTEs, which may run them.
@@ -50,6 +55,7 @@ pub trait Hooks {
 }
 
 struct Previous {
+    executor_start: pg_sys::ExecutorStart_hook_type,
     executor_run: pg_sys::ExecutorRun_hook_type,
     executor_finish: pg_sys::ExecutorFinish_hook_type,
     utility: pg_sys::ProcessUtility_hook_type,
@@ -79,6 +85,7 @@ pub fn install<H: Hooks>() {
         pg_sys::RegisterSubXactCallback(Some(subtransaction::<H>), std::ptr::null_mut());
         pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
         Previous {
+            executor_start: replace!(ExecutorStart_hook, executor_start),
             executor_run: replace!(ExecutorRun_hook, executor_run),
             executor_finish: replace!(ExecutorFinish_hook, executor_finish),
             utility: replace!(ProcessUtility_hook, utility),
@@ -111,6 +118,7 @@ mod standard {
     version::with_executor_run_arguments!(declare);
 
     unsafe extern "C-unwind" {
+        pub fn standard_ExecutorStart(query: *mut pg_sys::QueryDesc, flags: c_int);
         pub fn standard_ExecutorFinish(query: *mut pg_sys::QueryDesc);
         pub fn standard_planner(
             query: *mut pg_sys::Query,
@@ -131,6 +139,19 @@ mod standard {
     }
 }
 
+unsafe extern "C-unwind" fn executor_start<H: Hooks>(
+    description: *mut pg_sys::QueryDesc,
+    flags: c_int,
+) {
+    // SAFETY: the server passes a planned query, which we pass on with its arguments.
+    unsafe {
+        if H::watches_readers() {
+            called_by_server(|| H::before_query(Query::from_raw(description)));
+        }
+        previous().executor_start.unwrap_or(standard::standard_ExecutorStart)(description, flags);
+    }
+}
+
 macro_rules! define_executor_run {
     ($($extra:ident: $type:ty)?) => {
         unsafe extern "C-unwind" fn executor_run<H: Hooks>(
@@ -144,6 +165,9 @@ macro_rules! define_executor_run {
             unsafe {
                 let query = Query::from_raw(description);
                 let run = || next(description, direction, count, $($extra)?);
+                if H::watches_readers() {
+                    called_by_server(|| H::before_query(query));
+                }
                 if query.writes() || session::is_apply_worker() {
                     called_by_server(|| H::executor_run(query, &mut || guarded(run)));
                 } else {
@@ -194,6 +218,9 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
                 completion,
             );
         };
+        if H::watches_readers() {
+            called_by_server(|| H::before_utility(Scans::of((*planned).utilityStmt)));
+        }
         match Statement::from_raw((*planned).utilityStmt, Some(SourceId::of(source))) {
             Some(statement) => called_by_server(|| H::utility(statement, &mut || guarded(run))),
             None => run(),

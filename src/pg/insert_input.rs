@@ -9,6 +9,8 @@ use super::raw::called_by_server;
 
 /// Sees each input row before ModifyTable does.
 pub trait RowFilter {
+    /// After BEFORE STATEMENT triggers, before the first row is computed.
+    fn start(&mut self);
     /// Whether the next row should go to ModifyTable unseen. Must not call the server or panic.
     fn is_idle(&self) -> bool;
     /// Returns false to pass the row on.
@@ -37,7 +39,7 @@ impl Insert<'_> {
                 plan: &raw mut plan.plan,
                 state: self.estate(),
                 lefttree: input,
-                ExecProcNode: Some(produce::<F>),
+                ExecProcNode: Some(produce_first::<F>),
                 ..Default::default()
             };
             let mut shim = Shim { base, filter };
@@ -45,6 +47,17 @@ impl Insert<'_> {
             scopeguard::defer!((*self.0).ps.lefttree = input);
             run();
         }
+    }
+}
+
+unsafe extern "C-unwind" fn produce_first<F: RowFilter>(
+    node: *mut PlanState,
+) -> *mut pg_sys::TupleTableSlot {
+    // SAFETY: as in `produce`.
+    unsafe {
+        (*node).ExecProcNode = Some(produce::<F>);
+        called_by_server(|| (*node.cast::<Shim<'_, F>>()).filter.start());
+        produce::<F>(node)
     }
 }
 

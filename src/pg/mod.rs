@@ -1,12 +1,13 @@
-//! Safe wrappers over PostgreSQL. All of the crate's `unsafe` is here, and every difference
-//! between server versions is in `version`.
+//! Safe wrappers over PostgreSQL. Every difference between server versions is in `version`.
 //!
 //! A PostgreSQL error leaves these wrappers as a Rust panic, so destructors run before the
 //! transaction aborts. They free memory only: pins, locks and references are left to the abort.
 
 #![allow(unsafe_code)]
 
-mod catalog;
+mod append_queue;
+pub(crate) mod caller;
+pub(crate) mod catalog;
 pub(crate) mod convert;
 pub(crate) mod deferred_indexes;
 mod direct_pages;
@@ -24,7 +25,6 @@ mod raw;
 pub(crate) mod receiver;
 mod relation;
 pub(crate) mod result_table;
-pub(crate) mod row_store;
 pub(crate) mod session;
 pub(crate) mod shared_memory;
 mod slot;
@@ -35,11 +35,11 @@ pub(crate) mod temp_tables;
 pub(crate) mod test_rows;
 pub(crate) mod utility;
 mod version;
-pub(crate) mod volatility;
+pub(crate) mod walk;
 pub(crate) mod write_node;
 
 pub(crate) use catalog::{ServerText, TableName};
-pub(crate) use heap::Workspace;
+pub(crate) use heap::{Team, Workspace};
 pub(crate) use new_pages::NewPages;
 pub use options::InsertOptions;
 pub use pgrx::pg_sys::Oid;

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 
 use pgrx::pg_sys;
 
+use super::append_queue::Turn;
 use super::direct_pages::PrivatePage;
-use super::options::Company;
 use super::{Format, InsertOptions, Relation, Workspace, raw, session, version};
 use crate::page::{PAGE_SIZE, RecordFlags, Run, Stamp};
 
@@ -18,7 +18,7 @@ pub(crate) struct NewPages<'a> {
     workspace: &'a Workspace,
     stamp: Stamp,
     needs_wal: bool,
-    /// Only if the file is the current subtransaction's own, and nothing reads it during an append.
+    /// Only if the file is the current subtransaction's own.
     bypasses_buffers: bool,
     flags: RecordFlags,
 }
@@ -38,18 +38,10 @@ impl<'a> NewPages<'a> {
         let needs_wal = table.needs_wal();
         let decodable = needs_wal && session::wal_level() >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL;
         let flags = RecordFlags { decodable, frozen: options.is_frozen() };
-        let is_private = match options.company {
-            Company::None => table.has_own_storage() && !session::is_in_parallel_mode(),
-            Company::Writers | Company::Producers => true,
-            Company::WritersThatMayRead => false,
+        let bypasses_buffers = match &workspace.team {
+            Some(team) => team.bypasses_buffers,
+            None => count >= MIN_DIRECT_PAGES && workspace.may_bypass_buffers(table, options),
         };
-        // Setting a page's visibility map bit takes its buffer.
-        let bypasses_buffers = is_private
-            && count >= MIN_DIRECT_PAGES
-            && workspace.staging_pages > 0
-            && !table.is_temporary()
-            && !flags.frozen
-            && !session::zeroes_damaged_pages();
         Self { table, workspace, stamp: options.stamp(), needs_wal, bypasses_buffers, flags }
     }
 
@@ -57,14 +49,18 @@ impl<'a> NewPages<'a> {
     /// fewer than it is given, even none. No pin or lock outlasts the call.
     pub fn append(&self, runs: &[Run<'_>]) -> Vec<u32> {
         pgrx::check_for_interrupts!();
-        if self.bypasses_buffers {
-            self.append_past_buffers(runs)
+        let turn = self.workspace.queue().map(|queue| queue.take_turn());
+        let blocks = if self.bypasses_buffers {
+            self.append_past_buffers(turn.as_ref(), runs)
         } else {
+            turn.iter().for_each(Turn::let_next_start);
             self.append_in_buffers(runs)
-        }
+        };
+        turn.into_iter().for_each(Turn::end);
+        blocks
     }
 
-    fn append_past_buffers(&self, runs: &[Run<'_>]) -> Vec<u32> {
+    fn append_past_buffers(&self, turn: Option<&Turn<'_>>, runs: &[Run<'_>]) -> Vec<u32> {
         let mut pages = self.workspace.staging.borrow_mut();
         pages.resize(self.workspace.staging_pages, PrivatePage([0; PAGE_SIZE]));
         let count = runs.len().min(pages.len());
@@ -72,7 +68,7 @@ impl<'a> NewPages<'a> {
             (version::file_of(self.table.data()), pg_sys::ForkNumber::MAIN_FORKNUM);
         // SAFETY: see `bypasses_buffers`. Each page is filled before it is logged.
         let first = unsafe {
-            self.table.append_directly(&mut pages[..count], |n, page, block| {
+            self.table.append_directly(turn, &mut pages[..count], |n, page, block| {
                 runs[n].fill_page(page, block, self.stamp).write(page, false);
                 let page: *mut [u8; PAGE_SIZE] = page;
                 self.log(runs[n], page, |usage| {

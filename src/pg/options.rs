@@ -4,8 +4,6 @@ use std::ffi::c_int;
 
 use pgrx::pg_sys;
 
-use super::query::Query;
-use super::volatility;
 use crate::page::Stamp;
 
 /// What a command asks of every row that it inserts.
@@ -13,50 +11,28 @@ use crate::page::Stamp;
 pub struct InsertOptions {
     pub(super) command: pg_sys::CommandId,
     pub(super) flags: c_int,
-    pub(super) company: Company,
-}
-
-/// Which other processes of this transaction are at work while a table is filled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Company {
-    /// None, unless the query has workers of which nothing is known.
-    None,
-    /// Any workers only produce rows, and cannot read the table.
-    Producers,
-    Writers,
-    /// One might cache a block that another has reserved and not yet written past the cache.
-    WritersThatMayRead,
 }
 
 impl InsertOptions {
     pub(super) fn new(command: pg_sys::CommandId, flags: c_int) -> Self {
-        Self { command, flags, company: Company::None }
+        Self { command, flags }
     }
 
-    /// For the processes of `query`, which together fill a table that its command created.
-    pub(crate) fn shared(self, query: Query<'_>) -> Self {
-        let may_read = volatility::calls_user_code(query);
-        Self {
-            company: if may_read { Company::WritersThatMayRead } else { Company::Writers },
-            ..self
-        }
-    }
-
-    /// For the leader of `query`, which alone fills a table that its command created.
-    pub(crate) fn serial(self, query: Query<'_>) -> Self {
-        let is_unread = query.may_use_workers() && !volatility::calls_user_code(query);
-        Self { company: if is_unread { Company::Producers } else { Company::None }, ..self }
-    }
-
-    /// Whether other processes append too, which rules out heap's own insert path.
-    #[inline]
-    pub(crate) fn is_shared(self) -> bool {
-        matches!(self.company, Company::Writers | Company::WritersThatMayRead)
-    }
     /// An ordinary insert by the current command.
     pub fn current_command() -> Self {
         // SAFETY: raises an error where writing is not allowed.
         Self::new(unsafe { pg_sys::GetCurrentCommandId(true) }, 0)
+    }
+
+    #[inline]
+    pub(crate) fn has_command_of(self, other: Self) -> bool {
+        self.command == other.command
+    }
+
+    /// Whether a new snapshot of this transaction would see the rows.
+    pub(crate) fn is_of_earlier_command(self) -> bool {
+        // SAFETY: only reads a variable.
+        self.command < unsafe { pg_sys::GetCurrentCommandId(false) }
     }
 
     /// Whether the rows are at once visible to every transaction.

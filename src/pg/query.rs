@@ -5,9 +5,10 @@ use std::marker::PhantomData;
 use pgrx::pg_sys::{self, CommandDest, Oid};
 
 use super::raw::{called_by_server, guarded};
-use super::{Relation, memory, node, version};
+use super::{InsertOptions, Relation, memory, node, version};
 
-/// A started query, for the length of an executor hook.
+/// A query, for the length of an executor hook. The one before its start may ask only what it
+/// reads and writes.
 #[derive(Clone, Copy)]
 pub struct Query<'a>(pub(super) *mut pg_sys::QueryDesc, PhantomData<&'a ()>);
 
@@ -31,7 +32,7 @@ impl<'a> Query<'a> {
         unsafe { (*self.description().plannedstmt).hasModifyingCTE }
     }
 
-    pub(super) fn may_use_workers(self) -> bool {
+    pub fn may_use_workers(self) -> bool {
         // SAFETY: a query has a plan.
         unsafe { (*self.description().plannedstmt).parallelModeNeeded }
     }
@@ -45,10 +46,29 @@ impl<'a> Query<'a> {
     }
 
     #[inline]
-    pub(super) fn writes(self) -> bool {
+    pub fn writes(self) -> bool {
         self.description().operation != pg_sys::CmdType::CMD_SELECT
             || self.fills_table()
             || self.has_modifying_cte()
+    }
+
+    /// Whether its snapshot shows rows that this transaction inserts with these options.
+    pub fn sees(self, rows: InsertOptions) -> bool {
+        // SAFETY: a query's snapshot is registered, or null.
+        unsafe { self.description().snapshot.as_ref() }.is_none_or(|snapshot| {
+            snapshot.snapshot_type != pg_sys::SnapshotType::SNAPSHOT_MVCC
+                || snapshot.curcid > rows.command
+        })
+    }
+
+    /// Every relation that its plan names.
+    pub fn relations(self) -> impl Iterator<Item = Oid> {
+        // SAFETY: a plan's range table holds entries, and outlives the hook.
+        unsafe {
+            node::pointers::<pg_sys::RangeTblEntry>((*self.description().plannedstmt).rtable)
+                .filter(|&entry| (*entry).rtekind == pg_sys::RTEKind::RTE_RELATION)
+                .map(|entry| (*entry).relid)
+        }
     }
 
     /// The planner's estimate of the rows that it will write.

@@ -52,6 +52,7 @@ unsafe extern "C-unwind" {
     pub fn CopyFromErrorCallback(state: *mut std::ffi::c_void);
     // predicate.h
     pub fn CheckForSerializableConflictIn(relation: Relation, tid: ItemPointer, block: BlockNumber);
+    pub fn TransferPredicateLocksToHeapRelation(index: Relation);
     // execPartition.h
     pub fn ExecFindPartition(
         state: *mut ModifyTableState,
@@ -69,6 +70,8 @@ unsafe extern "C-unwind" {
     );
     // partition.h
     pub fn get_partition_ancestors(partition: Oid) -> *mut List;
+    // partcache.h
+    pub fn RelationGetPartitionQual(partition: Relation) -> *mut List;
     // pg_inherits.h
     pub fn find_inheritance_children(parent: Oid, lock: LOCKMODE) -> *mut List;
     pub fn find_all_inheritors(parent: Oid, lock: LOCKMODE, parents: *mut *mut List) -> *mut List;

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 
 use pgrx::pg_sys::{self, Oid};
 
-use super::catalog::{ServerText, TableName};
-use super::{node, raw, session, table_am, version};
+use super::catalog::{self, ServerText, TableName};
+use super::{session, table_am, version};
 use crate::page::FillFactor;
 
 /// A table that someone holds open and locked for `'a`.
@@ -86,14 +86,7 @@ impl Relation<'_> {
 
     /// Its own name or that of the partitioned table above it that is called `name`.
     pub(crate) fn ancestor_named(self, name: &ServerText) -> TableName {
-        // SAFETY: only a partition is asked for its ancestors.
-        let ancestors = unsafe {
-            if self.is_partition() {
-                node::oids(raw::guarded(|| raw::get_partition_ancestors(self.oid())))
-            } else {
-                Vec::new()
-            }
-        };
+        let ancestors = catalog::ancestors_of(self.oid());
         let mut names = std::iter::once(self.oid()).chain(ancestors).map(TableName::of);
         names.find(|found| found.table == *name).unwrap_or_else(|| self.public_name())
     }
@@ -173,12 +166,13 @@ impl Relation<'_> {
         }
     }
 
+    /// True also once its last trigger is dropped, which a running command may still fire.
     #[inline]
-    pub(crate) fn has_triggers(self) -> bool {
-        !self.data().trigdesc.is_null()
+    pub(crate) fn may_have_triggers(self) -> bool {
+        self.class().relhastriggers
     }
 
-    pub(super) fn insert_triggers(&self) -> impl Iterator<Item = &pg_sys::Trigger> {
+    fn insert_triggers(&self) -> impl Iterator<Item = &pg_sys::Trigger> {
         self.triggers()
             .iter()
             .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0)
@@ -187,10 +181,6 @@ impl Relation<'_> {
     #[inline]
     pub(crate) fn is_partition(self) -> bool {
         self.class().relispartition
-    }
-
-    pub(crate) fn has_toast_table(self) -> bool {
-        self.class().reltoastrelid != Oid::INVALID
     }
 
     /// Whether an insert by logical replication fires any trigger.

@@ -47,6 +47,19 @@ impl<'q> ResultTable<'q> {
         unsafe { self.info().ri_TrigDesc.as_ref() }
     }
 
+    pub(super) fn trigger_list(&self) -> &[pg_sys::Trigger] {
+        // SAFETY: a trigger description has `numtriggers` entries.
+        self.triggers().map_or(&[], |all| unsafe {
+            std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
+        })
+    }
+
+    /// Whether it is a partition of the table that the statement names.
+    #[inline]
+    pub fn is_routed(self) -> bool {
+        !self.info().ri_RootResultRelInfo.is_null()
+    }
+
     pub fn has_before_row_trigger(self) -> bool {
         self.triggers().is_some_and(|triggers| triggers.trig_insert_before_row)
     }
@@ -89,7 +102,7 @@ impl<'q> ResultTable<'q> {
         !self.info().ri_WithCheckOptions.is_null()
     }
 
-    /// A row of the root's type as a row of this table, with its generated columns computed.
+    /// A row of the root's type as a row of this table. Its values stay where they are.
     #[inline]
     pub fn adapt<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
         let estate = self.insert.estate();
@@ -106,9 +119,6 @@ impl<'q> ResultTable<'q> {
                 );
             }
             (*slot).tts_tableOid = self.table().oid();
-            if self.constraints().is_some_and(|constraints| constraints.has_generated_stored) {
-                slot = self.with_generated_columns(Slot::from_raw(slot));
-            }
             Slot::from_raw(slot)
         }
     }
@@ -119,21 +129,31 @@ impl<'q> ResultTable<'q> {
         unsafe { (*self.table().data().rd_att).constr.as_ref() }
     }
 
-    /// The input's slot is its node's to keep, so the columns are computed in one of the table's.
-    fn with_generated_columns(self, mut row: Slot<'_>) -> *mut pg_sys::TupleTableSlot {
-        let (count, estate) = (row.deform(), self.insert.estate());
-        // SAFETY: the slots have the same columns. Without RETURNING nothing else uses this one.
+    pub fn has_stored_generated_columns(self) -> bool {
+        self.constraints().is_some_and(|constraints| constraints.has_generated_stored)
+    }
+
+    /// The same in just the form that `ExecInsert` gives it: materialized in the kind of slot that
+    /// the server uses, with its generated columns computed.
+    pub fn form<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
+        let (estate, input) = (self.insert.estate(), row.as_ptr());
+        // SAFETY: the slot is the root's kind, and without RETURNING nothing else uses it. The
+        // one returned is the query's, and next used for the next row.
         unsafe {
-            let (row, slot) = (row.as_ptr(), pg_sys::ExecGetReturningSlot(estate, self.info));
-            guarded(|| (*(*slot).tts_ops).clear.unwrap_unchecked()(slot));
-            (*slot).tts_values.copy_from_nonoverlapping((*row).tts_values, count);
-            (*slot).tts_isnull.copy_from_nonoverlapping((*row).tts_isnull, count);
-            pg_sys::ExecStoreVirtualTuple(slot);
-            (*slot).tts_tableOid = self.table().oid();
-            guarded(|| {
-                raw::ExecComputeStoredGenerated(self.info, estate, slot, CmdType::CMD_INSERT)
-            });
-            slot
+            let mut slot = pg_sys::ExecGetReturningSlot(estate, self.insert.root().info);
+            if (*slot).tts_ops == (*input).tts_ops {
+                slot = input;
+            } else {
+                guarded(|| (*(*slot).tts_ops).copyslot.unwrap_unchecked()(slot, input));
+            }
+            let mut formed = Slot::from_raw(self.adapt(&mut Slot::from_raw(slot)).as_ptr());
+            formed.materialize();
+            let slot = formed.as_ptr();
+            if self.has_stored_generated_columns() {
+                let insert = CmdType::CMD_INSERT;
+                guarded(|| raw::ExecComputeStoredGenerated(self.info, estate, slot, insert));
+            }
+            formed
         }
     }
 
@@ -163,8 +183,13 @@ impl<'q> ResultTable<'q> {
 
     /// A routed row is known to be within its partition's bounds.
     #[inline]
+    pub(super) fn must_check_bounds(self) -> bool {
+        self.table().is_partition() && !self.is_routed()
+    }
+
+    #[inline]
     pub fn check_partition_bounds(self, row: &mut Slot<'_>) {
-        if self.table().is_partition() && self.info().ri_RootResultRelInfo.is_null() {
+        if self.must_check_bounds() {
             // SAFETY: see `check_options`.
             unsafe {
                 pg_sys::ExecPartitionCheck(self.info, row.as_ptr(), self.insert.estate(), true)

@@ -48,20 +48,10 @@ pub fn in_transaction() -> bool {
     unsafe { pg_sys::IsTransactionState() }
 }
 
-pub(super) fn is_in_parallel_mode() -> bool {
-    // SAFETY: reads the transaction stack.
-    unsafe { pg_sys::IsInParallelMode() }
-}
-
 /// If so, a read past the end of a file leaves an empty page in the cache.
 pub(super) fn zeroes_damaged_pages() -> bool {
     // SAFETY: a setting, read on the backend's only thread.
     unsafe { pg_sys::zero_damaged_pages }
-}
-
-pub fn limits_temp_files() -> bool {
-    // SAFETY: a setting, read on the backend's only thread.
-    unsafe { pg_sys::temp_file_limit >= 0 }
 }
 
 pub(super) fn wal_level() -> pg_sys::WalLevel::Type {

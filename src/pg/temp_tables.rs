@@ -15,13 +15,18 @@ pub struct TempTable {
     pub has_triggers: bool,
 }
 
+/// Whether a table that this backend created is still there.
 pub fn exists(table: Oid) -> bool {
-    catalog::class_of(table).is_some()
+    describe(table).is_some()
 }
 
-/// `None` if the table is gone.
+/// `None` if the table is gone. Another backend may have used its OID since, but only this one
+/// creates tables in its schema.
 pub fn describe(table: Oid) -> Option<TempTable> {
-    let class = catalog::class_of(table)?;
+    // SAFETY: compares two OIDs.
+    let is_ours =
+        |class: &pg_sys::FormData_pg_class| unsafe { pg_sys::isTempNamespace(class.relnamespace) };
+    let class = catalog::class_of(table).filter(is_ours)?;
     Some(TempTable { format: catalog::format_of(&class), has_triggers: class.relhastriggers })
 }
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
 
 use super::planner::SourceId;
-use super::volatility::{self, Hazard};
+use super::walk::Walk;
 use super::{Format, Relation, ServerText, catalog, node, raw};
 
 /// A command that fills a table from a query.
@@ -163,13 +163,54 @@ unsafe fn find_table(name: *mut pg_sys::RangeVar) -> Option<Oid> {
     // SAFETY: the name is valid.
     let found = unsafe {
         let pg_sys::RangeVar { schemaname: schema, relname: table, .. } = *name;
-        if schema.is_null() || ServerText::from_ptr(schema).0 == b"pg_temp" {
+        if schema.is_null() {
             pg_sys::RelnameGetRelid(table)
         } else {
-            pg_sys::get_relname_relid(table, pg_sys::get_namespace_oid(schema, true))
+            pg_sys::get_relname_relid(table, pg_sys::LookupNamespaceNoError(schema))
         }
     };
     (found != Oid::INVALID).then_some(found)
+}
+
+/// The tables that a command may read or write, other than through queries.
+#[derive(Clone, Copy)]
+pub enum Scans {
+    Nothing,
+    Table(Oid),
+    AnyTable,
+}
+
+impl Scans {
+    /// # Safety
+    /// `tree` is a utility statement.
+    pub(super) unsafe fn of(tree: *mut pg_sys::Node) -> Self {
+        use NodeTag::*;
+        // SAFETY: each cast follows the node's tag.
+        unsafe {
+            match (*tree).type_ {
+                T_CopyStmt => {
+                    let name = (*tree.cast::<pg_sys::CopyStmt>()).relation;
+                    (!name.is_null())
+                        .then(|| find_table(name))
+                        .flatten()
+                        .map_or(Self::Nothing, Self::Table)
+                }
+                // A new partition has the default one checked.
+                T_CreateStmt if (*tree.cast::<pg_sys::CreateStmt>()).partbound.is_null() => {
+                    Self::Nothing
+                }
+                // Of these, DROP and TRUNCATE refuse a table that is being loaded.
+                T_AlterSeqStmt | T_CallStmt | T_CheckPointStmt | T_ClosePortalStmt
+                | T_CommentStmt | T_CreateFunctionStmt | T_CreateSeqStmt | T_CreateTableAsStmt
+                | T_DeallocateStmt | T_DeclareCursorStmt | T_DoStmt | T_DropStmt
+                | T_ExecuteStmt | T_ExplainStmt | T_FetchStmt | T_GrantRoleStmt | T_GrantStmt
+                | T_ListenStmt | T_LockStmt | T_NotifyStmt | T_PrepareStmt | T_TransactionStmt
+                | T_TruncateStmt | T_UnlistenStmt | T_VariableSetStmt | T_VariableShowStmt
+                | T_ViewStmt => Self::Nothing,
+                _ => Self::AnyTable,
+            }
+        }
+    }
 }
 
 /// Whether COPY FROM's own loop is the caller, going by the innermost error context.
@@ -202,8 +243,7 @@ impl ExplainedFill {
         }
     }
 
-    /// What in its query might read the table while it fills.
-    pub fn hazard(&self) -> Option<Hazard> {
+    pub fn walk(&self) -> Walk {
         // SAFETY: as above. Rewriting, which expands views and policies, works on a copy.
         unsafe {
             let mut query = self.query;
@@ -211,10 +251,10 @@ impl ExplainedFill {
                 node::cast::<_, pg_sys::ExecuteStmt>((*query).utilityStmt, NodeTag::T_ExecuteStmt)
             {
                 let prepared = pg_sys::FetchPreparedStatement((*execute).name, true);
-                return volatility::in_expression((*(*prepared).plansource).query_list);
+                return Walk::expressions([(*(*prepared).plansource).query_list]);
             }
             query = pg_sys::copyObjectImpl(query.cast()).cast();
-            volatility::in_expression(pg_sys::QueryRewrite(query))
+            Walk::expressions([pg_sys::QueryRewrite(query)])
         }
     }
 }

@@ -87,30 +87,31 @@ pub fn file_of(relation: &RelationData) -> FileLocator {
     }
 }
 
-/// Lengthens a file by `count` blocks that read as zeros.
-pub unsafe fn reserve_blocks(file: SMgrRelation, first: BlockNumber, count: usize) {
+/// Lengthens a file of `first` blocks by these pages, and has the next checkpoint sync them.
+pub unsafe fn append_blocks(file: SMgrRelation, first: BlockNumber, pages: &[Page]) {
     let main = ForkNumber::MAIN_FORKNUM;
-
-    by_version! {
-        "pg14" | "pg15" => { unsafe {
-            let mut zeros = super::direct_pages::PrivatePage([0; BLCKSZ as usize]);
-            let last = first.saturating_add(count as u32 - 1);
-            smgrextend(file, main, last, zeros.0.as_mut_ptr().cast(), false);
-        } }
-        _ => { unsafe { smgrzeroextend(file, main, first, count as i32, false) } }
-    }
-}
-
-/// Writes consecutive blocks of one segment, and has the next checkpoint sync them.
-pub unsafe fn write_blocks(file: SMgrRelation, first: BlockNumber, pages: &[Page]) {
-    let main = ForkNumber::MAIN_FORKNUM;
-    by_version! {
-        "pg14" | "pg15" | "pg16" => {
-            for (&page, block) in pages.iter().zip(first..) {
-                unsafe { smgrwrite(file, main, block, page.cast(), false) }
-            }
+    let one_by_one = || {
+        for (&page, block) in pages.iter().zip(first..) {
+            unsafe { smgrextend(file, main, block, page.cast(), false) }
         }
-        _ => { unsafe { smgrwritev(file, main, first, pages.as_ptr() as _, pages.len() as u32, false) } }
+    };
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { one_by_one() }
+        _ => {
+            // No function extends by many pages. A write does, within a segment that exists.
+            let (offset, count) = (first % RELSEG_SIZE, pages.len() as u32);
+            if offset == 0 || offset + count > RELSEG_SIZE {
+                return one_by_one();
+            }
+            let write = || unsafe { smgrwritev(file, main, first, pages.as_ptr() as _, count, false) };
+            pgrx::PgTryBuilder::new(write)
+                .catch_others(|error| {
+                    // For the error that stock gives when the disk is full.
+                    one_by_one();
+                    error.rethrow()
+                })
+                .execute()
+        }
     }
 }
 
@@ -200,12 +201,11 @@ pub fn add_processed(estate: &mut EState, rows: u64) {
     }
 }
 
-/// Gives an index new storage and builds it there.
-pub unsafe fn reindex(index: Oid, persistence: c_char) {
-    let params = &mut ReindexParams::default();
+/// Gives a relation an empty file. An abort gives it the old one back.
+pub unsafe fn set_new_file(relation: Relation, persistence: c_char) {
     by_version! {
-        "pg14" | "pg15" | "pg16" => { unsafe { reindex_index(index, false, persistence, params) } }
-        _ => { unsafe { reindex_index(null_mut(), index, false, persistence, params) } }
+        "pg14" | "pg15" => { unsafe { RelationSetNewRelfilenode(relation, persistence) } }
+        _ => { unsafe { RelationSetNewRelfilenumber(relation, persistence) } }
     }
 }
 

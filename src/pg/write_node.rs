@@ -6,14 +6,15 @@
 use std::cell::OnceCell;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::marker::PhantomData;
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{self, CustomScanState, NodeTag, Oid};
 
+use super::append_queue::AppendQueue;
 use super::query::{self, Query};
 use super::raw::called_by_server;
-use super::{InsertOptions, Slot, node};
+use super::{InsertOptions, Slot, Team, node};
 
 pub(super) const NAME: &CStr = c"BulkheapWrite";
 
@@ -22,6 +23,7 @@ pub(super) const NAME: &CStr = c"BulkheapWrite";
 pub struct Job {
     pub table: Oid,
     pub options: InsertOptions,
+    pub bypasses_buffers: bool,
     /// Into how many parts the memory for buffers is divided.
     pub processes: usize,
     /// The load's entry in the progress view.
@@ -47,7 +49,7 @@ pub trait Share {
 struct Methods {
     plan: pg_sys::CustomScanMethods,
     execution: pg_sys::CustomExecMethods,
-    begin_share: fn(Job) -> Box<dyn Share>,
+    begin_share: fn(Job, Team) -> Box<dyn Share>,
 }
 
 thread_local!(static METHODS: OnceCell<&'static Methods> = const { OnceCell::new() });
@@ -61,7 +63,7 @@ pub(super) fn plan_methods() -> *const pg_sys::CustomScanMethods {
 }
 
 /// Call once, when the library is loaded. A worker finds the node by its name.
-pub fn register(begin_share: fn(Job) -> Box<dyn Share>) {
+pub fn register(begin_share: fn(Job, Team) -> Box<dyn Share>) {
     let plan = pg_sys::CustomScanMethods {
         CustomName: NAME.as_ptr(),
         CreateCustomScanState: Some(create),
@@ -91,6 +93,7 @@ pub fn register(begin_share: fn(Job) -> Box<dyn Share>) {
 struct Shared {
     job: Option<Job>,
     workers: usize,
+    queue: AppendQueue,
 }
 
 #[derive(Default)]
@@ -141,6 +144,15 @@ impl<'a> WriteNode<'a> {
     pub fn arm(self, job: Job) {
         // SAFETY: the node is not running.
         unsafe { (*self.state).job = Some(job) }
+    }
+
+    /// Runs `work` while no process of the load writes.
+    pub fn alone(self, work: impl FnOnce()) {
+        // SAFETY: the node is not running, and forgets the shared memory before that is freed.
+        match unsafe { (*self.state).shared.map(|shared| &(*shared).queue) } {
+            Some(queue) => queue.alone(work),
+            None => work(),
+        }
     }
 
     /// After the run, what the leader wrote, and what each worker that ran wrote.
@@ -215,7 +227,10 @@ unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut pg_sys::
         let (state, child) = parts(node);
         let Some(job) = state.job else { return query::next_row_unguarded(child) };
         called_by_server(|| {
-            let share = state.share.get_or_insert_with(|| (methods().begin_share)(job));
+            let share = state.share.get_or_insert_with(|| {
+                let queue = state.shared.map_or(null(), |shared| &raw const (*shared).queue);
+                (methods().begin_share)(job, Team { queue, bypasses_buffers: job.bypasses_buffers })
+            });
             while let Some(mut row) = query::next_row(child) {
                 if !share.take(&mut row) {
                     return row.as_ptr();
@@ -259,7 +274,8 @@ unsafe extern "C-unwind" fn initialize_shared(
     unsafe {
         let (state, shared) = (parts(node).0, memory.cast::<Shared>());
         let workers = (*context).nworkers as usize;
-        shared.write(Shared { job: state.job, workers });
+        shared.write(Shared { job: state.job, workers, queue: AppendQueue::default() });
+        (*shared).queue.initialize();
         (0..workers).for_each(|worker| outcome_of(shared, worker).write(None));
         state.shared = Some(shared);
     }

@@ -40,8 +40,6 @@ type Entry = [AtomicU64; ENTRY_WORDS];
 pub enum Phase {
     #[strum(to_string = "loading")]
     Loading,
-    #[strum(to_string = "writing large rows")]
-    WritingLargeRows,
     #[strum(to_string = "building indexes")]
     BuildingIndexes,
 }

@@ -1,7 +1,6 @@
 //! Why a load took a slower path.
 
 use crate::pg::ServerText;
-use crate::pg::volatility::Hazard;
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::EnumCount, strum::FromRepr)]
 pub enum Cause {
@@ -26,6 +25,8 @@ pub enum Cause {
     ApplyTrigger,
     ApplyParallel,
     ApplyLoadedLate,
+    TableRead,
+    LateCheck,
 }
 
 impl Cause {
@@ -64,7 +65,15 @@ impl Cause {
             Self::ApplyTrigger => "logical apply cannot batch into a table whose triggers fire",
             Self::ApplyParallel => "a parallel apply worker cannot batch",
             Self::ApplyLoadedLate => "the library was loaded during the apply worker's transaction",
+            Self::TableRead => "a function used the table while it was being loaded",
+            Self::LateCheck => {
+                "a trigger's WHEN clause or a view's check option could notice the delay"
+            }
         }
+    }
+
+    pub fn because_of(self, object: ServerText) -> Reason {
+        Reason { cause: self, object: Some(object) }
     }
 }
 
@@ -76,6 +85,10 @@ pub struct Reason {
 }
 
 impl Reason {
+    pub fn names_object(&self) -> bool {
+        self.object.is_some()
+    }
+
     pub fn describe(&self) -> ServerText {
         let cause = self.cause.describe().as_bytes();
         ServerText(match &self.object {
@@ -88,14 +101,5 @@ impl Reason {
 impl From<Cause> for Reason {
     fn from(cause: Cause) -> Self {
         Self { cause, object: None }
-    }
-}
-
-impl From<Hazard> for Reason {
-    fn from(hazard: Hazard) -> Self {
-        match hazard {
-            Hazard::Function(name) => Self { cause: Cause::VolatileFunction, object: Some(name) },
-            Hazard::UnknownPlanNode => Cause::UnknownPlan.into(),
-        }
     }
 }

@@ -175,3 +175,30 @@ fn a_subscriber_stopped_in_mid_apply_gets_every_row_once() {
     subscriber.assert_follows(&mut publisher);
     subscriber.session.check_integrity("t");
 }
+
+#[test]
+fn an_index_that_appears_in_mid_apply_gets_every_row() {
+    let (mut publisher, mut subscriber) = (Server::publisher(), Server::subscriber());
+    subscriber.subscribe(&publisher, "streaming = off");
+    subscriber.assert_follows(&mut publisher);
+    // The apply worker waits at this key, with rows of `t` held.
+    subscriber.session.run("BEGIN; INSERT INTO keyed VALUES (1)");
+    publisher
+        .session
+        .run(&format!("{LOAD}; INSERT INTO keyed VALUES (1); INSERT INTO u VALUES (1); {LOAD}"));
+    let (mut builder, mut watcher) = (subscriber.cluster.connect(), subscriber.cluster.connect());
+    watcher.wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
+    let pid = builder.pid();
+    std::thread::scope(|threads| {
+        threads.spawn(|| builder.run("CREATE INDEX CONCURRENTLY ON t (id)"));
+        wait_until_blocked(&mut watcher, pid);
+        subscriber.session.run("ROLLBACK");
+    });
+    subscriber.assert_follows(&mut publisher);
+    assert_eq!(subscriber.rows_with_reason("LIKE '%index%'"), 10_000 + 3);
+    assert_eq!(
+        watcher.number("SET enable_seqscan = off; SELECT count(*) FROM t WHERE id > 0"),
+        10_000
+    );
+    watcher.check_integrity("t");
+}

@@ -108,3 +108,51 @@ fn the_servers_progress_view_keeps_counting() {
     let load = session.last_load();
     assert!(load.rows == rows && load.pages > 0, "{load:?}");
 }
+
+#[test]
+fn an_index_that_appears_during_a_copy_gets_every_row() {
+    let cluster = Cluster::preloaded(&[]);
+    let (mut watcher, mut builder) = (cluster.with_extension(), cluster.connect());
+    watcher.run(&format!("{TABLE} USING bulkheap; CREATE TABLE other ()"));
+    // The function takes a new lock for each row, and so hears of the index.
+    watcher.run(
+        "CREATE FUNCTION listens(int) RETURNS bool IMMUTABLE LANGUAGE plpgsql
+             AS $$ BEGIN RETURN pg_relation_size('other') >= 0; END $$;
+         ALTER TABLE t ADD CHECK (listens(id))",
+    );
+    let mut session = cluster.connect();
+    let mut writer = session.client.copy_in("COPY t FROM STDIN").unwrap();
+    harness::wait_until("rows are held", || {
+        writer.write_all(lines(5000).as_bytes()).unwrap();
+        watcher.text("SELECT bool_or(rows > 0) FROM bulkheap.progress") == "t"
+    });
+    let pid = builder.pid();
+    let rows = std::thread::scope(|threads| {
+        threads.spawn(|| builder.run("CREATE INDEX CONCURRENTLY ON t (id)"));
+        wait_until_blocked(&mut watcher, pid);
+        writer.write_all(lines(5000).as_bytes()).unwrap();
+        writer.finish().unwrap() as i64
+    });
+    let load = session.last_load();
+    assert!(load.rows == rows && load.reason.contains("own batches"), "{load:?}");
+    assert_eq!(
+        session.number("SET enable_seqscan = off; SELECT count(*) FROM t WHERE id > 0"),
+        rows
+    );
+    session.check_integrity("t");
+}
+
+#[test]
+fn a_trigger_that_is_dropped_during_a_copy_still_gets_its_rows() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(&format!(
+        "{TABLE}; {ANNOUNCE};
+         CREATE FUNCTION drop_both() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN DROP TRIGGER a ON t; DROP TRIGGER b ON t; RETURN NULL; END';
+         CREATE TRIGGER b BEFORE INSERT ON t EXECUTE FUNCTION drop_both();
+         CREATE TRIGGER a AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION announce()"
+    ));
+    assert_eq!(copy(twin, "COPY t FROM STDIN", lines(2500).as_bytes()), Ok(2500));
+    twin.same_rows("t");
+}

@@ -99,3 +99,15 @@ fn indexes_are_whole_after_a_rollback_and_a_crash() {
     assert_eq!(session.digest("t"), committed);
     session.check_integrity("t");
 }
+
+#[test]
+fn a_build_takes_no_transaction_id() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut keyed(&cluster);
+    let first = twin.ours.number("BEGIN; SELECT txid_current()");
+    for _ in 0..3 {
+        assert_eq!(twin.ours.load(&format!("TRUNCATE t; {LARGE}")).deferred_indexes, 2);
+    }
+    twin.ours.run("COMMIT");
+    assert_eq!(twin.ours.number("SELECT txid_current()"), first + 1);
+}

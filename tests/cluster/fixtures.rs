@@ -6,15 +6,23 @@ pub const TABLE: &str = "CREATE TABLE t (id int, v text)";
 pub const ROWS: &str = "SELECT n AS id, 'v' || n AS v FROM generate_series(1, 5000) AS n";
 pub const LOAD: &str = "INSERT INTO t SELECT n, 'v' || n FROM generate_series(1, 5000) AS n";
 
-/// `noise(seed, bytes)` is text that does not compress. The table `mixed` has small rows, rows
-/// that compress, and rows with 100 kB out of line.
-pub const MIXED: &str = "
-    CREATE FUNCTION noise(seed int, bytes int) RETURNS text IMMUTABLE PARALLEL SAFE LANGUAGE sql
-        AS 'SELECT left(string_agg(md5(seed || ''.'' || n), ''''), bytes) FROM generate_series(1, bytes / 32 + 1) AS n';
+macro_rules! noise {
+    () => {
+        "CREATE FUNCTION noise(seed int, bytes int) RETURNS text IMMUTABLE PARALLEL SAFE LANGUAGE sql
+         AS 'SELECT left(string_agg(md5(seed || ''.'' || n), ''''), bytes) FROM generate_series(1, bytes / 32 + 1) AS n'"
+    };
+}
+
+/// `noise(seed, bytes)` is text that does not compress.
+pub const NOISE: &str = noise!();
+
+/// That function, and the table `mixed`: small rows, rows that compress, and rows with 100 kB out
+/// of line.
+pub const MIXED: &str = concat!(noise!(), ";
     CREATE TABLE mixed USING heap AS
         SELECT n AS id, CASE WHEN n % 997 IN (0, 1) THEN noise(n, 100000) WHEN n % 611 = 0 THEN repeat('z', 9000)
             WHEN n % 13 <> 0 THEN noise(n, n % 150) END AS v
-        FROM generate_series(1, 6000) AS n";
+        FROM generate_series(1, 6000) AS n");
 
 /// A row trigger function that raises a notice, so that the order of calls is compared.
 pub const ANNOUNCE: &str = "

@@ -2,6 +2,7 @@
 
 mod access_method;
 mod apply;
+mod checks;
 mod concurrency;
 mod convert;
 mod copy;
@@ -13,6 +14,7 @@ mod faults;
 mod fixtures;
 mod freeze;
 mod generated;
+mod hidden_code;
 mod insert;
 mod manual;
 mod neighbours;

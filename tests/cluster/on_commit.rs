@@ -180,3 +180,49 @@ fn foreign_keys_give_stocks_results_and_errors() {
     twin.run("INSERT INTO t3 VALUES (1)");
     twin.run(CONTENTS);
 }
+
+#[test]
+fn a_partition_that_joins_during_a_copy_is_emptied() {
+    let cluster = Cluster::start(&[]);
+    for way in [Way::ALL, Way::USING] {
+        let twin = &mut Twin::new(&cluster, way);
+        twin.run(
+            "CREATE TEMP TABLE first (id int) ON COMMIT DELETE ROWS;
+             CREATE TEMP TABLE top (id int) PARTITION BY RANGE (id);
+             CREATE TEMP TABLE middle PARTITION OF top DEFAULT PARTITION BY RANGE (id);
+             CREATE TEMP TABLE leaf (id int) ON COMMIT DELETE ROWS;
+             CREATE TEMP TABLE branch (id int) PARTITION BY RANGE (id);
+             CREATE TEMP TABLE twig PARTITION OF branch DEFAULT ON COMMIT DELETE ROWS;
+             CREATE FUNCTION attach() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                 ALTER TABLE middle ATTACH PARTITION leaf FOR VALUES FROM (1) TO (2);
+                 ALTER TABLE middle ATTACH PARTITION branch FOR VALUES FROM (2) TO (3);
+                 ALTER TABLE top RENAME TO renamed; RETURN NULL;
+             END $$;
+             CREATE TRIGGER attach BEFORE INSERT ON top EXECUTE FUNCTION attach()",
+        );
+        twin.run("TABLE leaf");
+        twin.run("COPY top FROM PROGRAM 'seq 2'");
+        assert!(twin.run("TABLE leaf; TABLE twig").is_empty());
+        assert!(twin.ours.number("SELECT skipped FROM bulkheap.on_commit") > 0);
+    }
+}
+
+#[test]
+fn another_table_with_the_oid_of_a_lost_one_is_left_alone() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    let (session, other) = (&mut twin.ours, &mut cluster.connect_to(&twin.database));
+    for name in ["a", "b", "lost"] {
+        session.run(&format!("CREATE TEMP TABLE {name} (id int) ON COMMIT DELETE ROWS"));
+    }
+    let oid = session.number("TABLE a; SELECT 'lost'::regclass::oid");
+    // In place of waiting for the OID counter to wrap around.
+    other.run(&format!(
+        "DO $$ BEGIN EXECUTE format('DROP TABLE %s', {oid}::regclass); END $$;
+         CREATE TABLE kept AS SELECT 1 AS id;
+         WITH columns AS (UPDATE pg_attribute SET attrelid = {oid} WHERE attrelid = 'kept'::regclass)
+         UPDATE pg_class SET oid = {oid} WHERE relname = 'kept'"
+    ));
+    session.run("SET bulkheap.on_commit_threshold = -1; TABLE a");
+    assert_eq!(session.text("TABLE kept; SELECT tracked FROM bulkheap.on_commit"), "1\n2");
+}

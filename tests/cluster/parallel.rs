@@ -63,7 +63,7 @@ fn every_command_and_setting_stays_correct() {
         (format!("SET LOCAL transaction_isolation = serializable; {}", table("TABLE mixed")), true),
         (format!("SET LOCAL max_parallel_workers = 0; {}", table("TABLE mixed")), false),
         (format!("SET LOCAL bulkheap.parallel = off; {}", table("TABLE mixed")), false),
-        (format!("SET LOCAL temp_file_limit = 1000000; {}", table("TABLE mixed")), false),
+        (format!("SET LOCAL temp_file_limit = 100; {}", table("TABLE mixed")), true),
         (format!("SET LOCAL search_path = pg_temp, public; {}", table("TABLE mixed")), false),
         ("CREATE TEMP TABLE t AS TABLE mixed".to_owned(), false),
         (format!("SET LOCAL parallel_tuple_cost = 0; {}", table("EXECUTE rows")), false),
@@ -95,6 +95,48 @@ fn a_worker_that_reads_the_new_table_loses_no_page() {
     twin.same_rows("t");
     twin.run("SET bulkheap.parallel = off; SET parallel_tuple_cost = 0; DROP TABLE t");
     assert_eq!(twin.load("CREATE TABLE t AS SELECT id, peek(id) FROM mixed").workers, 0);
+    twin.same_rows("t");
+}
+
+#[test]
+fn hidden_code_that_reads_the_last_block_loses_no_page() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "CREATE TYPE tag AS ENUM ('x');
+         CREATE FUNCTION tag_json(tag) RETURNS json STABLE PARALLEL SAFE LANGUAGE plpgsql AS $$
+             DECLARE last tid := format('(%s,1)', greatest(pg_relation_size('t') / 8192 - 1, 0));
+             BEGIN PERFORM FROM t WHERE ctid = last; RETURN '1'; END $$;
+         CREATE CAST (tag AS json) WITH FUNCTION tag_json(tag);
+         CREATE TABLE source AS SELECT n, 'x'::tag AS tag FROM generate_series(1, 40000) AS n;
+         ALTER TABLE source SET (parallel_workers = 2); ANALYZE source; {}",
+        workers(2)
+    ));
+    let load =
+        "CREATE TABLE t AS SELECT n, to_json(tag)::text, repeat('.', 900) AS pad FROM source";
+    twin.stock.run(load);
+    for (settings, workers) in [("on", 2), ("on", 2), ("off; SET parallel_tuple_cost = 0", 0)] {
+        let session = &mut twin.ours;
+        assert_eq!(
+            session.load(&format!("SET bulkheap.parallel = {settings}; {load}")).workers,
+            workers
+        );
+        assert_eq!(session.digest("t"), twin.stock.digest("t"));
+        session.run("DROP TABLE t");
+    }
+}
+
+#[test]
+fn large_rows_need_no_temporary_file() {
+    let cluster = Cluster::start(&["temp_file_limit = 0", "max_parallel_maintenance_workers = 0"]);
+    let twin = &mut start(&cluster, Way::ALL);
+    twin.ours.run(&format!("SET bulkheap.buffer_size = '1MB'; {CREATE_SLOT}"));
+    let load = twin.load(
+        "CREATE TABLE t AS SELECT id, repeat('x', CASE id % 200 WHEN 0 THEN 200000 ELSE id % 50 END) AS v FROM mixed",
+    );
+    assert!(load.workers == 2 && load.reason.contains("TOAST"), "{load:?}");
+    twin.run("SET temp_file_limit = -1");
+    assert_decoded(&mut twin.ours);
     twin.same_rows("t");
 }
 

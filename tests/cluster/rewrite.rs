@@ -65,3 +65,20 @@ fn a_rewrite_into_bulkheap_is_batched() {
     session.load("ALTER TABLE t ADD s serial");
     assert_eq!(session.number("SELECT count(DISTINCT s) FROM t"), 5000);
 }
+
+#[test]
+fn a_load_in_a_subtransaction_leaves_the_rewrites_rows_alone() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way { min_rows: Some(0), ..Way::USING });
+    twin.load(
+        "SET bulkheap.buffer_size = '64kB'; CREATE TABLE side (n int);
+         CREATE FUNCTION convert(n int) RETURNS int8 LANGUAGE plpgsql AS $$ BEGIN
+             IF n % 100 = 0 THEN COPY side FROM PROGRAM 'seq 20000'; ANALYZE side; PERFORM 1 / (n - 200); END IF;
+             RETURN n;
+         EXCEPTION WHEN division_by_zero THEN RETURN 0; END $$;
+         CREATE TABLE t AS SELECT n, repeat('x', 100) AS pad FROM generate_series(1, 450) AS n",
+    );
+    assert_eq!(twin.load("ALTER TABLE t ALTER n TYPE int8 USING convert(n)").reason, "");
+    twin.same_pages("t");
+    twin.same_rows("side");
+}

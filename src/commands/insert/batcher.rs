@@ -1,86 +1,85 @@
 //! One statement's rows, over all the tables that they are routed to.
 
-use std::collections::VecDeque;
 use std::rc::Rc;
 
+use super::buffers::Buffers;
 use super::eligibility::Rules;
 use super::leaf::Leaf;
+use crate::fallback;
 use crate::modify::{Load, Resources, Totals};
-use crate::pg::deferred_indexes::{Deferrable, Deferred};
+use crate::pending::Registered;
+use crate::pg::caller::Caller;
+use crate::pg::deferred_indexes::Deferrable;
 use crate::pg::insert::Insert;
 use crate::pg::result_table::ResultTable;
-use crate::pg::{Slot, SlotPool, VarlenaColumns};
+use crate::pg::{Slot, VarlenaColumns};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Phase, Tracker};
 
 /// Below this, a build's fixed cost and its second pass over the first rows eat the gain.
 const ROWS_BEFORE_DEFERRING: u64 = 10_000;
-/// A lack of memory, or a row for the server, forces flushes. If those average fewer rows than
-/// this, batching is slower than not.
+/// If forced flushes average fewer rows than this, batching is slower than not.
 const MIN_ROWS_PER_FLUSH: u64 = 4;
 const FLUSHES_BEFORE_JUDGING: u64 = 1000;
-/// What a row takes while its triggers wait, here and in its leaf, with room for growth.
-const WAITING_ROW_SIZE: usize = 48;
 
 pub struct Batcher<'q> {
     insert: Insert<'q>,
-    rules: Rules,
+    rules: Rules<'q>,
     varlenas: VarlenaColumns,
-    flat_copies: Option<SlotPool>,
     resources: Rc<Resources>,
     /// By each table's label. `None` for a table whose rows go to the server.
-    leaves: Vec<Option<Leaf<'q>>>,
-    /// For each row whose AFTER ROW triggers are not queued yet, its leaf, in input order.
-    trigger_order: VecDeque<u32>,
-    /// Sums over the leaves.
-    memory: usize,
-    pages: u64,
+    routes: Vec<Option<Route>>,
+    buffers: Registered<Buffers<'q>>,
     rows: u64,
-    forced_flushes: u64,
     deferrable: Option<Deferrable<'q>>,
-    deferred: Option<Deferred<'q>>,
+    /// Why all further rows go to the server.
+    stopped_by: Option<Cause>,
+}
+
+#[derive(Clone, Copy)]
+struct Route {
+    leaf: usize,
+    needs_formed_rows: bool,
 }
 
 impl<'q> Batcher<'q> {
-    pub fn new(insert: Insert<'q>, rules: Rules, deferrable: Option<Deferrable<'q>>) -> Self {
+    pub fn new(
+        insert: Insert<'q>,
+        rules: Rules<'q>,
+        buffers: Registered<Buffers<'q>>,
+        deferrable: Option<Deferrable<'q>>,
+    ) -> Self {
+        buffers.with(|buffers| buffers.caller = Some(Caller::of(insert)));
         Self {
             insert,
             rules,
             varlenas: VarlenaColumns::of(insert.root().table()),
-            flat_copies: None,
-            resources: Resources::new(1),
-            leaves: Vec::new(),
-            trigger_order: VecDeque::new(),
-            memory: 0,
-            pages: 0,
+            resources: Resources::new(),
+            routes: Vec::new(),
+            buffers,
             rows: 0,
-            forced_flushes: 0,
             deferrable,
-            deferred: None,
+            stopped_by: None,
         }
     }
 
     /// Returns false to pass the row to the server, with nothing left buffered.
     #[inline]
     pub fn take(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
-        if self.forced_flushes > FLUSHES_BEFORE_JUDGING + self.rows / MIN_ROWS_PER_FLUSH {
-            self.flush_larger_than(0);
-            tracker.note(Cause::SmallBatches);
-            tracker.advance(1, self.pages, 0);
-            return false;
-        }
-        let is_taken = if row.has_expanded_value(&self.varlenas) {
-            self.insert_flat_copy(row, tracker)
+        let is_taken = if self.buffers.was_read() || self.stopped_by.is_some() {
+            self.stop(tracker);
+            false
         } else {
             self.route_and_insert(row, tracker)
         };
-        let memory = self.memory + self.trigger_order.len() * WAITING_ROW_SIZE;
-        tracker.advance(1, self.pages, memory);
-        // A statement that fails then leaves a dead row, as in stock, whose own tests rely on that.
-        if tracker.report.rows == 1 {
-            self.flush_larger_than(0);
-        } else if memory > self.resources.memory_limit {
-            self.free_memory();
+        let (memory, pages, forced_flushes) =
+            self.buffers.with(|buffers| (buffers.memory(), buffers.pages, buffers.forced_flushes));
+        tracker.advance(1, pages, memory);
+        if memory > self.resources.memory_limit {
+            self.buffers.with(Buffers::free_memory);
+        }
+        if forced_flushes > FLUSHES_BEFORE_JUDGING + self.rows / MIN_ROWS_PER_FLUSH {
+            self.stopped_by = Some(Cause::SmallBatches);
         }
         if self.deferrable.is_some() && tracker.report.rows >= ROWS_BEFORE_DEFERRING {
             self.defer_indexes();
@@ -89,37 +88,42 @@ impl<'q> Batcher<'q> {
         is_taken
     }
 
+    /// The steps of `ExecInsert` up to the storing. The buffers are free meanwhile, so that a
+    /// constraint that reads the table can have them stored.
     #[inline]
     fn route_and_insert(&mut self, row: &mut Slot<'_>, tracker: &mut Tracker) -> bool {
         let table = self.insert.route(row);
-        let label = table.label().unwrap_or_else(|| self.add_leaf(table, tracker));
-        let Some(leaf) = &self.leaves[label] else {
+        let label = table.label().unwrap_or_else(|| self.add_route(table, tracker));
+        let Some(route) = self.routes[label] else {
             // Its triggers may read any table, and come after those of earlier rows.
-
-            self.flush_larger_than(0);
+            self.buffers.with(Buffers::flush);
             return false;
         };
-        if leaf.has_ordered_triggers() {
-            self.trigger_order.push_back(label as u32);
-        }
-        self.with_leaf(label, |leaf| leaf.insert(row));
+        // A constraint could edit or free an expanded value.
+        let row = &mut if route.needs_formed_rows || row.has_expanded_value(&self.varlenas) {
+            table.form(row)
+        } else {
+            table.adapt(row)
+        };
+        table.check_row_security(row);
+        table.check_constraints(row);
+        table.check_partition_bounds(row);
+        // The first row shows up code that reads the table for every row. And a statement that
+        // fails then leaves a dead row, as in stock, whose own tests rely on that.
+        let is_due = self.rows == 0 || self.buffers.was_read();
+        self.buffers.with_next_row(|buffers| {
+            buffers.insert(route.leaf, row);
+            if is_due {
+                buffers.flush();
+            }
+        });
+        self.insert.count_row();
         self.rows += 1;
         true
     }
 
-    /// A constraint could edit or free an expanded value. The server too shows it only a copy.
     #[cold]
-    fn insert_flat_copy(&mut self, row: &Slot<'_>, tracker: &mut Tracker) -> bool {
-        let mut pool =
-            self.flat_copies.take().unwrap_or_else(|| SlotPool::new(self.insert.root().table()));
-        pool.clear();
-        let is_taken = self.route_and_insert(&mut pool.push(row), tracker);
-        self.flat_copies = Some(pool);
-        is_taken
-    }
-
-    #[cold]
-    fn add_leaf(&mut self, result: ResultTable<'q>, tracker: &mut Tracker) -> usize {
+    fn add_route(&mut self, result: ResultTable<'q>, tracker: &mut Tracker) -> usize {
         let table = result.table();
         let writer = if let Some(reason) = self.rules.obstacle_in(self.insert, result) {
             tracker.note(reason);
@@ -131,73 +135,56 @@ impl<'q> Batcher<'q> {
             tracker.note(Cause::UncoveredPartition);
             Some(WriterKind::Single)
         };
-        let load = writer.map(|writer| {
-            Load::of_kind(writer, table, self.insert.options(), self.resources.clone())
+        let route = writer.map(|writer| {
+            let load = Load::of_kind(writer, table, self.insert.options(), self.resources.clone());
+            self.buffers.add_partition(table.oid());
+            Route {
+                leaf: self
+                    .buffers
+                    .with(|buffers| buffers.add(Leaf::new(self.insert, result, load))),
+                needs_formed_rows: result.has_stored_generated_columns()
+                    || fallback::needs_formed_rows(result),
+            }
         });
-        result.set_label(self.leaves.len());
-        self.leaves.push(load.map(|load| Leaf::new(self.insert, result, load)));
-        self.leaves.len() - 1
-    }
-
-    /// Runs a step that may store rows, keeps the sums, and queues the triggers that are now due.
-    #[inline]
-    fn with_leaf(&mut self, label: usize, step: impl FnOnce(&mut Leaf<'q>)) {
-        let Some(leaf) = &mut self.leaves[label] else { return };
-        let (memory, pages) = (leaf.load.memory(), leaf.load.totals().pages);
-        step(leaf);
-        self.memory = self.memory + leaf.load.memory() - memory;
-        self.pages += leaf.load.totals().pages - pages;
-        while let Some(&next) = self.trigger_order.front()
-            && self.leaves[next as usize].as_mut().is_some_and(Leaf::queue_next_triggers)
-        {
-            self.trigger_order.pop_front();
-        }
+        result.set_label(self.routes.len());
+        self.routes.push(route);
+        self.routes.len() - 1
     }
 
     #[cold]
-    fn free_memory(&mut self) {
-        // One small buffer can keep every later row's triggers waiting.
-        let half_the_average = self.memory / self.leaves.len() / 2;
-        self.flush_larger_than(if self.trigger_order.is_empty() { half_the_average } else { 0 });
-    }
-
-    fn flush_larger_than(&mut self, size: usize) {
-        for label in 0..self.leaves.len() {
-            if self.memory == 0 {
-                break;
-            }
-            if self.leaves[label].as_ref().is_some_and(|leaf| leaf.load.memory() > size) {
-                self.with_leaf(label, Leaf::flush);
-                self.forced_flushes += 1;
-            }
-        }
+    fn stop(&mut self, tracker: &mut Tracker) {
+        tracker.note(*self.stopped_by.get_or_insert(Cause::TableRead));
+        self.deferrable = None;
+        self.buffers.with(|buffers| {
+            buffers.flush();
+            buffers.resume_indexes();
+        });
     }
 
     #[cold]
     fn defer_indexes(&mut self) {
-        self.flush_larger_than(0);
-        self.deferred = self.deferrable.take().and_then(Deferrable::defer);
-        self.leaves.iter_mut().flatten().for_each(Leaf::indexes_changed);
-    }
-
-    pub fn finish(&mut self, tracker: &mut Tracker) {
-        self.flush_larger_than(0);
-        assert!(self.trigger_order.is_empty(), "a stored row's triggers were not queued");
-        if let Some(deferred) = self.deferred.take() {
-            tracker.advance(0, self.pages, 0);
-            tracker.progress.set_phase(Phase::BuildingIndexes);
-            tracker.report.deferred_indexes = deferred.build();
+        if let Some(deferrable) = self.deferrable.take()
+            && !self.buffers.was_read()
+        {
+            self.buffers.with(|buffers| buffers.defer_indexes(deferrable));
         }
     }
 
-    /// What the leaves stored. Fails if the statement ended with rows still buffered.
+    pub fn finish(&mut self, tracker: &mut Tracker) {
+        self.buffers.with(|buffers| {
+            buffers.flush();
+            if let Some(deferred) = buffers.take_deferred() {
+                tracker.advance(0, buffers.pages, 0);
+                tracker.progress.set_phase(Phase::BuildingIndexes);
+                tracker.report.deferred_indexes = deferred.build();
+            }
+        });
+        if self.buffers.was_read() {
+            tracker.note(Cause::TableRead);
+        }
+    }
+
     pub fn totals(&self) -> Totals {
-        assert!(
-            self.memory == 0 && self.deferred.is_none(),
-            "the INSERT ended before its input did"
-        );
-        let mut totals = Totals::default();
-        self.leaves.iter().flatten().for_each(|leaf| totals += leaf.load.totals());
-        totals
+        self.buffers.with(|buffers| buffers.totals())
     }
 }

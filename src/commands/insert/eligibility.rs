@@ -4,9 +4,9 @@ use crate::modify::{obstacle_in, obstacle_in_query};
 use crate::pg::insert::Insert;
 use crate::pg::query::Query;
 use crate::pg::result_table::ResultTable;
-use crate::pg::{Format, Oid, volatility};
-use crate::settings;
+use crate::pg::{Format, Oid};
 use crate::stats::{Cause, Reason};
+use crate::{fallback, settings};
 
 /// What rules out batching and costs nothing to see.
 pub fn plain_obstacle(insert: Insert<'_>) -> Option<Cause> {
@@ -24,15 +24,16 @@ pub fn plain_obstacle(insert: Insert<'_>) -> Option<Cause> {
 }
 
 /// What a statement that can be batched asks of each table that it writes to.
-pub struct Rules {
+pub struct Rules<'q> {
+    query: Query<'q>,
     /// A CTE deletes from these. Whether a new key is a duplicate depends on when it arrives.
     deleted_from: Vec<Oid>,
     /// A CTE queues AFTER triggers, and ours would no longer come in between them.
     forbids_after_triggers: bool,
 }
 
-impl Rules {
-    pub fn of(query: Query<'_>, insert: Insert<'_>) -> Result<Self, Reason> {
+impl<'q> Rules<'q> {
+    pub fn of(query: Query<'q>, insert: Insert<'_>) -> Result<Self, Reason> {
         if !insert.input_matches_table() {
             return Err(Cause::UnknownPlan.into());
         }
@@ -41,6 +42,7 @@ impl Rules {
         }
         let others = query.other_writes();
         let rules = Self {
+            query,
             forbids_after_triggers: others.iter().any(|other| other.queues_after_triggers),
             deleted_from: others.into_iter().flat_map(|other| other.tables).collect(),
         };
@@ -62,8 +64,11 @@ impl Rules {
         {
             Some(Cause::ModifyingCte.into())
         } else {
+            result.open_indexes();
             obstacle_in(table, insert.options())
-                .or_else(|| volatility::in_table(table).map(Reason::from))
+                .or_else(|| fallback::in_table(table))
+                .or_else(|| fallback::in_indexes(result))
+                .or_else(|| fallback::after_storing(self.query, result))
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The steps of an insert into one table or partition, in the server's order.
+//! Storing rows in one table or partition, and the steps that follow, in the server's order.
 
 use std::collections::VecDeque;
 
@@ -35,7 +35,6 @@ impl FlushCallback for AfterStoring<'_> {
 
 impl<'q> Leaf<'q> {
     pub fn new(insert: Insert<'q>, table: ResultTable<'q>, load: Load<Chosen>) -> Self {
-        table.open_indexes();
         let waiting = (insert.routes_rows() && table.has_after_row_trigger()).then(VecDeque::new);
         let after = AfterStoring { insert, table, waiting };
         Self { load, after, has_work_after_storing: table.has_work_after_storing() }
@@ -44,21 +43,22 @@ impl<'q> Leaf<'q> {
     #[inline]
     pub fn insert(&mut self, row: &mut Slot<'_>) {
         let table = self.after.table;
-        let row = &mut table.adapt(row);
-        table.check_row_security(row);
-        table.check_constraints(row);
-        table.check_partition_bounds(row);
-        self.load.insert(
-            table.table(),
-            row,
-            self.has_work_after_storing.then_some(&mut self.after),
-        );
-        self.after.insert.count_row();
+        let after = self.has_work_after_storing.then_some(&mut self.after as _);
+        self.load.insert(table.table(), row, after);
     }
 
     pub fn flush(&mut self) {
         let table = self.after.table.table();
         self.load.flush(table, self.has_work_after_storing.then_some(&mut self.after));
+    }
+
+    /// From now on, triggers wait for [`Self::queue_next_triggers`]. Returns how many rows' do.
+    pub fn flush_without_triggers(&mut self) -> usize {
+        if self.after.table.has_after_row_trigger() || self.after.insert.has_transition_table() {
+            self.after.waiting.get_or_insert_default();
+        }
+        self.flush();
+        self.after.waiting.as_ref().map_or(0, VecDeque::len)
     }
 
     pub fn indexes_changed(&mut self) {

@@ -5,19 +5,22 @@
 //! we cannot batch into are handled by the server's own code.
 
 mod batcher;
+mod buffers;
 mod eligibility;
 mod leaf;
 
 use batcher::Batcher;
+use buffers::Buffers;
 use eligibility::Rules;
 
+use crate::pending::Registered;
 use crate::pg::Slot;
 use crate::pg::deferred_indexes::Deferrable;
 use crate::pg::insert::Insert;
 use crate::pg::insert_input::RowFilter;
 use crate::pg::query::Query;
 use crate::settings::{self, Tables};
-use crate::stats::{Command, Tracker};
+use crate::stats::{Cause, Command, Tracker};
 
 pub fn run(query: Query<'_>, insert: Insert<'_>, run: &mut dyn FnMut()) {
     let root = insert.root().table();
@@ -36,6 +39,7 @@ pub fn run(query: Query<'_>, insert: Insert<'_>, run: &mut dyn FnMut()) {
         rows: 0,
         partitions_seen: 0,
         tracker: None,
+        buffers: None,
         stage: Stage::Starting,
     };
     if !root.is_partitioned() || settings::TABLES.get() == Tables::All {
@@ -53,6 +57,8 @@ struct Filter<'q> {
     partitions_seen: usize,
     /// `None` until a row has gone to a table that the settings cover.
     tracker: Option<Tracker>,
+    /// Until batching starts. They are empty, and only learn whether any code reads the table.
+    buffers: Option<Registered<Buffers<'q>>>,
     stage: Stage<'q>,
 }
 
@@ -102,9 +108,13 @@ impl Filter<'_> {
         if let Stage::Waiting(deferrable) = &mut self.stage
             && self.rows >= self.min_rows
         {
-            self.stage = match Rules::of(self.query, self.insert) {
-                Ok(rules) => {
-                    Stage::Batching(Box::new(Batcher::new(self.insert, rules, deferrable.take())))
+            let buffers = self.buffers.take().filter(|buffers| !buffers.was_read());
+            let parts = Rules::of(self.query, self.insert)
+                .and_then(|rules| Ok((rules, buffers.ok_or(Cause::TableRead)?)));
+            self.stage = match parts {
+                Ok((rules, buffers)) => {
+                    let batcher = Batcher::new(self.insert, rules, buffers, deferrable.take());
+                    Stage::Batching(Box::new(batcher))
                 }
                 Err(reason) => {
                     tracker.note(reason);
@@ -130,6 +140,13 @@ impl Filter<'_> {
 }
 
 impl RowFilter for Filter<'_> {
+    fn start(&mut self) {
+        if !matches!(self.stage, Stage::Stock) {
+            let (table, options) = (self.insert.root().table(), self.insert.options());
+            self.buffers = Some(Registered::new(table, Some(options), Buffers::default()));
+        }
+    }
+
     #[inline]
     fn is_idle(&self) -> bool {
         self.tracker.is_none() && self.insert.opened_partitions().len() == self.partitions_seen

@@ -1,0 +1,101 @@
+//! Expressions whose answer depends only on a row's values.
+//!
+//! Any other could tell when it runs, or which form the row has. What is inert is listed, so
+//! that whatever is unknown is not.
+
+use pgrx::pg_sys::{self, NodeTag, WCOKind};
+
+use crate::pg::catalog::{self, Function, Volatility};
+use crate::pg::query::Query;
+use crate::pg::result_table::ResultTable;
+use crate::pg::walk::{Part, Walk};
+use crate::stats::{Cause, Reason};
+
+fn is_inert(part: &Part) -> bool {
+    use NodeTag::*;
+    match part {
+        Part::Node(tag) => matches!(
+            tag,
+            T_Aggref
+                | T_ArrayCoerceExpr
+                | T_ArrayExpr
+                | T_BoolExpr
+                | T_BooleanTest
+                | T_CaseExpr
+                | T_CaseTestExpr
+                | T_CaseWhen
+                | T_CoalesceExpr
+                | T_CoerceToDomain
+                | T_CoerceToDomainValue
+                | T_CoerceViaIO
+                | T_CollateExpr
+                | T_Const
+                | T_DistinctExpr
+                | T_FuncExpr
+                | T_List
+                | T_MinMaxExpr
+                | T_NullIfExpr
+                | T_NullTest
+                | T_OpExpr
+                | T_RelabelType
+                | T_SQLValueFunction
+                | T_ScalarArrayOpExpr
+                | T_SubscriptingRef
+                | T_TargetEntry
+                | T_Var
+                | T_WithCheckOption
+        ),
+        // Among the stable polymorphic ones are `pg_column_size`, and `to_json`, which runs casts.
+        Part::Call(Function { is_built_in, volatility, is_polymorphic, .. }) => {
+            *is_built_in
+                && match volatility {
+                    Volatility::Immutable => true,
+                    Volatility::Stable => !is_polymorphic,
+                    Volatility::Volatile => false,
+                }
+        }
+        Part::Value(type_id) => catalog::has_built_in_functions(*type_id),
+        Part::SystemColumn(column) => *column == pg_sys::TableOidAttributeNumber,
+        Part::UnversionedScan | Part::UnknownPlanNode => false,
+    }
+}
+
+fn is_subquery(part: &Part) -> bool {
+    matches!(part, Part::Node(NodeTag::T_SubPlan | NodeTag::T_Param))
+}
+
+/// What runs once a row is stored.
+fn late_parts(table: ResultTable<'_>) -> impl Iterator<Item = Part> {
+    Walk::when_clauses(table).chain(Walk::check_options(table, WCOKind::WCO_VIEW_CHECK))
+}
+
+/// Why a table's WHEN clauses or check options cannot wait for the rest of the batch. By then
+/// later rows have drawn their sequence values, and run whatever else the query calls.
+pub fn after_storing(query: Query<'_>, table: ResultTable<'_>) -> Option<Reason> {
+    let has_subquery = late_parts(table).any(|part| is_subquery(&part));
+    let subqueries = has_subquery.then(|| Walk::subplans(query)).into_iter().flatten();
+    let is_fit = |part: &Part| match *part {
+        // A batch may place a row elsewhere. A routed row may have no header in stock.
+        Part::SystemColumn(pg_sys::SelfItemPointerAttributeNumber) => false,
+        Part::SystemColumn(_) if !table.is_routed() => true,
+        _ => is_inert(part) || is_subquery(part),
+    };
+    let unfit = late_parts(table).chain(subqueries).filter(|part| !is_fit(part));
+    let reasons = unfit.map(|part| match part {
+        Part::Call(function) if function.volatility == Volatility::Volatile => {
+            Cause::VolatileFunction.because_of(function.name)
+        }
+        Part::Call(function) => Cause::LateCheck.because_of(function.name),
+        _ => Cause::LateCheck.into(),
+    });
+    reasons.min_by_key(|reason| (reason.cause != Cause::VolatileFunction, !reason.names_object()))
+}
+
+/// Whether its checks could tell a row of loose values from the slot that stock shows them.
+pub fn needs_formed_rows(table: ResultTable<'_>) -> bool {
+    !Walk::check_constraints(table.table())
+        .chain(Walk::partition_bounds(table))
+        .chain(Walk::check_options(table, WCOKind::WCO_RLS_INSERT_CHECK))
+        .chain(late_parts(table))
+        .all(|part| is_inert(&part))
+}

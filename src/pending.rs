@@ -1,0 +1,215 @@
+//! Rows that are not stored yet, and code that should see them.
+//!
+//! Casts, domains, operator classes and default arguments run user code that no plan shows, so no
+//! search finds all of it. But such code reads a table only by starting a query or a command, and
+//! every load registers here to hear of those. Its rows are stored first, and it holds back no
+//! more. Where they cannot be stored, both the reader and the load fail.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Deref;
+use std::rc::Rc;
+
+use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys::panic::ErrorReport};
+
+use crate::pg::query::Query;
+use crate::pg::utility::Scans;
+use crate::pg::{InsertOptions, Oid, Relation, catalog, session};
+
+/// What a load has taken, and the table and its indexes do not show yet.
+pub trait PendingRows {
+    fn is_empty(&self) -> bool;
+    /// Makes the table what stock would have made it by now. Runs inside the reader.
+    fn store(&mut self);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Unread,
+    Read,
+    /// A reader was refused. It may have caught that error, and gone on to a wrong answer.
+    Failed,
+}
+
+pub struct Pending<R: ?Sized> {
+    table: Oid,
+    /// Those that have been routed to. One that is being detached names no parent any more.
+    partitions: RefCell<Vec<Oid>>,
+    /// A rewrite's new heap, which no code comes upon by chance.
+    is_transient: bool,
+    /// `None` if every snapshot sees the rows.
+    options: Option<InsertOptions>,
+    subtransaction: u32,
+    state: Cell<State>,
+    /// While `rows` is borrowed: only the latest row is being stored, just as in stock.
+    is_in_step: Cell<bool>,
+    rows: RefCell<R>,
+}
+
+/// A load's entry in the list, which it leaves when this is dropped. Never leak one.
+pub struct Registered<R>(Rc<Pending<R>>);
+
+thread_local! {
+    static LOADS: RefCell<Vec<Rc<Pending<dyn PendingRows>>>> = const { RefCell::new(Vec::new()) };
+}
+
+impl<R: PendingRows> Registered<R> {
+    /// For rows that the current subtransaction adds to `table` or its partitions. Without
+    /// `options` they are frozen.
+    pub fn new(table: Relation<'_>, options: Option<InsertOptions>, rows: R) -> Self {
+        let pending = Rc::new(Pending {
+            table: table.oid(),
+            partitions: RefCell::default(),
+            is_transient: table.replaces().is_some(),
+            options,
+            subtransaction: session::subtransaction(),
+            state: Cell::new(State::Unread),
+            is_in_step: Cell::new(false),
+            rows: RefCell::new(rows),
+        });
+        let listed: Rc<Pending<dyn PendingRows + '_>> = pending.clone();
+        #[allow(unsafe_code)]
+        // SAFETY: only the lifetime changes. `drop` takes it off the list before that ends, and
+        // a reader's copy is gone by then, since readers run inside the load.
+        let listed: Rc<Pending<dyn PendingRows>> = unsafe { std::mem::transmute(listed) };
+        LOADS.with_borrow_mut(|loads| loads.push(listed));
+        Self(pending)
+    }
+}
+
+impl<R> Drop for Registered<R> {
+    fn drop(&mut self) {
+        let is_other = |load: &Rc<_>| !std::ptr::addr_eq(Rc::as_ptr(load), Rc::as_ptr(&self.0));
+        LOADS.with_borrow_mut(|loads| loads.retain(is_other));
+    }
+}
+
+impl<R> Deref for Registered<R> {
+    type Target = Pending<R>;
+
+    fn deref(&self) -> &Pending<R> {
+        &self.0
+    }
+}
+
+impl<R: PendingRows + ?Sized> Pending<R> {
+    /// Whether any code has read the table. If so, the load must store each row at once.
+    #[inline]
+    pub fn was_read(&self) -> bool {
+        match self.state.get() {
+            State::Unread => false,
+            State::Read => true,
+            State::Failed => self.refuse(),
+        }
+    }
+
+    pub fn add_partition(&self, partition: Oid) {
+        self.partitions.borrow_mut().push(partition);
+    }
+
+    /// Works on the rows. Code that reads the table from inside `work` is refused.
+    #[inline(always)]
+    pub fn with<T>(&self, work: impl FnOnce(&mut R) -> T) -> T {
+        work(&mut self.rows.borrow_mut())
+    }
+
+    /// The same, for `work` that adds one row. If no other waits, a reader sees what it would in
+    /// stock, and is let through.
+    #[inline(always)]
+    pub fn with_next_row<T>(&self, work: impl FnOnce(&mut R) -> T) -> T {
+        let rows = &mut self.rows.borrow_mut();
+        self.is_in_step.set(rows.is_empty());
+        let result = work(rows);
+        self.is_in_step.set(false);
+        result
+    }
+
+    fn shares_rows_with(&self, relation: Oid) -> bool {
+        relation == self.table
+            || catalog::ancestors_of(self.table).contains(&relation)
+            || (catalog::is_partition(relation)
+                && (self.partitions.borrow().contains(&relation)
+                    || catalog::ancestors_of(relation).contains(&self.table)))
+    }
+
+    fn is_seen_by(&self, query: Query<'_>) -> bool {
+        // A worker runs functions of which we hear nothing, and may take a snapshot of its own.
+        let in_workers = query.may_use_workers()
+            && !self.is_transient
+            && self.options.is_none_or(InsertOptions::is_of_earlier_command);
+        // A write meets the rows in unique checks, whatever its snapshot.
+        let is_visible = query.writes() || self.options.is_none_or(|rows| query.sees(rows));
+        in_workers || (is_visible && query.relations().any(|table| self.shares_rows_with(table)))
+    }
+
+    fn store_for_reader(&self) {
+        let is_ready = self.state.get() != State::Failed
+            && match self.rows.try_borrow_mut() {
+                Ok(rows) if rows.is_empty() => true,
+                Ok(mut rows) if self.subtransaction == session::subtransaction() => {
+                    self.state.set(State::Read);
+                    rows.store();
+                    self.was_read()
+                }
+                // They would be lost if the reader's subtransaction rolled back.
+                Ok(_) => false,
+                Err(_) => self.is_in_step.get(),
+            };
+        if !is_ready {
+            self.refuse();
+        }
+        self.state.set(State::Read);
+    }
+
+    #[cold]
+    fn refuse(&self) -> ! {
+        self.state.set(State::Failed);
+        ErrorReport::new(
+            PgSqlErrorCode::ERRCODE_OBJECT_IN_USE,
+            "cannot read a table here while bulkheap holds rows for it",
+            pgrx::function_name!(),
+        )
+        .set_detail(
+            "A function that a load calls has used the load's table from a subtransaction, \
+             or from an index.",
+        )
+        .set_hint(
+            "Mark the function VOLATILE where the load calls it, or set bulkheap.enabled to off.",
+        )
+        .report(PgLogLevel::ERROR);
+        unreachable!("an error does not return")
+    }
+}
+
+/// Whether there is any load to tell of a reader.
+#[inline]
+pub fn is_watching() -> bool {
+    LOADS.with_borrow(|loads| !loads.is_empty())
+}
+
+fn store_where(is_read: impl Fn(&Pending<dyn PendingRows>) -> bool) {
+    // Storing can start and end other loads.
+    for load in LOADS.with_borrow(Clone::clone) {
+        if is_read(&load) {
+            load.store_for_reader();
+        }
+    }
+}
+
+/// Call before a query starts, and before each fetch from it.
+pub fn before_query(query: Query<'_>) {
+    store_where(|load| load.is_seen_by(query));
+}
+
+/// Call before a command that is not a query.
+pub fn before_utility(scans: Scans) {
+    store_where(|load| match scans {
+        Scans::Nothing => false,
+        Scans::Table(table) => load.shares_rows_with(table),
+        Scans::AnyTable => !load.is_transient,
+    });
+}
+
+/// Call when a subtransaction aborts: a backend that is told to exit drops nothing.
+pub fn forget_since(subtransaction: u32) {
+    LOADS.with_borrow_mut(|loads| loads.retain(|load| load.subtransaction < subtransaction));
+}
