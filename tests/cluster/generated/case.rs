@@ -27,6 +27,33 @@ const COLUMNS: &[(&str, &str)] = &[
     ("bytea", "convert_to(repeat('b', n % 9), 'UTF8')"),
 ];
 
+/// What hidden code does in the middle of a load into `TARGET`. `%1$s` is the row's number.
+const ACTIONS: &[&str] = &[
+    "SELECT FROM TARGET",
+    "SELECT FROM TARGET WHERE id = %1$s - 1",
+    "UPDATE TARGET SET id = id WHERE id > %1$s - 40",
+    "DELETE FROM TARGET WHERE id = %1$s - 3",
+    "INSERT INTO TARGET (id) SELECT %1$s * 1000 + generate_series(1, 300)",
+    "COPY TARGET (id) FROM PROGRAM 'seq %1$s001 %1$s300'",
+    "CREATE OR REPLACE TRIGGER late AFTER INSERT ON TARGET FOR EACH ROW EXECUTE FUNCTION record_call()",
+    "CREATE INDEX ON p0 (id)",
+    "INSERT INTO side SELECT generate_series(1, 500)",
+    "DO $d$ BEGIN INSERT INTO side SELECT generate_series(1, 500); PERFORM 1 / (%1$s %% 2);
+     EXCEPTION WHEN division_by_zero THEN END $d$",
+    "DO $d$ BEGIN COPY side FROM PROGRAM 'seq 3000'; PERFORM 1 / (%1$s %% 2);
+     EXCEPTION WHEN division_by_zero THEN END $d$",
+];
+
+/// What a statement trigger does to the table that is about to be loaded.
+const DDL: &[&str] = &[
+    "DROP TRIGGER IF EXISTS each_row ON t",
+    "CREATE OR REPLACE TRIGGER late AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION record_call()",
+    "CREATE INDEX ON p0 (id)",
+    "ALTER TABLE p0 ADD CHECK (id IS NOT NULL) NOT VALID",
+    "TRUNCATE p0",
+    "DELETE FROM t WHERE id % 2 = 0",
+];
+
 /// Each load has a range of ids of its own.
 const IDS_PER_LOAD: u32 = 20_000;
 
@@ -43,6 +70,7 @@ struct Generator {
     /// Besides `id`, each column's name and value.
     columns: Vec<(String, String)>,
     is_partitioned: bool,
+    has_view: bool,
     loads: u32,
 }
 
@@ -53,10 +81,13 @@ impl Case {
             statements: Vec::new(),
             columns: Vec::new(),
             is_partitioned: false,
+            has_view: false,
             loads: 0,
         };
+        generator.add("CREATE TABLE side (id int)");
         generator.table();
         generator.table_extras();
+        generator.user_code();
         (0..generator.random.u8(1..6)).for_each(|_| generator.step());
         generator.insert();
         let way = Way {
@@ -175,8 +206,53 @@ impl Generator {
         );
     }
 
+    /// Code that can tell when it runs, and on which form of a row.
+    fn user_code(&mut self) {
+        let size =
+            format!("pg_column_size({})", self.columns.first().map_or("id", |(name, _)| name));
+        self.maybe(10, &format!("ALTER TABLE t ADD CHECK (record(concat(id, {size}))) NOT VALID"));
+        let system = self.pick(&["age(NEW.xmin) >= 0", "NEW.xmax = 0", "NEW.tableoid <> 0"]);
+        self.maybe(
+            8,
+            &format!(
+                "CREATE TRIGGER system AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id % 7 = 0 AND {system})
+                 EXECUTE FUNCTION record_call()"
+            ),
+        );
+        let ddl = self.pick(DDL);
+        self.maybe(
+            10,
+            &format!(
+                "CREATE TRIGGER ddl BEFORE INSERT ON t EXECUTE FUNCTION run_argument('{ddl}')"
+            ),
+        );
+        self.has_view = self.chance(12);
+        if self.has_view {
+            let condition = self.pick(&[
+                "id >= 0",
+                "age(xmin) >= 0",
+                "NOT EXISTS (SELECT FROM side WHERE side.id = -t.id)",
+                "(SELECT record(id::text))",
+            ]);
+            let names: String = self.columns.iter().map(|(name, _)| format!(", {name}")).collect();
+            self.add(format!(
+                "CREATE VIEW w AS SELECT id{names} FROM t WHERE {condition} WITH CHECK OPTION"
+            ));
+        }
+    }
+
+    /// An expression that is 0, and may do something to `table` for two of the rows.
+    fn hidden_code(&mut self, table: &str, first: u32, rows: u32) -> String {
+        if !self.chance(25) || rows == 0 {
+            return "0".to_owned();
+        }
+        let [a, b] = [(); 2].map(|()| first + self.random.u32(1..=rows));
+        let action = self.pick(ACTIONS).replace("TARGET", table);
+        format!("hidden(n, n IN ({a}, {b}), $action${action}$action$)")
+    }
+
     fn step(&mut self) {
-        match self.random.u8(0..20) {
+        match self.random.u8(0..21) {
             0..=4 => self.insert(),
             5..=7 => self.create_as(),
             8 | 9 => self.add("BEGIN; SAVEPOINT s"),
@@ -187,6 +263,10 @@ impl Generator {
             16 => self.add("DELETE FROM t WHERE id % 3 <> 1"),
             17 => self.add("VACUUM t"),
             18 => self.add("ALTER TABLE t ADD rewritten int DEFAULT floor(random())"),
+            19 => self.add(format!(
+                "ALTER TABLE side ALTER id TYPE int USING id + hidden(id, id = 400, $action${}$action$)",
+                ACTIONS[ACTIONS.len() - 1].replace("COPY side", "COPY t (id)")
+            )),
             _ => {
                 let first = self.next_first_id();
                 self.add(format!("COPY t (id) FROM PROGRAM 'seq {first} {}'", first + 1500));
@@ -200,7 +280,7 @@ impl Generator {
     }
 
     /// The query of a load. The column `id` is null, negative, repeated or an error in one row.
-    fn query(&mut self) -> String {
+    fn query(&mut self, table: &str) -> String {
         let first = self.next_first_id();
         let narrow = self.columns.len() < 3;
         let rows = if narrow && self.chance(4) {
@@ -218,15 +298,17 @@ impl Generator {
         };
         let values: String =
             self.columns.iter().map(|(name, value)| format!(", {value} AS {name}")).collect();
+        let hidden = self.hidden_code(table, first, rows);
         let order = self.pick(&["", "", "ORDER BY hashint4(n)"]);
         format!(
-            "SELECT CASE n {bad} ELSE n END AS id{values} FROM generate_series({first} + 1, {first} + {rows}) AS n {order}"
+            "SELECT CASE n {bad} ELSE n END + {hidden} AS id{values} FROM generate_series({first} + 1, {first} + {rows}) AS n {order}"
         )
     }
 
     fn insert(&mut self) {
         let names: String = self.columns.iter().map(|(name, _)| format!(", {name}")).collect();
-        let (target, query) = (format!("INSERT INTO t (id{names})"), self.query());
+        let table = if self.has_view && self.chance(70) { "w" } else { "t" };
+        let (target, query) = (format!("INSERT INTO {table} (id{names})"), self.query("t"));
         let staged =
             format!("DROP TABLE IF EXISTS staged; CREATE TABLE staged USING heap AS {query}");
         let sql = match self.random.u8(0..12) {
@@ -252,8 +334,12 @@ impl Generator {
             let serial = "SET max_parallel_workers_per_gather = 0";
             return self.add(format!("{workers}; CREATE TABLE made AS TABLE t; {serial}"));
         }
-        let query = self.query();
-        // A serial load keeps its rows' order.
-        self.add(format!("CREATE TABLE made WITH (fillfactor = {fillfactor}) AS {query}; SELECT md5(string_agg(id::text, ',')) FROM made"));
+        let query = self.query("made");
+        // A serial load keeps its rows' order, unless other code writes to the table too.
+        let order = if query.contains("$action$") { "ORDER BY id" } else { "" };
+        self.add(format!(
+            "CREATE TABLE made WITH (fillfactor = {fillfactor}) AS {query};
+             SELECT md5(string_agg(id::text, ',' {order})) FROM made"
+        ));
     }
 }

@@ -5,19 +5,30 @@ mod case;
 use harness::{Cluster, Outcome, Session, Twin, Way, from_env};
 
 use self::case::Case;
+use crate::fixtures::NOISE;
 
 const WRITERS: [&str; 3] = ["pages", "multi", "single"];
 /// The catalogs fill with dead rows, so the databases are replaced now and then.
 const CASES_PER_DATABASE: u64 = 200;
 
+/// `hidden` is marked immutable, and so keeps from the search whatever `act` does.
 const PRELUDE: &str = "
     CREATE EXTENSION amcheck;
-    CREATE FUNCTION noise(seed int, bytes int) RETURNS text IMMUTABLE PARALLEL SAFE LANGUAGE sql
-        AS 'SELECT left(string_agg(md5(seed || ''.'' || n), ''''), bytes) FROM generate_series(1, bytes / 32 + 1) AS n';
+    CREATE FUNCTION record(event text) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+        RETURN set_config('test.calls', md5(concat(current_setting('test.calls'), event)), false) <> '';
+    END $$;
     CREATE FUNCTION record_call() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        PERFORM set_config('test.calls', md5(concat(current_setting('test.calls'), TG_NAME, TG_TABLE_NAME, NEW)), false);
+        PERFORM record(concat(TG_NAME, TG_TABLE_NAME, NEW));
         RETURN NEW;
     END $$;
+    CREATE FUNCTION act(n int, action text) RETURNS int LANGUAGE plpgsql AS $$ DECLARE rows int; BEGIN
+        EXECUTE format(action, n); GET DIAGNOSTICS rows = ROW_COUNT; PERFORM record(rows::text);
+        RETURN 0;
+    END $$;
+    CREATE FUNCTION hidden(n int, is_due bool, action text) RETURNS int IMMUTABLE LANGUAGE plpgsql
+        AS 'BEGIN IF is_due THEN RETURN act(n, action); END IF; RETURN 0; END';
+    CREATE FUNCTION run_argument() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN EXECUTE TG_ARGV[0]; RETURN NULL; END';
     CREATE DOMAIN positive AS int CHECK (VALUE > 0)";
 
 /// Runs a case in an empty schema. Its last outcomes are the rows, the trigger calls and amcheck's verdict.
@@ -29,7 +40,7 @@ fn outcomes(session: &mut Session, settings: &str, statements: &[String]) -> Vec
     ));
     let mut all: Vec<_> = statements.iter().map(|sql| session.outcome(sql)).collect();
     all.push(session.outcome("COMMIT"));
-    for table in ["t", "made"] {
+    for table in ["t", "made", "side"] {
         if session.text(&format!("SELECT to_regclass('{table}') IS NOT NULL")) == "t" {
             all.push(session.outcome(&harness::digest_query(table)));
             all.push(session.outcome(&harness::integrity_script(table)));
@@ -48,6 +59,8 @@ struct Tally {
     cases_with_errors: u64,
     /// Those whose last load, through `pages`, wrote whole pages.
     cases_with_pages: u64,
+    /// Those whose last load, through `pages`, was batched until hidden code used its table.
+    cases_with_readers: u64,
 }
 
 /// The first writer whose outcomes differ from stock's, with the difference.
@@ -62,8 +75,13 @@ fn difference(
     WRITERS.into_iter().find_map(|writer| {
         let settings = format!("{}; {}", Way { writer, ..case.way }.settings(), case.settings);
         let ours = outcomes(&mut twin.ours, &settings, statements);
-        tally.cases_with_pages += twin.ours.number("SELECT count(*) FROM bulkheap.last_load WHERE pages > 0 AND writer = current_setting('bulkheap.writer')") as u64;
-let (step, (stock, ours)) = stock.iter().zip(&ours).enumerate().find(|(_, (stock, ours))| stock != ours)?;
+        let last_load = "SELECT count(*) FROM bulkheap.last_load WHERE";
+        let own = "writer = current_setting('bulkheap.writer')";
+        let mut count = |condition| twin.ours.number(&format!("{last_load} {own} AND {condition}"));
+        tally.cases_with_pages += count("pages > 0") as u64;
+        tally.cases_with_readers += count("reason LIKE 'a function used%'") as u64;
+        let mut steps = stock.iter().zip(&ours).enumerate();
+        let (step, (stock, ours)) = steps.find(|(_, (stock, ours))| stock != ours)?;
         Some(format!("{settings};\n-- at step {step}\n-- stock: {stock:?}\n-- ours:  {ours:?}"))
     })
 }
@@ -86,7 +104,7 @@ fn generated_cases_match_stock() {
     for start in (first..first + count).step_by(CASES_PER_DATABASE as usize) {
         let cluster = Cluster::start(&["synchronous_commit = off", "full_page_writes = off"]);
         let twin = &mut Twin::new(&cluster, Way::ALL);
-        twin.run(PRELUDE);
+        twin.run(&format!("{NOISE}; {PRELUDE}"));
         for seed in start..(start + CASES_PER_DATABASE).min(first + count) {
             let case = Case::generate(seed);
             if difference(twin, &case, &case.statements, tally).is_some() {
@@ -98,9 +116,10 @@ fn generated_cases_match_stock() {
             }
         }
     }
-    let Tally { cases_with_errors, cases_with_pages } = *tally;
+    let Tally { cases_with_errors, cases_with_pages, cases_with_readers } = *tally;
     println!(
-        "{count} cases: {cases_with_errors} with an error, {cases_with_pages} ending in whole pages"
+        "{count} cases: {cases_with_errors} with an error, {cases_with_pages} ending in whole pages, \
+         {cases_with_readers} with a reader in the last batch"
     );
     assert!(count < 50 || (cases_with_errors > 0 && cases_with_pages > count / 4));
 }
