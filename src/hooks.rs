@@ -8,6 +8,7 @@ use crate::pg::query::Query;
 use crate::pg::session::{self, TOP_SUBTRANSACTION};
 use crate::pg::table_am::{self, AccessMethod};
 use crate::pg::utility::{self, Scans, Statement};
+use crate::pg::walk::Walk;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::{am, on_commit, pending, stats};
 
@@ -53,8 +54,8 @@ impl Hooks for Bulkheap {
         parallel::watches_planner()
     }
 
-    fn planner(source: SourceId, run: &mut dyn FnMut()) {
-        parallel::around_planner(source, run);
+    fn planner(source: SourceId, query: Walk, run: &mut dyn FnMut()) {
+        parallel::around_planner(source, query, run);
     }
 
     fn final_paths(stage: FinalStage<'_>) {

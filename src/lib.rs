@@ -16,8 +16,9 @@ mod on_commit;
 
 pub mod modify;
 
-mod fallback;
 mod pending;
+
+mod fallback;
 
 mod stats;
 

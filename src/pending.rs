@@ -11,6 +11,7 @@ use std::rc::Rc;
 
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys::panic::ErrorReport};
 
+use crate::fallback;
 use crate::pg::query::Query;
 use crate::pg::utility::Scans;
 use crate::pg::{InsertOptions, Oid, Relation, catalog, session};
@@ -135,7 +136,8 @@ impl<R: PendingRows + ?Sized> Pending<R> {
         // A worker runs functions of which we hear nothing, and may take a snapshot of its own.
         let in_workers = query.may_use_workers()
             && !self.is_transient
-            && self.options.is_none_or(InsertOptions::is_of_earlier_command);
+            && self.options.is_none_or(InsertOptions::is_of_earlier_command)
+            && fallback::may_run_user_code(query);
         // A write meets the rows in unique checks, whatever its snapshot.
         let is_visible = query.writes() || self.options.is_none_or(|rows| query.sees(rows));
         in_workers || (is_visible && query.relations().any(|table| self.shares_rows_with(table)))

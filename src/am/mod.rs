@@ -100,6 +100,11 @@ pub fn flush(table: Relation<'_>) {
     with_held(|held| held.flush_where(is_read));
 }
 
+/// Stores a command's held rows for a table.
+pub fn store(table: Relation<'_>, options: InsertOptions) {
+    with_held(|held| held.entry(table.oid(), options).map(|entry| entry.load.flush()));
+}
+
 /// Stores a command's held rows for a table, and holds no more of them.
 pub fn give_up(table: Relation<'_>, options: InsertOptions, reason: Reason) {
     with_held(|held| held.entry(table.oid(), options).map(|entry| entry.load.give_up(reason)));

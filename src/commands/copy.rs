@@ -54,11 +54,13 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
         am::begin(table, options, Command::Copy, fallback::in_table(table));
     }
     // A load takes every row or none.
-    rows.iter_mut()
-        .filter_map(|row| am::offer(table, row, options))
-        .filter(|&is_taken| is_taken)
-        .count()
-        > 0
+    let offered = rows.iter_mut().filter_map(|row| am::offer(table, row, options));
+    let is_taken = offered.filter(|&is_taken| is_taken).count() > 0;
+    if !has_begun {
+        // That shows up code which reads the table for every row, before any row is held.
+        am::store(table, options);
+    }
+    is_taken
 }
 
 /// Counts a row that a COPY is inserting singly. Only the utility hook sees such a COPY end.

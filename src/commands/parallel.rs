@@ -8,9 +8,11 @@
 use std::cell::Cell;
 
 use super::create_as;
+use crate::fallback;
 use crate::modify::{Load, Pages, Resources, Totals};
 use crate::pg::planner::{FinalStage, SourceId};
 use crate::pg::query::Query;
+use crate::pg::walk::Walk;
 use crate::pg::write_node::{Job, Outcome, Share, WriteNode};
 use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, Team, session};
 use crate::settings::{self, WriterKind};
@@ -30,9 +32,12 @@ pub fn watches_planner() -> bool {
 }
 
 /// The planner can call functions that plan other queries, hence the nesting.
-pub fn around_planner(source: SourceId, run: &mut dyn FnMut()) {
-    let outer = IS_PLANNING_FILL
-        .replace(create_as::claim_planning(source) && !session::has_replication_origin());
+pub fn around_planner(source: SourceId, query: Walk, run: &mut dyn FnMut()) {
+    let outer = IS_PLANNING_FILL.replace(
+        create_as::claim_planning(source)
+            && !session::has_replication_origin()
+            && fallback::is_parallel_safe(query),
+    );
     scopeguard::defer!(IS_PLANNING_FILL.set(outer));
     run();
 }

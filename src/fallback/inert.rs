@@ -45,12 +45,11 @@ fn is_inert(part: &Part) -> bool {
                 | T_Var
                 | T_WithCheckOption
         ),
-        // Among the stable polymorphic ones are `pg_column_size`, and `to_json`, which runs casts.
-        Part::Call(Function { is_built_in, volatility, is_polymorphic, .. }) => {
-            *is_built_in
-                && match volatility {
+        Part::Call(function) => {
+            function.is_built_in
+                && match function.volatility {
                     Volatility::Immutable => true,
-                    Volatility::Stable => !is_polymorphic,
+                    Volatility::Stable => depends_only_on_settings(function),
                     Volatility::Volatile => false,
                 }
         }
@@ -58,6 +57,30 @@ fn is_inert(part: &Part) -> bool {
         Part::SystemColumn(column) => *column == pg_sys::TableOidAttributeNumber,
         Part::UnversionedScan | Part::UnknownPlanNode => false,
     }
+}
+
+/// Other stable functions of the server's read tables, check domains or run casts.
+fn depends_only_on_settings(function: &Function) -> bool {
+    use pg_sys::{CSTRINGOID, DATEOID, INTERVALOID, TIMESTAMPOID, TIMESTAMPTZOID, TIMETZOID};
+    const TYPES: [pg_sys::Oid; 6] =
+        [CSTRINGOID, DATEOID, INTERVALOID, TIMESTAMPOID, TIMESTAMPTZOID, TIMETZOID];
+    const NAMES: [&[u8]; 6] = [
+        b"age",
+        b"current_database",
+        b"current_setting",
+        b"current_user",
+        b"session_user",
+        b"to_char",
+    ];
+    let name = function.name.0.as_slice();
+    !function.is_polymorphic
+        && !name.starts_with(b"pg_")
+        && (NAMES.contains(&name) || function.types.iter().any(|used| TYPES.contains(used)))
+}
+
+/// Whether a started query has anything in it that could call a user's function.
+pub fn may_run_user_code(query: Query<'_>) -> bool {
+    !Walk::query(query).all(|part| is_inert(&part) || is_subquery(&part))
 }
 
 fn is_subquery(part: &Part) -> bool {
@@ -75,9 +98,9 @@ pub fn after_storing(query: Query<'_>, table: ResultTable<'_>) -> Option<Reason>
     let has_subquery = late_parts(table).any(|part| is_subquery(&part));
     let subqueries = has_subquery.then(|| Walk::subplans(query)).into_iter().flatten();
     let is_fit = |part: &Part| match *part {
-        // A batch may place a row elsewhere. A routed row may have no header in stock.
-        Part::SystemColumn(pg_sys::SelfItemPointerAttributeNumber) => false,
-        Part::SystemColumn(_) if !table.is_routed() => true,
+        // A batch may place a row elsewhere, and a reader may update it. A routed row may have no
+        // header in stock.
+        Part::SystemColumn(pg_sys::MinTransactionIdAttributeNumber) => !table.is_routed(),
         _ => is_inert(part) || is_subquery(part),
     };
     let unfit = late_parts(table).chain(subqueries).filter(|part| !is_fit(part));
@@ -91,11 +114,12 @@ pub fn after_storing(query: Query<'_>, table: ResultTable<'_>) -> Option<Reason>
     reasons.min_by_key(|reason| (reason.cause != Cause::VolatileFunction, !reason.names_object()))
 }
 
-/// Whether its checks could tell a row of loose values from the slot that stock shows them.
+/// Whether its checks or indexes could tell a row of loose values from the slot that stock shows them.
 pub fn needs_formed_rows(table: ResultTable<'_>) -> bool {
     !Walk::check_constraints(table.table())
         .chain(Walk::partition_bounds(table))
         .chain(Walk::check_options(table, WCOKind::WCO_RLS_INSERT_CHECK))
+        .chain(Walk::index_expressions(table))
         .chain(late_parts(table))
         .all(|part| is_inert(&part))
 }

@@ -4,7 +4,9 @@
 //! shows: [`pending`](crate::pending) answers for that.
 
 mod inert;
+mod parallel;
 mod volatile;
 
-pub use inert::{after_storing, needs_formed_rows};
+pub use inert::{after_storing, may_run_user_code, needs_formed_rows};
+pub use parallel::is_parallel_safe;
 pub use volatile::{in_indexes, in_table, volatile_function};

@@ -12,6 +12,7 @@ use super::memory;
 pub struct Caller<'q> {
     insert: Insert<'q>,
     user: (Oid, i32),
+    replication_role: i32,
     search_path: CString,
     error_context: *mut pg_sys::ErrorContextCallback,
     owner: pg_sys::ResourceOwner,
@@ -19,8 +20,12 @@ pub struct Caller<'q> {
 
 fn current_user() -> (Oid, i32) {
     let (mut user, mut restrictions) = (Oid::INVALID, 0);
+    // Without `pg_sys`'s guard, as this is asked for every row that has triggers.
+    unsafe extern "C-unwind" {
+        fn GetUserIdAndSecContext(user: *mut Oid, restrictions: *mut i32);
+    }
     // SAFETY: reads two variables.
-    unsafe { pg_sys::GetUserIdAndSecContext(&mut user, &mut restrictions) };
+    unsafe { GetUserIdAndSecContext(&mut user, &mut restrictions) };
     (user, restrictions)
 }
 
@@ -32,11 +37,24 @@ impl<'q> Caller<'q> {
             Self {
                 insert,
                 user: current_user(),
+                replication_role: pg_sys::SessionReplicationRole,
                 search_path: CStr::from_ptr(pg_sys::namespace_search_path).into(),
                 error_context: pg_sys::error_context_stack,
                 owner: pg_sys::CurrentResourceOwner,
             }
         }
+    }
+
+    /// Whether a trigger that is queued now would be queued as it was then.
+    #[inline]
+    pub fn has_same_roles(&self) -> bool {
+        // SAFETY: a setting, read on the backend's only thread.
+        self.user == current_user()
+            && self.replication_role == unsafe { pg_sys::SessionReplicationRole }
+    }
+
+    pub fn renew(&self) -> Self {
+        Self::of(self.insert)
     }
 
     /// Runs `work` as the statement would, and leaves alone the row that it is in the middle of.
@@ -51,6 +69,8 @@ impl<'q> Caller<'q> {
             let error_context = (&raw mut pg_sys::error_context_stack).replace(self.error_context);
             let owner = (&raw mut pg_sys::CurrentResourceOwner).replace(self.owner);
             pg_sys::SetUserIdAndSecContext(self.user.0, self.user.1);
+            let role = (&raw mut pg_sys::SessionReplicationRole).replace(self.replication_role);
+            scopeguard::defer!(pg_sys::SessionReplicationRole = role);
             let level = pg_sys::NewGUCNestLevel();
             pg_sys::set_config_option(
                 c"search_path".as_ptr(),

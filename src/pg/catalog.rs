@@ -166,6 +166,9 @@ pub struct Function {
     pub symbol: Option<ServerText>,
     /// It takes values of any type, and may call that type's functions and casts.
     pub is_polymorphic: bool,
+    pub is_parallel_safe: bool,
+    /// Those of its arguments, and of its result.
+    pub types: Vec<Oid>,
 }
 
 impl Function {
@@ -193,6 +196,8 @@ impl Function {
                     ServerText::from_allocated(pg_sys::text_to_cstring(text.cast_mut_ptr()))
                 }),
                 is_polymorphic: arguments.iter().any(is_open),
+                is_parallel_safe: form.proparallel as u8 == pg_sys::PROPARALLEL_SAFE,
+                types: [arguments, &[form.prorettype]].concat(),
             }
         })
     }
@@ -254,6 +259,22 @@ pub(super) fn inner_types(type_id: Oid) -> Vec<Oid> {
             _ => vec![form.typelem],
         }
     }
+}
+
+/// The functions that the server finds through a type: its I/O, its default operator classes, and
+/// the cast that `to_json` uses. One that it lacks is 0.
+pub(super) fn functions_of_type(type_id: Oid) -> Vec<Oid> {
+    let Some(form) = type_of(type_id) else { return Vec::new() };
+    let wanted =
+        pg_sys::TYPECACHE_CMP_PROC | pg_sys::TYPECACHE_HASH_PROC | pg_sys::TYPECACHE_RANGE_INFO;
+    let (mut cast, explicit) = (Oid::INVALID, pg_sys::CoercionContext::COERCION_EXPLICIT);
+    // SAFETY: lookups for a type that exists. A type cache entry is never freed.
+    let cached = unsafe {
+        pg_sys::find_coercion_pathway(pg_sys::JSONOID, type_id, explicit, &mut cast);
+        &*pg_sys::lookup_type_cache(type_id, wanted as i32)
+    };
+    let of_range = cached.rng_cmp_proc_finfo.fn_oid;
+    vec![form.typinput, form.typoutput, cached.cmp_proc, cached.hash_proc, of_range, cast]
 }
 
 /// Whether all of a type's functions are the server's: it is built in or an enum, or an array of

@@ -33,11 +33,13 @@ impl<'q> Deferrable<'q> {
     pub fn defer(self) -> Option<Deferred<'q>> {
         let mut indexes = Vec::new();
         // A row that breaks two rules must be reported for the first, as the server orders them.
-        let mut is_checked_later = self.table.has_check_options();
+        let mut is_checked_later = self.table.has_check_options() || self.table.has_when_clause();
         for (index, info) in self.table.indexes().rev() {
             // SAFETY: the index is open, and the description is this query's own.
             unsafe {
-                if can_be_built_later(&*index, &*info) && !((*info).ii_Unique && is_checked_later) {
+                let columns = pgrx::PgTupleDesc::from_pg_unchecked((*index).rd_att);
+                let can_fail = (*info).ii_Unique || columns.iter().any(|column| column.attlen < 0);
+                if can_be_built_later(&*index, &*info) && !(can_fail && is_checked_later) {
                     (*info).ii_ReadyForInserts = false;
                     indexes.push((*index).rd_id);
                 } else {

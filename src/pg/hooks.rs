@@ -12,6 +12,7 @@ use super::planner::{FinalStage, SourceId};
 use super::query::Query;
 use super::raw::{called_by_server, guarded};
 use super::utility::{Scans, Statement};
+use super::walk::Walk;
 use super::{catalog, session, version};
 
 /// The moments in a transaction's life that matter here.
@@ -42,7 +43,7 @@ pub trait Hooks {
     fn utility(statement: Statement<'_>, run: &mut dyn FnMut());
     /// Whether to call [`Self::planner`] and [`Self::final_paths`]. Must not fail.
     fn watches_planner() -> bool;
-    fn planner(source: SourceId, run: &mut dyn FnMut());
+    fn planner(source: SourceId, query: Walk, run: &mut dyn FnMut());
     fn final_paths(stage: FinalStage<'_>);
     fn relation_created(relation: Oid);
     /// `None` means any relation. Must not read catalogs.
@@ -242,7 +243,11 @@ unsafe extern "C-unwind" fn planner<H: Hooks>(
             return run();
         }
         let mut plan = std::ptr::null_mut();
-        called_by_server(|| H::planner(SourceId::of(source), &mut || plan = guarded(run)));
+        called_by_server(|| {
+            H::planner(SourceId::of(source), Walk::expressions([query]), &mut || {
+                plan = guarded(run)
+            })
+        });
         plan
     }
 }

@@ -32,9 +32,11 @@ impl<'a> Query<'a> {
         unsafe { (*self.description().plannedstmt).hasModifyingCTE }
     }
 
+    /// False until it has started.
     pub fn may_use_workers(self) -> bool {
         // SAFETY: a query has a plan.
-        unsafe { (*self.description().plannedstmt).parallelModeNeeded }
+        !self.description().planstate.is_null()
+            && unsafe { (*self.description().plannedstmt).parallelModeNeeded }
     }
 
     /// Whether its rows fill a new table or a materialized view's new storage.

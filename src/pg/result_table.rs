@@ -69,6 +69,12 @@ impl<'q> ResultTable<'q> {
         self.triggers().is_some_and(|triggers| triggers.trig_insert_after_row)
     }
 
+    pub(super) fn has_when_clause(self) -> bool {
+        self.trigger_list().iter().any(|trigger| {
+            trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0 && !trigger.tgqual.is_null()
+        })
+    }
+
     pub fn open_indexes(self) {
         if self.table().may_have_indexes() && self.info().ri_IndexRelationDescs.is_null() {
             // SAFETY: they are not open yet. The query closes them when it ends.

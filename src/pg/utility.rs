@@ -187,26 +187,37 @@ impl Scans {
         use NodeTag::*;
         // SAFETY: each cast follows the node's tag.
         unsafe {
+            let named = |name: *mut pg_sys::RangeVar| {
+                let found = (!name.is_null()).then(|| find_table(name)).flatten();
+                found.map_or(Self::Nothing, Self::Table)
+            };
             match (*tree).type_ {
-                T_CopyStmt => {
-                    let name = (*tree.cast::<pg_sys::CopyStmt>()).relation;
-                    (!name.is_null())
-                        .then(|| find_table(name))
-                        .flatten()
-                        .map_or(Self::Nothing, Self::Table)
+                T_CopyStmt => named((*tree.cast::<pg_sys::CopyStmt>()).relation),
+                T_IndexStmt => named((*tree.cast::<pg_sys::IndexStmt>()).relation),
+                T_VacuumStmt => {
+                    let listed = (*tree.cast::<pg_sys::VacuumStmt>()).rels;
+                    match node::pointers::<pg_sys::VacuumRelation>(listed).collect::<Vec<_>>()[..] {
+                        [only] => named((*only).relation),
+                        _ => Self::AnyTable,
+                    }
+                }
+                // Like TRUNCATE, it refuses a table that is being loaded.
+                T_DropStmt
+                    if (*tree.cast::<pg_sys::DropStmt>()).removeType
+                        == pg_sys::ObjectType::OBJECT_TABLE =>
+                {
+                    Self::Nothing
                 }
                 // A new partition has the default one checked.
                 T_CreateStmt if (*tree.cast::<pg_sys::CreateStmt>()).partbound.is_null() => {
                     Self::Nothing
                 }
-                // Of these, DROP and TRUNCATE refuse a table that is being loaded.
                 T_AlterSeqStmt | T_CallStmt | T_CheckPointStmt | T_ClosePortalStmt
-                | T_CommentStmt | T_CreateFunctionStmt | T_CreateSeqStmt | T_CreateTableAsStmt
-                | T_DeallocateStmt | T_DeclareCursorStmt | T_DoStmt | T_DropStmt
-                | T_ExecuteStmt | T_ExplainStmt | T_FetchStmt | T_GrantRoleStmt | T_GrantStmt
-                | T_ListenStmt | T_LockStmt | T_NotifyStmt | T_PrepareStmt | T_TransactionStmt
-                | T_TruncateStmt | T_UnlistenStmt | T_VariableSetStmt | T_VariableShowStmt
-                | T_ViewStmt => Self::Nothing,
+                | T_CommentStmt | T_CreateSeqStmt | T_CreateTableAsStmt | T_DeallocateStmt
+                | T_DeclareCursorStmt | T_DoStmt | T_ExecuteStmt | T_ExplainStmt | T_FetchStmt
+                | T_GrantRoleStmt | T_GrantStmt | T_ListenStmt | T_LockStmt | T_NotifyStmt
+                | T_PrepareStmt | T_TransactionStmt | T_TruncateStmt | T_UnlistenStmt
+                | T_VariableSetStmt | T_VariableShowStmt | T_ViewStmt => Self::Nothing,
                 _ => Self::AnyTable,
             }
         }

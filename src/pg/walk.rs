@@ -45,6 +45,7 @@ pub struct Walk {
     steps: Vec<Step>,
     parts: Vec<Part>,
     looked_up: HashSet<Step>,
+    enters_types: bool,
 }
 
 impl Walk {
@@ -113,20 +114,32 @@ impl Walk {
         unsafe { Self::expressions(clauses.map(|trigger| pg_sys::stringToNode(trigger.tgqual))) }
     }
 
-    /// The expressions, predicates and support functions of the open indexes.
+    /// The expressions and predicates of the open indexes.
+    pub fn index_expressions(table: ResultTable<'_>) -> Self {
+        // SAFETY: the descriptions last as long as the query.
+        unsafe {
+            let trees = table.indexes().map(|(_, info)| &*info);
+            Self::expressions(trees.flat_map(|info| [info.ii_Expressions, info.ii_Predicate]))
+        }
+    }
+
+    /// Those, and their support functions.
     pub fn indexes(table: ResultTable<'_>) -> Self {
-        let mut walk = Self::default();
+        let mut walk = Self::index_expressions(table);
         for (index, info) in table.indexes() {
             // SAFETY: an open index lists so many functions, with 0 for those that it lacks.
             unsafe {
                 let count = (*info).ii_NumIndexKeyAttrs * i32::from((*(*index).rd_indam).amsupport);
                 let functions = (0..count as usize).map(|n| *(*index).rd_support.add(n));
-                let trees = [(*info).ii_Expressions, (*info).ii_Predicate];
                 walk.steps.extend(functions.map(Step::Function));
-                walk.steps.extend(trees.map(|tree| Step::Expression(tree.cast())));
             }
         }
         walk
+    }
+
+    /// Also visits all that the server could call through the type of any value.
+    pub fn entering_types(self) -> Self {
+        Self { enters_types: true, ..self }
     }
 
     fn context(&mut self) -> *mut c_void {
@@ -151,6 +164,10 @@ impl Walk {
                 Step::Type(id) if !catalog::is_built_in(id) && self.looked_up.insert(step) => {
                     self.steps.extend(catalog::inner_types(id).into_iter().map(Step::Type));
                     self.steps.extend(catalog::domain_checks(id).into_iter().map(Step::Expression));
+                    if self.enters_types {
+                        let functions = catalog::functions_of_type(id);
+                        self.steps.extend(functions.into_iter().map(Step::Function));
+                    }
                 }
                 _ => {}
             }
@@ -229,7 +246,10 @@ impl Iterator for Walk {
             // SAFETY: the constructors and the server's walkers add only valid nodes.
             unsafe { self.take(step) };
         }
-        self.parts.pop()
+        self.parts.pop().inspect(|part| match part {
+            Part::Value(type_id) if self.enters_types => self.steps.push(Step::Type(*type_id)),
+            _ => {}
+        })
     }
 }
 

@@ -98,6 +98,8 @@ fn what_runs_after_storing_and_could_tell_takes_the_stock_path() {
             ("EXISTS (SELECT FROM t_id_seq WHERE last_value = id)", "notice the delay"),
             ("id = drawn()", "drawn"),
             ("to_json('x'::tag)::text = id::text", "to_json"),
+            ("xmax = 0", "notice the delay"),
+            ("to_regclass('x' || v::text) IS NULL", "to_regclass"),
             ("pg_column_size(v) = 4", "pg_column_size"),
         ] {
             twin.run(&format!(
@@ -108,5 +110,19 @@ fn what_runs_after_storing_and_could_tell_takes_the_stock_path() {
         twin.run("CREATE TRIGGER w AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id = drawn()) EXECUTE FUNCTION announce()");
         twin.falls_back(&format!("INSERT INTO t {load}"), "drawn");
         twin.same_rows("t");
+    });
+}
+
+#[test]
+fn index_expressions_see_the_form_that_stock_gives_a_row() {
+    each_way(|twin| {
+        twin.run(
+            "CREATE FUNCTION size(v text) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN pg_column_size(v); END';
+             CREATE TABLE t (v text, large text); CREATE INDEX ON t (size(v)); SET enable_seqscan = off",
+        );
+        twin.load(
+            "INSERT INTO t SELECT lpad(n::text, 5), CASE n % 900 WHEN 0 THEN repeat('x', 5000) END FROM generate_series(1, 3000) AS n",
+        );
+        assert_eq!(twin.run("SELECT count(*) FROM t WHERE size(v) = 6"), ["3000"]);
     });
 }

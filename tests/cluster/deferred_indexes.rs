@@ -28,10 +28,10 @@ fn only_a_large_load_into_new_empty_storage_defers() {
         ("DELETE FROM t", LARGE, 0),
         ("TRUNCATE t; INSERT INTO t VALUES (0)", LARGE, 0),
         ("TRUNCATE t; SET bulkheap.defer_indexes = off", LARGE, 0),
-        // The key is checked before these, so it cannot wait.
-        ("TRUNCATE t; CREATE INDEX ON t (lower(v))", LARGE, 1),
-        ("TRUNCATE t; CREATE INDEX ON t (v) WHERE id > 9", LARGE, 1),
-        ("TRUNCATE t; ALTER TABLE t ADD UNIQUE (v) DEFERRABLE", LARGE, 1),
+        // The key and the length of the text are checked before these, so they cannot wait.
+        ("TRUNCATE t; CREATE INDEX ON t (id); CREATE INDEX ON t (lower(v))", LARGE, 1),
+        ("TRUNCATE t; CREATE INDEX ON t (v) WHERE id > 9; CREATE INDEX ON t (v)", LARGE, 1),
+        ("TRUNCATE t; ALTER TABLE t ADD UNIQUE (v) DEFERRABLE", LARGE, 0),
         (
             "TRUNCATE t; SET enable_seqscan = off; DECLARE c CURSOR FOR SELECT * FROM t WHERE v = 'x'",
             LARGE,
@@ -110,4 +110,27 @@ fn a_build_takes_no_transaction_id() {
     }
     twin.ours.run("COMMIT");
     assert_eq!(twin.ours.number("SELECT txid_current()"), first + 1);
+}
+
+#[test]
+fn a_row_with_two_faults_is_reported_for_the_first() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(&format!("{ANNOUNCE}; {NOISE}"));
+    let rows = "FROM generate_series(1, 12000) AS n";
+    twin.fails(
+        &format!(
+            "CREATE TABLE t (id int PRIMARY KEY, v int);
+             CREATE TRIGGER w AFTER INSERT ON t FOR EACH ROW WHEN (1 / NEW.v > 5) EXECUTE FUNCTION announce();
+             INSERT INTO t SELECT CASE n WHEN 11000 THEN 1 ELSE n END, (n <> 11000)::int {rows}"
+        ),
+        "23505",
+    );
+    twin.fails(
+        &format!(
+            "{TABLE}; CREATE INDEX ON t (v); CREATE VIEW w AS SELECT * FROM t WHERE id <> 11000 WITH CHECK OPTION;
+             INSERT INTO w SELECT n, CASE n WHEN 11000 THEN noise(n, 9000) END {rows}"
+        ),
+        "54000",
+    );
 }

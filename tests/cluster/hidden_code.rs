@@ -285,3 +285,48 @@ fn the_search_fails_nowhere_that_stock_succeeds() {
         twin.same_rows("t");
     });
 }
+
+#[test]
+fn triggers_are_queued_under_the_roles_of_their_rows() {
+    each_way(|twin| {
+        twin.run(&format!(
+            "{TABLE}; CREATE TABLE log (who name); GRANT ALL ON log TO alice;
+             CREATE FUNCTION log() RETURNS trigger LANGUAGE plpgsql
+                 AS 'BEGIN INSERT INTO log VALUES (current_user); RETURN NULL; END';
+             CREATE TRIGGER log AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION log()"
+        ));
+        for setting in ["session_replication_role = replica", "role = alice"] {
+            twin.run(&hide("n = 4900", &format!("SET LOCAL {setting}")));
+            twin.load(HIDING_LOAD);
+            twin.run("SELECT who, count(*) FROM log GROUP BY who ORDER BY who");
+        }
+    });
+}
+
+#[test]
+fn a_subtransaction_may_use_other_tables() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!("{TABLE}; CREATE TABLE other AS {ROWS}; {}", workers(2)));
+    for action in
+        ["CREATE INDEX ON other (id)", "ANALYZE other", "seen := (SELECT count(*) FROM other)"]
+    {
+        let caught = format!("BEGIN PERFORM; {action}; EXCEPTION WHEN division_by_zero THEN END");
+        twin.run(&hide("n = 2500", &format!("CREATE TEMP TABLE x (); DROP TABLE x; {caught}")));
+        assert_eq!(twin.load(HIDING_LOAD).reason, "");
+    }
+    twin.same_rows("t");
+}
+
+#[test]
+fn a_copy_whose_default_always_reads_holds_no_row() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(&format!(
+        "{ROWS_SO_FAR}; CREATE FUNCTION seen() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN rows_so_far(); END';
+         CREATE TABLE t (id int, seen int DEFAULT seen())"
+    ));
+    twin.run("COPY t (id) FROM PROGRAM 'seq 2500'");
+    assert_interrupted(twin);
+    twin.same_rows("t");
+}

@@ -239,3 +239,32 @@ fn any_number_of_workers_survives_an_immediate_stop() {
         }
     }
 }
+
+#[test]
+fn hidden_code_that_is_not_parallel_safe_gets_no_workers() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "CREATE TYPE tag AS ENUM ('x'); CREATE TEMP TABLE label AS SELECT '1'::json AS text;
+         CREATE FUNCTION tag_json(tag) RETURNS json STABLE LANGUAGE sql AS 'TABLE label';
+         CREATE CAST (tag AS json) WITH FUNCTION tag_json(tag);
+         CREATE SEQUENCE s; CREATE DOMAIN counted AS int CHECK (nextval('s') > 0);
+         CREATE TYPE pair AS (n counted);
+         CREATE TABLE source AS SELECT n, 'x'::tag AS tag FROM generate_series(1, 5000) AS n;
+         ANALYZE source; {}",
+        workers(2)
+    ));
+    for (value, workers) in [
+        ("n", 2),
+        ("to_json(tag)::text", 0),
+        ("to_json(source)::text", 0),
+        ("jsonb_populate_record(NULL::pair, jsonb_build_object('n', n))", 0),
+    ] {
+        assert_eq!(
+            twin.load(&format!("CREATE TABLE t AS SELECT {value} AS v FROM source")).workers,
+            workers
+        );
+        twin.same_rows("t");
+        twin.run("DROP TABLE t");
+    }
+}

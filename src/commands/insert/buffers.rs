@@ -17,6 +17,7 @@ pub struct Buffers<'q> {
     /// Known once batching starts.
     pub caller: Option<Caller<'q>>,
     leaves: Vec<Leaf<'q>>,
+    has_triggers: bool,
     /// For each row whose AFTER ROW triggers are not queued yet, its leaf, in input order.
     trigger_order: VecDeque<u32>,
     /// Sums over the leaves.
@@ -55,6 +56,7 @@ impl PendingRows for Buffers<'_> {
 impl<'q> Buffers<'q> {
     /// Returns the leaf's number.
     pub fn add(&mut self, leaf: Leaf<'q>) -> usize {
+        self.has_triggers |= leaf.has_triggers();
         self.leaves.push(leaf);
         self.leaves.len() - 1
     }
@@ -67,6 +69,7 @@ impl<'q> Buffers<'q> {
     /// Takes a row that has passed its checks.
     #[inline]
     pub fn insert(&mut self, leaf: usize, row: &mut Slot<'_>) {
+        self.follow_roles();
         if self.leaves[leaf].has_ordered_triggers() {
             self.trigger_order.push_back(leaf as u32);
         }
@@ -102,6 +105,24 @@ impl<'q> Buffers<'q> {
 
     /// Stores every row, and queues its triggers.
     pub fn flush(&mut self) {
+        self.follow_roles();
+        self.flush_all();
+    }
+
+    /// The roles decide whether a trigger is queued, and as whom it runs. If a function has changed
+    /// them, earlier rows are finished under the old ones.
+    #[inline]
+    fn follow_roles(&mut self) {
+        if self.has_triggers
+            && let Some(earlier) = self.caller.take_if(|caller| !caller.has_same_roles())
+        {
+            earlier.resume(|| self.flush_all());
+            self.caller = Some(earlier.renew());
+        }
+    }
+
+    #[cold]
+    fn flush_all(&mut self) {
         self.flush_larger_than(0);
         self.queue_due_triggers();
         assert!(self.trigger_order.is_empty(), "a stored row's triggers were not queued");

@@ -54,11 +54,15 @@ impl<'q> Leaf<'q> {
 
     /// From now on, triggers wait for [`Self::queue_next_triggers`]. Returns how many rows' do.
     pub fn flush_without_triggers(&mut self) -> usize {
-        if self.after.table.has_after_row_trigger() || self.after.insert.has_transition_table() {
+        if self.has_triggers() {
             self.after.waiting.get_or_insert_default();
         }
         self.flush();
         self.after.waiting.as_ref().map_or(0, VecDeque::len)
+    }
+
+    pub fn has_triggers(&self) -> bool {
+        self.after.table.has_after_row_trigger() || self.after.insert.has_transition_table()
     }
 
     pub fn indexes_changed(&mut self) {
