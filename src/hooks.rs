@@ -1,14 +1,14 @@
 //! Where each of the server's calls goes.
 
 use crate::commands::{apply, copy, create_as, insert, parallel, rewrite};
-use crate::pg::hooks::{Hooks, TransactionEvent};
-use crate::pg::insert::Insert;
-use crate::pg::planner::{FinalStage, SourceId};
-use crate::pg::query::Query;
-use crate::pg::session::{self, TOP_SUBTRANSACTION};
-use crate::pg::table_am::{self, AccessMethod};
-use crate::pg::utility::{self, Scans, Statement};
-use crate::pg::walk::Walk;
+use crate::pg::access::tableam::{self, AccessMethod};
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::planner::{FinalStage, SourceId};
+use crate::pg::nodes::utility::{self, Scans, UtilityStmt};
+use crate::pg::nodes::walk::Walk;
+use crate::pg::sys::hooks::{Hooks, TransactionEvent};
+use crate::pg::sys::session::{self, TOP_SUBTRANSACTION};
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::{am, on_commit, pending, stats};
 
@@ -20,7 +20,7 @@ impl Hooks for Bulkheap {
         pending::is_watching()
     }
 
-    fn before_query(query: Query<'_>) {
+    fn before_query(query: QueryDesc<'_>) {
         pending::before_query(query);
     }
 
@@ -28,23 +28,23 @@ impl Hooks for Bulkheap {
         pending::before_utility(scans);
     }
 
-    fn executor_run(query: Query<'_>, run: &mut dyn FnMut()) {
+    fn executor_run(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
         let _inside_apply = session::is_apply_worker().then(|| {
             apply::enter_user_code();
             scopeguard::guard((), |()| apply::leave_user_code())
         });
-        on_commit::around_query(query, &mut || match Insert::of(query) {
+        on_commit::around_query(query, &mut || match ModifyTableState::of(query) {
             Some(statement) => insert::run(query, statement, run),
             None if query.fills_table() => create_as::run(query, run),
             None => run(),
         });
     }
 
-    fn executor_finish(query: Query<'_>, run: &mut dyn FnMut()) {
+    fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
         on_commit::around_query(query, run);
     }
 
-    fn utility(statement: Statement<'_>, run: &mut dyn FnMut()) {
+    fn utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
         on_commit::around_utility(statement, &mut || {
             create_as::around_utility(statement, &mut || copy::around_utility(statement, run));
         });
@@ -67,7 +67,7 @@ impl Hooks for Bulkheap {
     }
 
     fn relation_changed(relation: Option<Oid>) {
-        table_am::keep_posing_as_heap();
+        tableam::keep_posing_as_heap();
         on_commit::relation_changed(relation);
     }
 
@@ -105,7 +105,7 @@ impl Hooks for Bulkheap {
 fn abandon_since(subtransaction: u32) {
     am::discard_since(subtransaction);
     pending::forget_since(subtransaction);
-    table_am::stop_posing_since(subtransaction);
+    tableam::stop_posing_since(subtransaction);
     copy::forget_unseen();
     create_as::forget_late_announcement();
 }

@@ -5,7 +5,8 @@ mod tests {
     use pgrx::prelude::*;
 
     use crate::modify::{Batch, Load, Multi, Pages, Single, Target, Writer, WrittenRow};
-    use crate::pg::{InsertOptions, OpenRelation, Slot, test_rows};
+    use crate::pg::executor::test_rows;
+    use crate::pg::{InsertOptions, OpenRelation, Slot};
 
     /// The example of the `modify` module.
     struct Tens(Batch);

@@ -40,9 +40,9 @@ pg_module_magic!(name, version);
 #[pg_guard]
 extern "C-unwind" fn _PG_init() {
     settings::define();
-    pg::shared_memory::reserve();
-    pg::write_node::register(commands::parallel::begin_share);
-    pg::hooks::install::<hooks::Bulkheap>();
+    pg::sys::shared_memory::reserve();
+    pg::executor::write_node::register(commands::parallel::begin_share);
+    pg::sys::hooks::install::<hooks::Bulkheap>();
     commands::apply::library_loaded();
 }
 

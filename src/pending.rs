@@ -12,9 +12,10 @@ use std::rc::Rc;
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys::panic::ErrorReport};
 
 use crate::fallback;
-use crate::pg::query::Query;
-use crate::pg::utility::Scans;
-use crate::pg::{InsertOptions, Oid, Relation, catalog, session};
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::utility::Scans;
+use crate::pg::sys::session;
+use crate::pg::{InsertOptions, Oid, Relation, catalog};
 
 /// What a load has taken, and the table and its indexes do not show yet.
 pub trait PendingRows {
@@ -132,7 +133,7 @@ impl<R: PendingRows + ?Sized> Pending<R> {
                     || catalog::ancestors_of(relation).contains(&self.table)))
     }
 
-    fn is_seen_by(&self, query: Query<'_>) -> bool {
+    fn is_seen_by(&self, query: QueryDesc<'_>) -> bool {
         // A worker runs functions of which we hear nothing, and may take a snapshot of its own.
         let in_workers = query.may_use_workers()
             && !self.is_transient
@@ -198,7 +199,7 @@ fn store_where(is_read: impl Fn(&Pending<dyn PendingRows>) -> bool) {
 }
 
 /// Call before a query starts, and before each fetch from it.
-pub fn before_query(query: Query<'_>) {
+pub fn before_query(query: QueryDesc<'_>) {
     store_where(|load| load.is_seen_by(query));
 }
 

@@ -11,7 +11,8 @@ use std::rc::Rc;
 use pgrx::{PgSqlErrorCode, ereport};
 
 use crate::modify::{Resources, TrackedLoad, obstacle_in};
-use crate::pg::{InsertOptions, Oid, Relation, Slot, session};
+use crate::pg::sys::session;
+use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::stats::{Command, Reason, Tracker};
 
 struct HeldTable {

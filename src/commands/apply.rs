@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 
-use crate::pg::{InsertOptions, Relation, Slot, session};
+use crate::pg::sys::session;
+use crate::pg::{InsertOptions, Relation, Slot};
 use crate::stats::{Cause, Command};
 use crate::{am, settings};
 

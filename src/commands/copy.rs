@@ -6,7 +6,7 @@
 
 use std::cell::RefCell;
 
-use crate::pg::utility::{self, Statement};
+use crate::pg::nodes::utility::{self, UtilityStmt};
 use crate::pg::{InsertOptions, Relation, ServerText, Slot};
 use crate::settings::WriterKind;
 use crate::stats::{Cause, Command, Tracker};
@@ -23,7 +23,7 @@ struct Running {
 
 thread_local!(static RUNNING: RefCell<Running> = RefCell::default());
 
-pub fn around_utility(statement: Statement<'_>, run: &mut dyn FnMut()) {
+pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
     let outer = RUNNING.replace(Running { named: statement.copies_into(), tracker: None });
     let _restore = scopeguard::guard(outer, |outer| RUNNING.set(outer));
     run();

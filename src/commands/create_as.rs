@@ -4,10 +4,10 @@ use std::cell::Cell;
 
 use super::parallel::{self, ParallelLoad};
 use crate::modify::{Resources, TrackedLoad, obstacle_in, obstacle_in_query};
-use crate::pg::planner::SourceId;
-use crate::pg::query::Query;
-use crate::pg::receiver::{self, Sink};
-use crate::pg::utility::{ExplainedFill, Statement};
+use crate::pg::executor::dest::{self, Sink};
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::planner::SourceId;
+use crate::pg::nodes::utility::{ExplainedFill, UtilityStmt};
 use crate::pg::{InsertOptions, Relation, Slot};
 use crate::settings;
 use crate::stats::{Command, Tracker};
@@ -25,7 +25,7 @@ struct Announcement {
 
 thread_local!(static CURRENT: Cell<Option<Announcement>> = const { Cell::new(None) });
 
-fn announcement_of(statement: Statement<'_>) -> Option<Announcement> {
+fn announcement_of(statement: UtilityStmt<'_>) -> Option<Announcement> {
     Some(Announcement {
         command: statement.fill_kind()?.into(),
         source: statement.source,
@@ -35,14 +35,14 @@ fn announcement_of(statement: Statement<'_>) -> Option<Announcement> {
     })
 }
 
-pub fn around_utility(statement: Statement<'_>, run: &mut dyn FnMut()) {
+pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
     let outer = CURRENT.replace(announcement_of(statement));
     scopeguard::defer!(CURRENT.set(outer));
     run();
 }
 
 /// For the command that made the event trigger load the library. Its run, or an abort, ends this.
-pub fn announce_late(statement: Statement<'_>) {
+pub fn announce_late(statement: UtilityStmt<'_>) {
     if CURRENT.get().is_none() && statement.runs_query() {
         CURRENT.set(announcement_of(statement));
     }
@@ -72,14 +72,14 @@ pub fn claim_planning(source: SourceId) -> bool {
 }
 
 /// Runs a query that fills a table.
-pub fn run(query: Query<'_>, run: &mut dyn FnMut()) {
+pub fn run(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
     let command = CURRENT.get().map(|current| current.command);
     forget_late_announcement();
-    receiver::run_with_sink(query, |table, options| begin(query, command, table, options), run);
+    dest::run_with_sink(query, |table, options| begin(query, command, table, options), run);
 }
 
 fn begin<'q>(
-    query: Query<'q>,
+    query: QueryDesc<'q>,
     command: Option<Command>,
     table: Relation<'_>,
     options: InsertOptions,
@@ -108,7 +108,7 @@ fn with_freeze_setting(options: InsertOptions) -> InsertOptions {
 }
 
 enum Fill<'q> {
-    Serial(Query<'q>, TrackedLoad),
+    Serial(QueryDesc<'q>, TrackedLoad),
     Parallel(ParallelLoad<'q>),
 }
 

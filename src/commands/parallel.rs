@@ -10,11 +10,12 @@ use std::cell::Cell;
 use super::create_as;
 use crate::fallback;
 use crate::modify::{Load, Pages, Resources, Totals};
-use crate::pg::planner::{FinalStage, SourceId};
-use crate::pg::query::Query;
-use crate::pg::walk::Walk;
-use crate::pg::write_node::{Job, Outcome, Share, WriteNode};
-use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, Team, session};
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::write_node::{Job, Outcome, Share, WriteNode};
+use crate::pg::nodes::planner::{FinalStage, SourceId};
+use crate::pg::nodes::walk::Walk;
+use crate::pg::sys::session;
+use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, Team};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Progress, Report, Tracker};
 
@@ -50,7 +51,7 @@ pub fn add_path(stage: FinalStage<'_>) {
 
 /// The query's write node, if it has one and may use it.
 pub(super) fn node_of<'q>(
-    query: Query<'q>,
+    query: QueryDesc<'q>,
     table: Relation<'_>,
     tracker: &mut Tracker,
 ) -> Option<WriteNode<'q>> {
@@ -65,7 +66,7 @@ pub(super) fn node_of<'q>(
 
 /// The leader's side of the load.
 pub(super) struct ParallelLoad<'q> {
-    pub query: Query<'q>,
+    pub query: QueryDesc<'q>,
     node: WriteNode<'q>,
     tracker: Tracker,
     large_rows: Load<Pages>,
@@ -73,7 +74,7 @@ pub(super) struct ParallelLoad<'q> {
 
 impl<'q> ParallelLoad<'q> {
     pub fn begin(
-        query: Query<'q>,
+        query: QueryDesc<'q>,
         node: WriteNode<'q>,
         mut tracker: Tracker,
         table: Relation<'_>,

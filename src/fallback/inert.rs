@@ -6,9 +6,9 @@
 use pgrx::pg_sys::{self, NodeTag, WCOKind};
 
 use crate::pg::catalog::{self, Function, Volatility};
-use crate::pg::query::Query;
-use crate::pg::result_table::ResultTable;
-use crate::pg::walk::{Part, Walk};
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::nodes::walk::{Part, Walk};
 use crate::stats::{Cause, Reason};
 
 fn is_inert(part: &Part) -> bool {
@@ -79,7 +79,7 @@ fn depends_only_on_settings(function: &Function) -> bool {
 }
 
 /// Whether a started query has anything in it that could call a user's function.
-pub fn may_run_user_code(query: Query<'_>) -> bool {
+pub fn may_run_user_code(query: QueryDesc<'_>) -> bool {
     !Walk::query(query).all(|part| is_inert(&part) || is_subquery(&part))
 }
 
@@ -88,13 +88,13 @@ fn is_subquery(part: &Part) -> bool {
 }
 
 /// What runs once a row is stored.
-fn late_parts(table: ResultTable<'_>) -> impl Iterator<Item = Part> {
+fn late_parts(table: ResultRelInfo<'_>) -> impl Iterator<Item = Part> {
     Walk::when_clauses(table).chain(Walk::check_options(table, WCOKind::WCO_VIEW_CHECK))
 }
 
 /// Why a table's WHEN clauses or check options cannot wait for the rest of the batch. By then
 /// later rows have drawn their sequence values, and run whatever else the query calls.
-pub fn after_storing(query: Query<'_>, table: ResultTable<'_>) -> Option<Reason> {
+pub fn after_storing(query: QueryDesc<'_>, table: ResultRelInfo<'_>) -> Option<Reason> {
     let has_subquery = late_parts(table).any(|part| is_subquery(&part));
     let subqueries = has_subquery.then(|| Walk::subplans(query)).into_iter().flatten();
     let is_fit = |part: &Part| match *part {
@@ -115,7 +115,7 @@ pub fn after_storing(query: Query<'_>, table: ResultTable<'_>) -> Option<Reason>
 }
 
 /// Whether its checks or indexes could tell a row of loose values from the slot that stock shows them.
-pub fn needs_formed_rows(table: ResultTable<'_>) -> bool {
+pub fn needs_formed_rows(table: ResultRelInfo<'_>) -> bool {
     !Walk::check_constraints(table.table())
         .chain(Walk::partition_bounds(table))
         .chain(Walk::check_options(table, WCOKind::WCO_RLS_INSERT_CHECK))

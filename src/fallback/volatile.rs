@@ -5,8 +5,8 @@
 
 use crate::pg::Relation;
 use crate::pg::catalog::{Function, Volatility};
-use crate::pg::result_table::ResultTable;
-use crate::pg::walk::{Part, Walk};
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::nodes::walk::{Part, Walk};
 use crate::stats::{Cause, Reason};
 
 /// The C symbols of volatile functions that read no table.
@@ -61,7 +61,7 @@ pub fn in_table(table: Relation<'_>) -> Option<Reason> {
 }
 
 /// In its open indexes. Extensions often leave a support function in C volatile for no reason.
-pub fn in_indexes(table: ResultTable<'_>) -> Option<Reason> {
+pub fn in_indexes(table: ResultRelInfo<'_>) -> Option<Reason> {
     let is_compiled = |part: &Part| matches!(part, Part::Call(Function { symbol: Some(_), .. }));
     volatile_function(Walk::indexes(table).filter(|part| !is_compiled(part)))
 }

@@ -5,9 +5,10 @@ use std::rc::Rc;
 use super::{Chosen, Load, Resources, Totals};
 use crate::fallback;
 use crate::pending::{PendingRows, Registered};
-use crate::pg::query::Query;
-use crate::pg::walk::Walk;
-use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, session};
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::walk::Walk;
+use crate::pg::sys::session;
+use crate::pg::{InsertOptions, OpenRelation, Relation, Slot};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Command, Reason, Report, Tracker};
 
@@ -25,7 +26,7 @@ pub(crate) fn obstacle_in(table: Relation<'_>, options: InsertOptions) -> Option
 }
 
 /// What in a query could read the table that its rows go to.
-pub(crate) fn obstacle_in_query(query: Query<'_>) -> Option<Reason> {
+pub(crate) fn obstacle_in_query(query: QueryDesc<'_>) -> Option<Reason> {
     if query.other_writes().iter().any(|other| !other.is_plain_delete) {
         return Some(Cause::ModifyingCte.into());
     }

@@ -11,9 +11,10 @@ use std::cell::RefCell;
 pub use registry::Counts;
 use registry::{Gate, Registry};
 
-use crate::pg::query::Query;
-use crate::pg::utility::Statement;
-use crate::pg::{Oid, Relation, ServerText, temp_tables};
+use crate::pg::catalog::temp_tables;
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::utility::UtilityStmt;
+use crate::pg::{Oid, Relation, ServerText};
 use crate::settings;
 
 thread_local! {
@@ -48,7 +49,7 @@ fn is_watching() -> bool {
     CHANGED.with_borrow(|changed| !matches!(changed, Changed::Unwatched))
 }
 
-pub fn around_utility(statement: Statement<'_>, run: &mut dyn FnMut()) {
+pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
     let copied = is_watching().then(|| statement.copies_into()).flatten();
     let tables = copied.map(|name| temp_tables::with_partitions(&name)).unwrap_or_default();
     tables.iter().copied().for_each(mark);
@@ -90,7 +91,7 @@ pub fn relation_created(relation: Oid) {
 
 /// Marks what a query has written, whether or not it succeeds. No setting affects this.
 #[inline]
-pub fn around_query(query: Query<'_>, run: &mut dyn FnMut()) {
+pub fn around_query(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
     scopeguard::defer! {
         if is_watching() {
             query.written_tables().for_each(mark_written);

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::bloom::{Filter, Probes};
 use crate::pg::Oid;
-use crate::pg::temp_tables::{self, TempTable};
+use crate::pg::catalog::temp_tables::{self, TempTable};
 use crate::settings::Tables;
 
 /// Which tables may be skipped, if any.

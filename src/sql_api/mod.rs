@@ -7,15 +7,18 @@ use pgrx::prelude::*;
 
 use crate::commands::create_as;
 use crate::hooks::Bulkheap;
-use crate::pg::utility::Statement;
-use crate::pg::{Format, Oid, ServerText, convert, session, table_am};
+use crate::pg::access::tableam;
+use crate::pg::catalog::convert;
+use crate::pg::nodes::utility::UtilityStmt;
+use crate::pg::sys::session;
+use crate::pg::{Format, Oid, ServerText};
 use crate::{on_commit, stats};
 
 extension_sql_file!("objects.sql", bootstrap);
 
 #[pg_extern(sql = false)]
 fn handler() -> pgrx::Internal {
-    Some(table_am::routine::<Bulkheap>()).into()
+    Some(tableam::routine::<Bulkheap>()).into()
 }
 
 /// An event trigger. Being called is most of its job: that loads the library.
@@ -23,7 +26,7 @@ fn handler() -> pgrx::Internal {
 #[allow(unsafe_code)]
 fn load_library(fcinfo: pg_sys::FunctionCallInfo) {
     // SAFETY: it is the running call.
-    if let Some(statement) = unsafe { Statement::of_event_trigger(fcinfo) } {
+    if let Some(statement) = unsafe { UtilityStmt::of_event_trigger(fcinfo) } {
         create_as::announce_late(statement);
     }
 }

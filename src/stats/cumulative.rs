@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use strum::EnumCount;
 
 use super::{Cause, progress};
-use crate::pg::{Oid, session, shared_memory};
+use crate::pg::Oid;
+use crate::pg::sys::{session, shared_memory};
 
 /// The first line counts for every role that finds no line of its own.
 const LINES: usize = 256;

@@ -11,10 +11,10 @@ pub use progress::{Phase, Progress, release_progress_entries, running_loads};
 pub use reason::{Cause, Reason};
 
 use crate::pg::TableName;
-use crate::pg::utility::FillKind;
+use crate::pg::nodes::utility::FillKind;
 use crate::settings::WriterKind;
 
-const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::shared_memory::WORDS);
+const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
 
 #[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr, strum::IntoStaticStr)]
 pub enum Command {

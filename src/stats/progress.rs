@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use super::Command;
 use crate::page::PAGE_SIZE;
-use crate::pg::{Oid, ServerText, TableName, session, shared_memory};
+use crate::pg::sys::{session, shared_memory};
+use crate::pg::{Oid, ServerText, TableName};
 
 /// Further loads run as usual, unseen.
 const ENTRIES: usize = 1024;

@@ -8,10 +8,10 @@ use super::leaf::Leaf;
 use crate::fallback;
 use crate::modify::{Load, Resources, Totals};
 use crate::pending::Registered;
-use crate::pg::caller::Caller;
-use crate::pg::deferred_indexes::Deferrable;
-use crate::pg::insert::Insert;
-use crate::pg::result_table::ResultTable;
+use crate::pg::access::deferred_indexes::Deferrable;
+use crate::pg::executor::caller::Caller;
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::{Slot, VarlenaColumns};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Phase, Tracker};
@@ -23,7 +23,7 @@ const MIN_ROWS_PER_FLUSH: u64 = 4;
 const FLUSHES_BEFORE_JUDGING: u64 = 1000;
 
 pub struct Batcher<'q> {
-    insert: Insert<'q>,
+    insert: ModifyTableState<'q>,
     rules: Rules<'q>,
     varlenas: VarlenaColumns,
     resources: Rc<Resources>,
@@ -44,7 +44,7 @@ struct Route {
 
 impl<'q> Batcher<'q> {
     pub fn new(
-        insert: Insert<'q>,
+        insert: ModifyTableState<'q>,
         rules: Rules<'q>,
         buffers: Registered<Buffers<'q>>,
         deferrable: Option<Deferrable<'q>>,
@@ -123,7 +123,7 @@ impl<'q> Batcher<'q> {
     }
 
     #[cold]
-    fn add_route(&mut self, result: ResultTable<'q>, tracker: &mut Tracker) -> usize {
+    fn add_route(&mut self, result: ResultRelInfo<'q>, tracker: &mut Tracker) -> usize {
         let table = result.table();
         let writer = if let Some(reason) = self.rules.obstacle_in(self.insert, result) {
             tracker.note(reason);

@@ -6,8 +6,8 @@ use super::leaf::Leaf;
 use crate::modify::Totals;
 use crate::pending::PendingRows;
 use crate::pg::Slot;
-use crate::pg::caller::Caller;
-use crate::pg::deferred_indexes::{Deferrable, Deferred};
+use crate::pg::access::deferred_indexes::{Deferrable, Deferred};
+use crate::pg::executor::caller::Caller;
 
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.
 const WAITING_ROW_SIZE: usize = 48;

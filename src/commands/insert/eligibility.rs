@@ -1,15 +1,15 @@
 //! Which statements and tables give the same results when their rows are stored later.
 
 use crate::modify::{obstacle_in, obstacle_in_query};
-use crate::pg::insert::Insert;
-use crate::pg::query::Query;
-use crate::pg::result_table::ResultTable;
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::{Format, Oid};
 use crate::stats::{Cause, Reason};
 use crate::{fallback, settings};
 
 /// What rules out batching and costs nothing to see.
-pub fn plain_obstacle(insert: Insert<'_>) -> Option<Cause> {
+pub fn plain_obstacle(insert: ModifyTableState<'_>) -> Option<Cause> {
     if !settings::ENABLED.get() {
         Some(Cause::Disabled)
     } else if insert.has_returning() {
@@ -25,7 +25,7 @@ pub fn plain_obstacle(insert: Insert<'_>) -> Option<Cause> {
 
 /// What a statement that can be batched asks of each table that it writes to.
 pub struct Rules<'q> {
-    query: Query<'q>,
+    query: QueryDesc<'q>,
     /// A CTE deletes from these. Whether a new key is a duplicate depends on when it arrives.
     deleted_from: Vec<Oid>,
     /// A CTE queues AFTER triggers, and ours would no longer come in between them.
@@ -33,7 +33,7 @@ pub struct Rules<'q> {
 }
 
 impl<'q> Rules<'q> {
-    pub fn of(query: Query<'q>, insert: Insert<'_>) -> Result<Self, Reason> {
+    pub fn of(query: QueryDesc<'q>, insert: ModifyTableState<'_>) -> Result<Self, Reason> {
         if !insert.input_matches_table() {
             return Err(Cause::UnknownPlan.into());
         }
@@ -53,7 +53,11 @@ impl<'q> Rules<'q> {
     }
 
     /// Why this table's rows must go to the server, with nothing buffered for any table.
-    pub fn obstacle_in(&self, insert: Insert<'_>, result: ResultTable<'_>) -> Option<Reason> {
+    pub fn obstacle_in(
+        &self,
+        insert: ModifyTableState<'_>,
+        result: ResultRelInfo<'_>,
+    ) -> Option<Reason> {
         let table = result.table();
         if table.format() == Format::Other {
             Some(Cause::UncoveredPartition.into())

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use crate::modify::{Chosen, FlushCallback, Load, WrittenRow};
-use crate::pg::insert::Insert;
-use crate::pg::result_table::{Recheck, ResultTable};
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
 use crate::pg::{Slot, Tid};
 
 pub struct Leaf<'q> {
@@ -14,8 +14,8 @@ pub struct Leaf<'q> {
 }
 
 struct AfterStoring<'q> {
-    insert: Insert<'q>,
-    table: ResultTable<'q>,
+    insert: ModifyTableState<'q>,
+    table: ResultRelInfo<'q>,
     /// Stored rows whose triggers wait for earlier rows of other partitions.
     waiting: Option<VecDeque<(Tid, Recheck)>>,
 }
@@ -34,7 +34,7 @@ impl FlushCallback for AfterStoring<'_> {
 }
 
 impl<'q> Leaf<'q> {
-    pub fn new(insert: Insert<'q>, table: ResultTable<'q>, load: Load<Chosen>) -> Self {
+    pub fn new(insert: ModifyTableState<'q>, table: ResultRelInfo<'q>, load: Load<Chosen>) -> Self {
         let waiting = (insert.routes_rows() && table.has_after_row_trigger()).then(VecDeque::new);
         let after = AfterStoring { insert, table, waiting };
         Self { load, after, has_work_after_storing: table.has_work_after_storing() }

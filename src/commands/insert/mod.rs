@@ -15,14 +15,14 @@ use eligibility::Rules;
 
 use crate::pending::Registered;
 use crate::pg::Slot;
-use crate::pg::deferred_indexes::Deferrable;
-use crate::pg::insert::Insert;
-use crate::pg::insert_input::RowFilter;
-use crate::pg::query::Query;
+use crate::pg::access::deferred_indexes::Deferrable;
+use crate::pg::executor::modify_input::RowFilter;
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::query_desc::QueryDesc;
 use crate::settings::{self, Tables};
 use crate::stats::{Cause, Command, Tracker};
 
-pub fn run(query: Query<'_>, insert: Insert<'_>, run: &mut dyn FnMut()) {
+pub fn run(query: QueryDesc<'_>, insert: ModifyTableState<'_>, run: &mut dyn FnMut()) {
     let root = insert.root().table();
     let is_candidate =
         root.is_partitioned() || (root.is_plain_table() && settings::covers(root.format()));
@@ -50,8 +50,8 @@ pub fn run(query: Query<'_>, insert: Insert<'_>, run: &mut dyn FnMut()) {
 }
 
 struct Filter<'q> {
-    query: Query<'q>,
-    insert: Insert<'q>,
+    query: QueryDesc<'q>,
+    insert: ModifyTableState<'q>,
     min_rows: u64,
     rows: u64,
     partitions_seen: usize,

@@ -1,0 +1,65 @@
+//! What a command asks of its inserts.
+
+use std::ffi::c_int;
+
+use pgrx::pg_sys;
+
+use crate::page::Stamp;
+
+/// What a command asks of every row that it inserts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct InsertOptions {
+    pub(in crate::pg) command: pg_sys::CommandId,
+    pub(in crate::pg) flags: c_int,
+}
+
+impl InsertOptions {
+    pub(in crate::pg) fn new(command: pg_sys::CommandId, flags: c_int) -> Self {
+        Self { command, flags }
+    }
+
+    /// An ordinary insert by the current command.
+    pub fn current_command() -> Self {
+        // SAFETY: raises an error where writing is not allowed.
+        Self::new(unsafe { pg_sys::GetCurrentCommandId(true) }, 0)
+    }
+
+    #[inline]
+    pub(crate) fn has_command_of(self, other: Self) -> bool {
+        self.command == other.command
+    }
+
+    /// Whether a new snapshot of this transaction would see the rows.
+    pub(crate) fn is_of_earlier_command(self) -> bool {
+        // SAFETY: only reads a variable.
+        self.command < unsafe { pg_sys::GetCurrentCommandId(false) }
+    }
+
+    /// Whether the rows are at once visible to every transaction.
+    #[inline]
+    pub fn is_frozen(self) -> bool {
+        self.flags & pg_sys::TABLE_INSERT_FROZEN as c_int != 0
+    }
+
+    /// Only for storage that the current subtransaction created, and an abort would remove.
+    pub(crate) fn frozen(self) -> Self {
+        Self { flags: self.flags | pg_sys::TABLE_INSERT_FROZEN as c_int, ..self }
+    }
+
+    /// Whether rows may go into earlier pages that have room, and so out of order.
+    pub(crate) fn reuses_free_space(self) -> bool {
+        self.flags & pg_sys::TABLE_INSERT_SKIP_FSM as c_int == 0
+    }
+
+    /// Whether we know what every flag asks for.
+    pub(crate) fn is_understood(self) -> bool {
+        self.flags as u32 & !(pg_sys::TABLE_INSERT_FROZEN | pg_sys::TABLE_INSERT_SKIP_FSM) == 0
+    }
+
+    /// Assigns the transaction an id if it has none.
+    pub(crate) fn stamp(self) -> Stamp {
+        // SAFETY: raises an error where no id can be assigned.
+        let transaction = unsafe { pg_sys::GetCurrentTransactionId() }.into_inner();
+        Stamp { transaction, command: self.command }
+    }
+}

@@ -1,0 +1,219 @@
+//! An open table, and what the relation cache says of it.
+
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::page::FillFactor;
+use crate::pg::access::tableam;
+use crate::pg::catalog::{self, ServerText, TableName};
+use crate::pg::sys::{session, version};
+
+/// A table that someone holds open and locked for `'a`.
+#[derive(Clone, Copy)]
+pub struct Relation<'a>(NonNull<pg_sys::RelationData>, PhantomData<&'a ()>);
+
+/// Which access method stores a table.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Format {
+    Bulkheap,
+    Heap,
+    /// A third access method, or a relation with no storage.
+    Other,
+}
+
+impl Relation<'_> {
+    /// # Safety
+    /// `relation` stays open and locked for the chosen lifetime.
+    #[inline]
+    pub(in crate::pg) unsafe fn from_raw(relation: pg_sys::Relation) -> Self {
+        // SAFETY: an open relation is not null.
+        Self(unsafe { NonNull::new_unchecked(relation) }, PhantomData)
+    }
+
+    #[inline]
+    pub(in crate::pg) fn as_ptr(self) -> pg_sys::Relation {
+        self.0.as_ptr()
+    }
+
+    /// Do not keep the result across a server call: an invalidation rebuilds it in place.
+    #[inline]
+    pub(in crate::pg) fn data(&self) -> &pg_sys::RelationData {
+        // SAFETY: the relation is open.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline]
+    pub(in crate::pg) fn class(&self) -> &pg_sys::FormData_pg_class {
+        // SAFETY: every relation has its pg_class row.
+        unsafe { &*self.data().rd_rel }
+    }
+
+    fn options(&self) -> Option<&pg_sys::StdRdOptions> {
+        let options = self.is_stored_table().then_some(self.data().rd_options)?;
+        // SAFETY: tables and materialized views have the standard options, or none.
+        unsafe { options.cast::<pg_sys::StdRdOptions>().as_ref() }
+    }
+
+    pub(in crate::pg) fn columns(&self) -> pgrx::PgTupleDesc<'_> {
+        // SAFETY: an open table has a descriptor, which this wrapper does not release.
+        unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) }
+    }
+
+    /// The table's OID.
+    #[inline]
+    pub fn oid(self) -> Oid {
+        self.data().rd_id
+    }
+
+    pub(crate) fn format(self) -> Format {
+        match self.data().rd_tableam {
+            routine if routine.is_null() => Format::Other,
+            routine if tableam::is_ours(routine) => Format::Bulkheap,
+            routine if std::ptr::eq(routine, tableam::heap()) => Format::Heap,
+            _ => Format::Other,
+        }
+    }
+
+    pub(crate) fn name(self) -> ServerText {
+        ServerText::from(&self.class().relname)
+    }
+
+    /// The name that users know it by. A rewrite's new heap goes by that of the table it replaces.
+    pub(crate) fn public_name(self) -> TableName {
+        TableName::of(self.replaces().unwrap_or(self.oid()))
+    }
+
+    /// Its own name or that of the partitioned table above it that is called `name`.
+    pub(crate) fn ancestor_named(self, name: &ServerText) -> TableName {
+        let ancestors = catalog::ancestors_of(self.oid());
+        let mut names = std::iter::once(self.oid()).chain(ancestors).map(TableName::of);
+        names.find(|found| found.table == *name).unwrap_or_else(|| self.public_name())
+    }
+
+    /// The table whose contents this one will become, if it is a rewrite's new heap.
+    #[inline]
+    pub(crate) fn replaces(self) -> Option<Oid> {
+        Some(self.class().relrewrite).filter(|&oid| oid != Oid::INVALID)
+    }
+
+    fn is_stored_table(self) -> bool {
+        matches!(self.class().relkind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW)
+    }
+
+    pub(crate) fn is_plain_table(self) -> bool {
+        self.class().relkind as u8 == pg_sys::RELKIND_RELATION
+    }
+
+    pub(crate) fn is_partitioned(self) -> bool {
+        self.class().relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE
+    }
+
+    #[inline]
+    pub(crate) fn is_temporary(self) -> bool {
+        self.class().relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP
+    }
+
+    /// Whether it is a system catalog or declared one. Their rows need more WAL than we write.
+    pub(crate) fn is_catalog(self) -> bool {
+        self.oid().to_u32() < pg_sys::FirstNormalObjectId
+            || self.options().is_some_and(|options| options.user_catalog_table)
+    }
+
+    /// True also for a table whose last index was dropped, until it is vacuumed.
+    #[inline]
+    pub(crate) fn may_have_indexes(self) -> bool {
+        self.class().relhasindex
+    }
+
+    pub(crate) fn was_created_in_this_transaction(self) -> bool {
+        self.data().rd_createSubid != 0
+    }
+
+    pub(crate) fn has_new_storage(self) -> bool {
+        self.was_created_in_this_transaction() || version::first_new_storage(self.data()) != 0
+    }
+
+    /// Whether the current subtransaction created its file, so that a failure would remove it.
+    pub(in crate::pg) fn has_own_storage(self) -> bool {
+        [self.data().rd_createSubid, version::latest_new_storage(self.data())]
+            .contains(&session::subtransaction())
+    }
+
+    pub(crate) fn fill_factor(self) -> FillFactor {
+        FillFactor::new(self.options().map_or(100, |options| options.fillfactor as usize))
+    }
+
+    /// `RelationNeedsWAL`.
+    pub(in crate::pg) fn needs_wal(self) -> bool {
+        self.class().relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT
+            && (session::wal_level() >= pg_sys::WalLevel::WAL_LEVEL_REPLICA
+                || !self.has_new_storage())
+    }
+
+    pub(crate) fn block_count(self) -> u32 {
+        let main = pg_sys::ForkNumber::MAIN_FORKNUM;
+        // SAFETY: the relation is open, and callers ask only of tables with storage.
+        unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.as_ptr(), main) }
+    }
+
+    fn triggers(&self) -> &[pg_sys::Trigger] {
+        // SAFETY: a trigger description has `numtriggers` entries.
+        unsafe {
+            self.data().trigdesc.as_ref().map_or(&[], |all| {
+                std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
+            })
+        }
+    }
+
+    /// True also once its last trigger is dropped, which a running command may still fire.
+    #[inline]
+    pub(crate) fn may_have_triggers(self) -> bool {
+        self.class().relhastriggers
+    }
+
+    fn insert_triggers(&self) -> impl Iterator<Item = &pg_sys::Trigger> {
+        self.triggers()
+            .iter()
+            .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0)
+    }
+
+    #[inline]
+    pub(crate) fn is_partition(self) -> bool {
+        self.class().relispartition
+    }
+
+    /// Whether an insert by logical replication fires any trigger.
+    pub(crate) fn has_replica_insert_trigger(self) -> bool {
+        self.insert_triggers().any(|trigger| {
+            trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
+                && (trigger.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
+                    || !session::acts_as_replica())
+        })
+    }
+}
+
+/// A reference of our own to a table. Dropping it does not close the table, since that may happen
+/// after an abort has released the reference.
+#[must_use]
+pub(crate) struct OpenRelation(pg_sys::Relation);
+
+impl OpenRelation {
+    pub fn for_writing(table: Oid) -> Self {
+        // SAFETY: a missing table is an error.
+        Self(unsafe { pg_sys::table_open(table, pg_sys::RowExclusiveLock as pg_sys::LOCKMODE) })
+    }
+
+    #[inline]
+    pub fn get(&self) -> Relation<'_> {
+        // SAFETY: it stays open until `self` is consumed.
+        unsafe { Relation::from_raw(self.0) }
+    }
+
+    /// The lock lasts until the transaction ends.
+    pub fn close(self) {
+        // SAFETY: we opened it.
+        unsafe { pg_sys::table_close(self.0, pg_sys::NoLock as pg_sys::LOCKMODE) }
+    }
+}

@@ -1,0 +1,83 @@
+//! This backend's temporary tables, and the server's list of those to truncate at commit.
+
+use std::ffi::CString;
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::pg::sys::raw::{self, guarded};
+use crate::pg::{Format, Relation, ServerText, catalog, nodes};
+
+/// What decides whether a table may be left off the server's list.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct TempTable {
+    pub format: Format,
+    /// Both ends of a foreign key have triggers.
+    pub has_triggers: bool,
+}
+
+/// Whether a table that this backend created is still there.
+pub fn exists(table: Oid) -> bool {
+    describe(table).is_some()
+}
+
+/// `None` if the table is gone. Another backend may have used its OID since, but only this one
+/// creates tables in its schema.
+pub fn describe(table: Oid) -> Option<TempTable> {
+    // SAFETY: compares two OIDs.
+    let is_ours =
+        |class: &pg_sys::FormData_pg_class| unsafe { pg_sys::isTempNamespace(class.relnamespace) };
+    let class = catalog::class_of(table).filter(is_ours)?;
+    Some(TempTable { format: catalog::format_of(&class), has_triggers: class.relhastriggers })
+}
+
+/// The name of a relation that is being created, if it is a temporary table with storage.
+pub fn name_of_new(relation: Oid) -> Option<ServerText> {
+    // SAFETY: its catalog row is not visible yet, but its creator has it open in the cache.
+    unsafe {
+        let entry = pg_sys::RelationIdGetRelation(relation);
+        let table = (!entry.is_null()).then(|| Relation::from_raw(entry))?;
+        let name = (table.is_temporary() && table.is_plain_table()).then(|| table.name());
+        pg_sys::RelationClose(entry);
+        name
+    }
+}
+
+/// This backend's temporary table of that name, and its partitions.
+pub fn with_partitions(name: &ServerText) -> Vec<Oid> {
+    let (mut schema, mut toast_schema) = (Oid::INVALID, Oid::INVALID);
+    let name = CString::new(name.0.clone()).expect("a name has no zero byte");
+    // SAFETY: catalog lookups. Nobody else changes our temporary tables, so they need no lock.
+    unsafe {
+        pg_sys::GetTempNamespaceState(&mut schema, &mut toast_schema);
+        match pg_sys::get_relname_relid(name.as_ptr(), schema) {
+            Oid::INVALID => Vec::new(),
+            table => nodes::oids(guarded(|| {
+                raw::find_all_inheritors(
+                    table,
+                    pg_sys::NoLock as pg_sys::LOCKMODE,
+                    std::ptr::null_mut(),
+                )
+            })),
+        }
+    }
+}
+
+/// Whether the transaction has used a temporary object. Only then does its commit truncate.
+#[inline]
+pub fn were_accessed() -> bool {
+    // SAFETY: read on the backend's only thread.
+    unsafe { pg_sys::MyXactFlags as u32 & pg_sys::XACT_FLAGS_ACCESSEDTEMPNAMESPACE != 0 }
+}
+
+/// Puts a table on the server's list or takes it off. An abort undoes either. A table must not
+/// be listed twice, because taking it off removes only one entry.
+pub fn set_listed(table: Oid, is_listed: bool) {
+    // SAFETY: both only edit the list.
+    unsafe {
+        if is_listed {
+            pg_sys::register_on_commit_action(table, pg_sys::OnCommitAction::ONCOMMIT_DELETE_ROWS);
+        } else {
+            pg_sys::remove_on_commit_action(table);
+        }
+    }
+}

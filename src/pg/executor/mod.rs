@@ -1,0 +1,13 @@
+//! Running queries, and their rows.
+
+pub mod caller;
+pub mod dest;
+pub mod modify_input;
+pub mod modify_table;
+pub mod query_desc;
+pub mod result_rel_info;
+pub mod slot;
+pub mod slot_pool;
+#[cfg(any(test, feature = "pg_test"))]
+pub mod test_rows;
+pub mod write_node;

@@ -1,0 +1,214 @@
+//! A query that the executor has started.
+
+use std::marker::PhantomData;
+
+use pgrx::pg_sys::{self, CommandDest, Oid};
+
+use crate::pg::sys::raw::{called_by_server, guarded};
+use crate::pg::sys::{memory, version};
+use crate::pg::{InsertOptions, Relation, nodes};
+
+/// A query, for the length of an executor hook. The one before its start may ask only what it
+/// reads and writes.
+#[derive(Clone, Copy)]
+pub struct QueryDesc<'a>(pub(in crate::pg) *mut pg_sys::QueryDesc, PhantomData<&'a ()>);
+
+impl<'a> QueryDesc<'a> {
+    /// # Safety
+    /// The query is started, and not ended within the chosen lifetime.
+    #[inline]
+    pub(in crate::pg) unsafe fn from_raw(description: *mut pg_sys::QueryDesc) -> Self {
+        Self(description, PhantomData)
+    }
+
+    #[inline]
+    pub(in crate::pg) fn data(&self) -> &pg_sys::QueryDesc {
+        // SAFETY: see `from_raw`.
+        unsafe { &*self.0 }
+    }
+
+    #[inline]
+    pub(in crate::pg) fn has_modifying_cte(self) -> bool {
+        // SAFETY: a query has a plan.
+        unsafe { (*self.data().plannedstmt).hasModifyingCTE }
+    }
+
+    /// False until it has started.
+    pub fn may_use_workers(self) -> bool {
+        // SAFETY: a query has a plan.
+        !self.data().planstate.is_null() && unsafe { (*self.data().plannedstmt).parallelModeNeeded }
+    }
+
+    /// Whether its rows fill a new table or a materialized view's new storage.
+    #[inline]
+    pub fn fills_table(self) -> bool {
+        // SAFETY: a running query has a destination.
+        let destination = unsafe { (*self.data().dest).mydest };
+        matches!(destination, CommandDest::DestIntoRel | CommandDest::DestTransientRel)
+    }
+
+    #[inline]
+    pub fn writes(self) -> bool {
+        self.data().operation != pg_sys::CmdType::CMD_SELECT
+            || self.fills_table()
+            || self.has_modifying_cte()
+    }
+
+    /// Whether its snapshot shows rows that this transaction inserts with these options.
+    pub fn sees(self, rows: InsertOptions) -> bool {
+        // SAFETY: a query's snapshot is registered, or null.
+        unsafe { self.data().snapshot.as_ref() }.is_none_or(|snapshot| {
+            snapshot.snapshot_type != pg_sys::SnapshotType::SNAPSHOT_MVCC
+                || snapshot.curcid > rows.command
+        })
+    }
+
+    /// Every relation that its plan names.
+    pub fn relations(self) -> impl Iterator<Item = Oid> {
+        // SAFETY: a plan's range table holds entries, and outlives the hook.
+        unsafe {
+            nodes::pointers::<pg_sys::RangeTblEntry>((*self.data().plannedstmt).rtable)
+                .filter(|&entry| (*entry).rtekind == pg_sys::RTEKind::RTE_RELATION)
+                .map(|entry| (*entry).relid)
+        }
+    }
+
+    /// The planner's estimate of the rows that it will write.
+    pub fn estimated_rows(self) -> f64 {
+        // SAFETY: a query has a plan, and a ModifyTable has an input.
+        unsafe {
+            let plan = (*self.data().plannedstmt).planTree;
+            let modifies = (*plan).type_ == pg_sys::NodeTag::T_ModifyTable;
+            (*if modifies { (*plan).lefttree } else { plan }).plan_rows
+        }
+    }
+
+    /// The tables that it has opened for writing so far, partitions included.
+    pub fn written_tables(self) -> impl Iterator<Item = Relation<'a>> {
+        // SAFETY: both lists hold result relations, which stay open until the query ends.
+        unsafe {
+            let estate = self.data().estate;
+            nodes::pointers::<pg_sys::ResultRelInfo>((*estate).es_opened_result_relations)
+                .chain(nodes::pointers((*estate).es_tuple_routing_result_relations))
+                .map(|table| Relation::from_raw((*table).ri_RelationDesc))
+        }
+    }
+
+    /// Its data-modifying CTEs.
+    pub fn other_writes(self) -> Vec<OtherWrite> {
+        let (estate, top) = (self.data().estate, self.data().planstate);
+        // SAFETY: the list holds ModifyTable nodes. A rule's statement is on it too, at the top.
+        unsafe {
+            let nodes = nodes::pointers::<pg_sys::ModifyTableState>((*estate).es_auxmodifytables);
+            nodes.filter(|&node| node != top.cast()).map(|node| OtherWrite::of(&*node)).collect()
+        }
+    }
+
+    /// Adds to the count in its command tag, from its destination's shutdown.
+    pub fn count_rows(self, rows: u64) {
+        // SAFETY: a started query has its state.
+        version::add_processed(unsafe { &mut *self.data().estate }, rows);
+    }
+
+    /// Runs `then` when the query ends, after its AFTER triggers, unless it fails. `then` must
+    /// not call the server.
+    pub fn after_success<F: FnOnce() + 'static>(self, then: F) {
+        unsafe extern "C-unwind" fn run<F: FnOnce()>(boxed: *mut std::ffi::c_void) {
+            // SAFETY: a context calls each callback once, before it frees the query's state.
+            unsafe {
+                called_by_server(|| {
+                    let (estate, then) = *Box::from_raw(boxed.cast::<(*mut pg_sys::EState, F)>());
+                    if (*estate).es_finished {
+                        then();
+                    }
+                });
+            }
+        }
+        // SAFETY: the callback lives in the context that it is registered with.
+        unsafe {
+            let context = (*self.data().estate).es_query_cxt;
+            let callback = memory::within(context, || {
+                nodes::allocate(pg_sys::MemoryContextCallback::default())
+            });
+            (*callback).func = Some(run::<F>);
+            (*callback).arg = Box::into_raw(Box::new((self.data().estate, then))).cast();
+            pg_sys::MemoryContextRegisterResetCallback(context, callback);
+        }
+    }
+}
+
+/// A data-modifying CTE.
+pub struct OtherWrite {
+    pub tables: Vec<Oid>,
+    /// It only deletes, and runs no trigger, WHEN clause or foreign wrapper while the query runs.
+    pub is_plain_delete: bool,
+    pub queues_after_triggers: bool,
+}
+
+impl OtherWrite {
+    /// # Safety
+    /// The node is initialized.
+    unsafe fn of(node: &pg_sys::ModifyTableState) -> Self {
+        // SAFETY: it has `mt_nrels` result tables and a root, each open.
+        unsafe {
+            let leaves = std::slice::from_raw_parts(node.resultRelInfo, node.mt_nrels as usize);
+            let tables = || leaves.iter().chain(node.rootResultRelInfo.as_ref());
+            let on_delete = || {
+                (tables().filter_map(|table| table.ri_TrigDesc.as_ref()))
+                    .flat_map(|all| {
+                        std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
+                    })
+                    .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_DELETE != 0)
+            };
+            let only_queues = |trigger: &pg_sys::Trigger| {
+                trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_TIMING_MASK
+                    == pg_sys::TRIGGER_TYPE_AFTER
+                    && trigger.tgqual.is_null()
+            };
+            Self {
+                tables: tables().map(|table| (*table.ri_RelationDesc).rd_id).collect(),
+                is_plain_delete: node.operation == pg_sys::CmdType::CMD_DELETE
+                    && tables().all(|table| table.ri_FdwRoutine.is_null())
+                    && on_delete().all(only_queues),
+                queues_after_triggers: on_delete().next().is_some(),
+            }
+        }
+    }
+}
+
+/// `ExecProcNode`, with no guard. Returns null after the last row.
+///
+/// # Safety
+/// `node` is an initialized plan node, and the caller's frames hold nothing to drop.
+#[inline]
+pub(in crate::pg) unsafe fn next_row_unguarded(
+    node: *mut pg_sys::PlanState,
+) -> *mut pg_sys::TupleTableSlot {
+    unsafe extern "C-unwind" {
+        fn ExecReScan(node: *mut pg_sys::PlanState);
+    }
+    // SAFETY: the caller's.
+    unsafe {
+        if !(*node).chgParam.is_null() {
+            ExecReScan(node);
+        }
+        let slot = (*node).ExecProcNode.unwrap_unchecked()(node);
+        let is_end = slot.is_null() || u32::from((*slot).tts_flags) & pg_sys::TTS_FLAG_EMPTY != 0;
+        if is_end { std::ptr::null_mut() } else { slot }
+    }
+}
+
+/// The next row of a plan node, valid until the one after is asked for.
+///
+/// # Safety
+/// `node` is an initialized plan node.
+#[inline]
+pub(in crate::pg) unsafe fn next_row<'a>(
+    node: *mut pg_sys::PlanState,
+) -> Option<crate::pg::Slot<'a>> {
+    // SAFETY: the caller's.
+    unsafe {
+        let slot = guarded(|| next_row_unguarded(node));
+        (!slot.is_null()).then(|| crate::pg::Slot::from_raw(slot))
+    }
+}

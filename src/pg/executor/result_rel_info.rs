@@ -1,0 +1,257 @@
+//! The steps of `ExecInsert` on one table or partition.
+
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, CmdType, WCOKind};
+
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::sys::raw::{self, guarded};
+use crate::pg::sys::version;
+use crate::pg::{Relation, Slot, Tid};
+
+/// A table or partition that an INSERT writes to.
+#[derive(Clone, Copy)]
+pub struct ResultRelInfo<'q> {
+    pub(in crate::pg) info: *mut pg_sys::ResultRelInfo,
+    pub(in crate::pg) insert: ModifyTableState<'q>,
+}
+
+/// The deferrable indexes in which a row may have a duplicate.
+pub struct Recheck(*mut pg_sys::List);
+
+impl<'q> ResultRelInfo<'q> {
+    #[inline]
+    fn info(&self) -> &pg_sys::ResultRelInfo {
+        // SAFETY: the query is running.
+        unsafe { &*self.info }
+    }
+
+    #[inline]
+    pub fn table(self) -> Relation<'q> {
+        // SAFETY: it stays open until the query ends.
+        unsafe { Relation::from_raw(self.info().ri_RelationDesc) }
+    }
+
+    /// A number that the caller keeps with the table, in a field that only COPY uses.
+    #[inline]
+    pub fn label(self) -> Option<usize> {
+        (self.info().ri_CopyMultiInsertBuffer as usize).checked_sub(1)
+    }
+
+    pub fn set_label(self, label: usize) {
+        // SAFETY: an INSERT sets the field to null and never reads it.
+        unsafe { (*self.info).ri_CopyMultiInsertBuffer = (label + 1) as *mut _ }
+    }
+
+    fn triggers(&self) -> Option<&pg_sys::TriggerDesc> {
+        // SAFETY: the query has its own copy.
+        unsafe { self.info().ri_TrigDesc.as_ref() }
+    }
+
+    pub(in crate::pg) fn trigger_list(&self) -> &[pg_sys::Trigger] {
+        // SAFETY: a trigger description has `numtriggers` entries.
+        self.triggers().map_or(&[], |all| unsafe {
+            std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
+        })
+    }
+
+    /// Whether it is a partition of the table that the statement names.
+    #[inline]
+    pub fn is_routed(self) -> bool {
+        !self.info().ri_RootResultRelInfo.is_null()
+    }
+
+    pub fn has_before_row_trigger(self) -> bool {
+        self.triggers().is_some_and(|triggers| triggers.trig_insert_before_row)
+    }
+
+    /// Foreign keys and deferrable constraints count.
+    pub fn has_after_row_trigger(self) -> bool {
+        self.triggers().is_some_and(|triggers| triggers.trig_insert_after_row)
+    }
+
+    pub(in crate::pg) fn has_when_clause(self) -> bool {
+        self.trigger_list().iter().any(|trigger| {
+            trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0 && !trigger.tgqual.is_null()
+        })
+    }
+
+    pub fn open_indexes(self) {
+        if self.table().may_have_indexes() && self.info().ri_IndexRelationDescs.is_null() {
+            // SAFETY: they are not open yet. The query closes them when it ends.
+            unsafe { pg_sys::ExecOpenIndices(self.info, false) }
+        }
+    }
+
+    /// The open indexes, each with the executor's description of it.
+    pub(in crate::pg) fn indexes(
+        self,
+    ) -> impl DoubleEndedIterator<Item = (pg_sys::Relation, *mut pg_sys::IndexInfo)> {
+        let (indexes, infos) =
+            (self.info().ri_IndexRelationDescs, self.info().ri_IndexRelationInfo);
+        // SAFETY: both arrays have `ri_NumIndices` entries.
+        (0..self.info().ri_NumIndices as usize)
+            .map(move |n| unsafe { (*indexes.add(n), *infos.add(n)) })
+    }
+
+    /// Whether anything is left to do for a row once it is stored.
+    pub fn has_work_after_storing(self) -> bool {
+        // SAFETY: see `indexes`.
+        self.indexes().any(|(_, info)| unsafe { (*info).ii_ReadyForInserts })
+            || self.has_after_row_trigger()
+            || self.insert.has_transition_table()
+            || self.has_check_options()
+    }
+
+    /// Row security policies count.
+    #[inline]
+    pub(in crate::pg) fn has_check_options(self) -> bool {
+        !self.info().ri_WithCheckOptions.is_null()
+    }
+
+    /// A row of the root's type as a row of this table. Its values stay where they are.
+    #[inline]
+    pub fn adapt<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
+        let estate = self.insert.estate();
+        // SAFETY: routing makes a slot exactly for the partitions that need a map. The slots
+        // returned are the query's, and next used for the next row.
+        unsafe {
+            let mut slot = row.as_ptr();
+            if !self.info().ri_PartitionTupleSlot.is_null() {
+                let map = version::root_to_partition_map(self.info, estate);
+                slot = pg_sys::execute_attr_map_slot(
+                    (*map).attrMap,
+                    slot,
+                    self.info().ri_PartitionTupleSlot,
+                );
+            }
+            (*slot).tts_tableOid = self.table().oid();
+            Slot::from_raw(slot)
+        }
+    }
+
+    #[inline]
+    fn constraints(&self) -> Option<&pg_sys::TupleConstr> {
+        // SAFETY: an open table has a descriptor.
+        unsafe { (*self.table().data().rd_att).constr.as_ref() }
+    }
+
+    pub fn has_stored_generated_columns(self) -> bool {
+        self.constraints().is_some_and(|constraints| constraints.has_generated_stored)
+    }
+
+    /// The same in just the form that `ExecInsert` gives it: materialized in the kind of slot that
+    /// the server uses, with its generated columns computed.
+    pub fn form<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
+        let (estate, input) = (self.insert.estate(), row.as_ptr());
+        // SAFETY: the slot is the root's kind, and without RETURNING nothing else uses it. The
+        // one returned is the query's, and next used for the next row.
+        unsafe {
+            let mut slot = pg_sys::ExecGetReturningSlot(estate, self.insert.root().info);
+            if (*slot).tts_ops == (*input).tts_ops {
+                slot = input;
+            } else {
+                guarded(|| (*(*slot).tts_ops).copyslot.unwrap_unchecked()(slot, input));
+            }
+            let mut formed = Slot::from_raw(self.adapt(&mut Slot::from_raw(slot)).as_ptr());
+            formed.materialize();
+            let slot = formed.as_ptr();
+            if self.has_stored_generated_columns() {
+                let insert = CmdType::CMD_INSERT;
+                guarded(|| raw::ExecComputeStoredGenerated(self.info, estate, slot, insert));
+            }
+            formed
+        }
+    }
+
+    #[inline]
+    fn check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
+        if self.has_check_options() {
+            // SAFETY: the row is of this table's type, as in each step below.
+            unsafe {
+                pg_sys::ExecWithCheckOptions(kind, self.info, row.as_ptr(), self.insert.estate())
+            }
+        }
+    }
+
+    #[inline]
+    pub fn check_row_security(self, row: &mut Slot<'_>) {
+        self.check_options(WCOKind::WCO_RLS_INSERT_CHECK, row);
+    }
+
+    /// NOT NULL and CHECK.
+    #[inline]
+    pub fn check_constraints(self, row: &mut Slot<'_>) {
+        if self.constraints().is_some() {
+            // SAFETY: see `check_options`.
+            unsafe { pg_sys::ExecConstraints(self.info, row.as_ptr(), self.insert.estate()) }
+        }
+    }
+
+    /// A routed row is known to be within its partition's bounds.
+    #[inline]
+    pub(in crate::pg) fn must_check_bounds(self) -> bool {
+        self.table().is_partition() && !self.is_routed()
+    }
+
+    #[inline]
+    pub fn check_partition_bounds(self, row: &mut Slot<'_>) {
+        if self.must_check_bounds() {
+            // SAFETY: see `check_options`.
+            unsafe {
+                pg_sys::ExecPartitionCheck(self.info, row.as_ptr(), self.insert.estate(), true)
+            };
+        }
+    }
+
+    #[inline]
+    pub fn insert_index_entries(self, stored: &mut Slot<'_>) -> Recheck {
+        if self.info().ri_NumIndices == 0 {
+            return Recheck(null_mut());
+        }
+        // SAFETY: see `check_options`.
+        Recheck(unsafe {
+            version::insert_index_tuples(self.info, stored.as_ptr(), self.insert.estate())
+        })
+    }
+
+    /// Also adds the row to the transition table.
+    #[inline]
+    pub fn queue_after_row_triggers(self, stored: &mut Slot<'_>, recheck: Recheck) {
+        let (estate, transition) =
+            (self.insert.estate(), self.insert.state().mt_transition_capture);
+        if self.triggers().is_some() || !transition.is_null() {
+            // SAFETY: see `check_options`. The list is ours to free.
+            unsafe {
+                pg_sys::ExecARInsertTriggers(
+                    estate,
+                    self.info,
+                    stored.as_ptr(),
+                    recheck.0,
+                    transition,
+                );
+                pg_sys::list_free(recheck.0);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn check_view_options(self, stored: &mut Slot<'_>) {
+        self.check_options(WCOKind::WCO_VIEW_CHECK, stored);
+    }
+
+    /// Reads back a row that this statement stored.
+    pub fn with_stored_row(self, tid: Tid, work: impl FnOnce(&mut Slot<'_>)) {
+        // SAFETY: the slot is the table's kind, and otherwise unused until triggers fire.
+        unsafe {
+            let slot = pg_sys::ExecGetTriggerOldSlot(self.insert.estate(), self.info);
+            let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
+            let fetch = (*(*table).rd_tableam).tuple_fetch_row_version.unwrap_unchecked();
+            let is_found = guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot));
+            assert!(is_found, "a row that was just stored is missing");
+            work(&mut Slot::from_raw(slot));
+            // Each partition's slot would otherwise keep a buffer pinned.
+            guarded(|| (*(*slot).tts_ops).clear.unwrap_unchecked()(slot));
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! Rows in the executor's slots.
+
+use std::marker::PhantomData;
+use std::ptr::{NonNull, null_mut};
+use std::slice;
+
+use pgrx::{PgTupleDesc, pg_sys};
+
+use crate::page::{self, Column, Layout, Storage, TUPLE_STAMP_SIZE, Values};
+use crate::pg::Relation;
+use crate::pg::sys::raw::guarded;
+
+/// Where a row is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tid {
+    /// Its page.
+    pub block: u32,
+    /// Its line pointer on that page, from 1.
+    pub offset: u16,
+}
+
+impl Tid {
+    pub(in crate::pg) fn to_raw(self) -> pg_sys::ItemPointerData {
+        let (bi_hi, bi_lo) = ((self.block >> 16) as u16, self.block as u16);
+        pg_sys::ItemPointerData {
+            ip_blkid: pg_sys::BlockIdData { bi_hi, bi_lo },
+            ip_posid: self.offset,
+        }
+    }
+
+    pub(in crate::pg) fn from_raw(raw: pg_sys::ItemPointerData) -> Self {
+        let block = u32::from(raw.ip_blkid.bi_hi) << 16 | u32::from(raw.ip_blkid.bi_lo);
+        Self { block, offset: raw.ip_posid }
+    }
+}
+
+/// A row in a slot that nobody else uses for `'a`.
+pub struct Slot<'a>(NonNull<pg_sys::TupleTableSlot>, PhantomData<&'a mut ()>);
+
+/// A row as its slot holds it.
+pub(crate) enum Contents<'a> {
+    /// A formed tuple, without its stamp.
+    Tuple(&'a [u8]),
+    Values(SlotValues<'a>),
+}
+
+impl Slot<'_> {
+    /// # Safety
+    /// `slot` holds a row, and is not used otherwise for the chosen lifetime.
+    #[inline]
+    pub(in crate::pg) unsafe fn from_raw(slot: *mut pg_sys::TupleTableSlot) -> Self {
+        // SAFETY: a slot that holds a row is not null.
+        Self(unsafe { NonNull::new_unchecked(slot) }, PhantomData)
+    }
+
+    #[inline]
+    pub(in crate::pg) fn as_ptr(&self) -> *mut pg_sys::TupleTableSlot {
+        self.0.as_ptr()
+    }
+
+    #[inline]
+    pub(crate) fn reborrow(&mut self) -> Slot<'_> {
+        Slot(self.0, PhantomData)
+    }
+
+    /// Where the row is stored, once it has been written.
+    pub fn tid(&self) -> Tid {
+        // SAFETY: the slot is valid.
+        Tid::from_raw(unsafe { (*self.as_ptr()).tts_tid })
+    }
+
+    /// The slot's own row type, which is what heap would form its tuple with. `None` if it has a
+    /// C string column, which only catalogs can store.
+    pub(crate) fn layout(&self) -> Option<Layout> {
+        // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
+        let descriptor =
+            unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) };
+        let columns = descriptor.iter().map(|attribute| {
+            let storage = match attribute.attlen {
+                size if attribute.attbyval => Storage::ByValue(size as u8),
+                size @ 1.. => Storage::Fixed(size as u16),
+                -1 => Storage::Varlena {
+                    packable: attribute.attstorage as u8 != pg_sys::TYPSTORAGE_PLAIN,
+                },
+                _ => return None,
+            };
+            let align = match attribute.attalign as u8 {
+                pg_sys::TYPALIGN_CHAR => 1,
+                pg_sys::TYPALIGN_SHORT => 2,
+                pg_sys::TYPALIGN_INT => 4,
+                _ => 8,
+            };
+            Some(Column { storage, align })
+        });
+        columns.collect::<Option<Vec<_>>>().map(Layout::new)
+    }
+
+    /// The formed tuple if the slot has one, and otherwise its values. `layout` is the
+    /// [`Self::layout`] of a slot with the same column types.
+    #[inline]
+    pub(crate) fn contents<'a>(&'a mut self, layout: &'a Layout) -> Contents<'a> {
+        let slot = self.as_ptr();
+        // SAFETY: the operations tell which struct the slot is. A minimal tuple has a heap
+        // tuple's layout from the end of the stamp on, and `minhdr` presents it as one.
+        unsafe {
+            let operations = (*slot).tts_ops;
+            let tuple = if operations == &raw const pg_sys::TTSOpsBufferHeapTuple
+                || operations == &raw const pg_sys::TTSOpsHeapTuple
+            {
+                (*slot.cast::<pg_sys::HeapTupleTableSlot>()).tuple
+            } else if operations == &raw const pg_sys::TTSOpsMinimalTuple
+                && !(*slot.cast::<pg_sys::MinimalTupleTableSlot>()).mintuple.is_null()
+            {
+                &raw mut (*slot.cast::<pg_sys::MinimalTupleTableSlot>()).minhdr
+            } else {
+                null_mut()
+            };
+            match tuple.as_ref() {
+                Some(tuple) => Contents::Tuple(slice::from_raw_parts(
+                    tuple.t_data.cast::<u8>().add(TUPLE_STAMP_SIZE),
+                    tuple.t_len as usize - TUPLE_STAMP_SIZE,
+                )),
+                None => Contents::Values(self.values(layout)),
+            }
+        }
+    }
+
+    /// The row's values. `layout` is as for [`Self::contents`].
+    #[inline(always)]
+    pub(crate) fn values<'a>(&'a mut self, layout: &'a Layout) -> SlotValues<'a> {
+        let count = self.deform();
+        assert_eq!(count, layout.columns().len(), "a load's rows changed type");
+        // SAFETY: the slot has `count` valid values, which last until it is next changed.
+        unsafe {
+            let slot = self.0.as_ref();
+            SlotValues {
+                nulls: slice::from_raw_parts(slot.tts_isnull, count),
+                datums: slice::from_raw_parts(slot.tts_values.cast(), count),
+                columns: layout.columns(),
+                flattened: &[],
+            }
+        }
+    }
+
+    /// Whether it is a row of loose values, one of which is an array or record expanded in memory.
+    #[inline]
+    pub(crate) fn has_expanded_value(&self, varlenas: &VarlenaColumns) -> bool {
+        // SAFETY: the columns are of this row type, and a virtual slot has all its values.
+        unsafe {
+            let slot = self.0.as_ref();
+            slot.tts_ops == &raw const pg_sys::TTSOpsVirtual
+                && varlenas.0.iter().any(|&column| {
+                    !*slot.tts_isnull.add(column)
+                        && is_expanded((*slot.tts_values.add(column)).cast_mut_ptr())
+                })
+        }
+    }
+
+    /// `ExecMaterializeSlot`, which flattens expanded values.
+    pub(crate) fn materialize(&mut self) {
+        let slot = self.as_ptr();
+        // SAFETY: the slot holds a row.
+        unsafe { guarded(|| (*(*slot).tts_ops).materialize.unwrap_unchecked()(slot)) }
+    }
+
+    /// `slot_getallattrs`. Returns the number of columns.
+    #[inline]
+    pub(in crate::pg) fn deform(&mut self) -> usize {
+        let slot = self.as_ptr();
+        // SAFETY: the slot holds a row.
+        unsafe {
+            let count = (*(*slot).tts_tupleDescriptor).natts;
+            if i32::from((*slot).tts_nvalid) < count {
+                pg_sys::slot_getsomeattrs_int(slot, count);
+            }
+            count as usize
+        }
+    }
+}
+
+/// The numbers of a table's variable-length columns.
+pub(crate) struct VarlenaColumns(Vec<usize>);
+
+impl VarlenaColumns {
+    pub fn of(table: Relation<'_>) -> Self {
+        let columns = table.columns();
+        Self(
+            columns
+                .iter()
+                .enumerate()
+                .filter(|(_, column)| column.attlen == -1)
+                .map(|(n, _)| n)
+                .collect(),
+        )
+    }
+}
+
+/// The values of a slot's row.
+pub(crate) struct SlotValues<'a> {
+    nulls: &'a [bool],
+    datums: &'a [usize],
+    columns: &'a [Column],
+    pub flattened: &'a [Flattened],
+}
+
+/// A column's number, and the stored form of its expanded value. Words, for alignment.
+pub(crate) struct Flattened(usize, Vec<u64>);
+
+const EXTERNAL_HEADER: u8 = 0x01;
+
+/// # Safety
+/// `value` is a varlena.
+#[inline]
+unsafe fn is_expanded(value: *const u8) -> bool {
+    use pg_sys::vartag_external::{VARTAG_EXPANDED_RO, VARTAG_EXPANDED_RW};
+    // SAFETY: an external value has its tag in its second byte.
+    unsafe {
+        *value == EXTERNAL_HEADER
+            && matches!((*value.add(1)).into(), VARTAG_EXPANDED_RO | VARTAG_EXPANDED_RW)
+    }
+}
+
+impl SlotValues<'_> {
+    fn varlena_pointer(&self, column: usize) -> Option<*const u8> {
+        let is_varlena = matches!(self.columns[column].storage, Storage::Varlena { .. });
+        (is_varlena && !self.nulls[column]).then_some(self.datums[column] as *const u8)
+    }
+
+    /// The stored form of the arrays and records that are expanded in memory. Stops at one that
+    /// would need TOAST anyway.
+    pub fn flatten_expanded(&self) -> Vec<Flattened> {
+        let mut flattened = Vec::new();
+        for column in 0..self.datums.len() {
+            let Some(value) = self.varlena_pointer(column) else { continue };
+            // SAFETY: the flat form is written to as many aligned bytes as the object asked for.
+            unsafe {
+                if !is_expanded(value) {
+                    continue;
+                }
+                let object = pg_sys::DatumGetEOHP(value.into());
+                let size = pg_sys::EOH_get_flat_size(object);
+                if size > page::TOAST_THRESHOLD {
+                    break;
+                }
+                let mut flat = vec![0; size.div_ceil(8)];
+                pg_sys::EOH_flatten_into(object, flat.as_mut_ptr().cast(), size);
+                flattened.push(Flattened(column, flat));
+            }
+        }
+        flattened
+    }
+}
+
+impl Values for SlotValues<'_> {
+    #[inline]
+    fn nulls(&self) -> &[bool] {
+        self.nulls
+    }
+
+    #[inline]
+    fn words(&self) -> &[usize] {
+        self.datums
+    }
+
+    #[inline]
+    fn fixed(&self, column: usize) -> &[u8] {
+        match self.columns[column].storage {
+            // SAFETY: the datum of such a column points at this many bytes.
+            Storage::Fixed(size) if !self.nulls[column] => unsafe {
+                slice::from_raw_parts(self.datums[column] as *const u8, size.into())
+            },
+            _ => &[],
+        }
+    }
+
+    #[inline]
+    fn varlena(&self, column: usize) -> Option<&[u8]> {
+        let mut value = self.varlena_pointer(column)?;
+        // SAFETY: a varlena that is not external begins with its size, in one byte or four.
+        unsafe {
+            if *value == EXTERNAL_HEADER {
+                value = self.flattened.iter().find(|flat| flat.0 == column)?.1.as_ptr().cast();
+            }
+            let size = match *value {
+                first if first & 1 == 1 => usize::from(first >> 1),
+                _ => value.cast::<u32>().read_unaligned() as usize >> 2,
+            };
+            Some(slice::from_raw_parts(value, size))
+        }
+    }
+}

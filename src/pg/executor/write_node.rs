@@ -1,0 +1,333 @@
+//! The plan node below Gather in which each process writes its own rows.
+//!
+//! It passes every row through until the leader arms it, so a plan that has it is correct
+//! wherever it runs.
+
+use std::cell::OnceCell;
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::marker::PhantomData;
+use std::ptr::{null, null_mut};
+
+use pgrx::PgMemoryContexts;
+use pgrx::pg_sys::{self, CustomScanState, NodeTag, Oid};
+
+use crate::pg::executor::query_desc::{self, QueryDesc};
+use crate::pg::storage::append_queue::AppendQueue;
+use crate::pg::sys::raw::called_by_server;
+use crate::pg::{InsertOptions, Slot, Team, nodes};
+
+pub(in crate::pg) const NAME: &CStr = c"BulkheapWrite";
+
+/// What the leader tells each process. It is copied through shared memory.
+#[derive(Clone, Copy)]
+pub struct Job {
+    pub table: Oid,
+    pub options: InsertOptions,
+    pub bypasses_buffers: bool,
+    /// Into how many parts the memory for buffers is divided.
+    pub processes: usize,
+    /// The load's entry in the progress view.
+    pub progress: Option<usize>,
+}
+
+/// What one process wrote.
+#[derive(Clone, Copy, Default)]
+pub struct Outcome {
+    pub rows: u64,
+    pub pages: u64,
+    pub flushes: u64,
+    pub peak_memory: usize,
+}
+
+/// One process's share of the writing.
+pub trait Share {
+    /// Returns false to send the row up to the leader's receiver.
+    fn take(&mut self, row: &mut Slot<'_>) -> bool;
+    fn end(self: Box<Self>) -> Outcome;
+}
+
+struct Methods {
+    plan: pg_sys::CustomScanMethods,
+    execution: pg_sys::CustomExecMethods,
+    begin_share: fn(Job, Team) -> Box<dyn Share>,
+}
+
+thread_local!(static METHODS: OnceCell<&'static Methods> = const { OnceCell::new() });
+
+fn methods() -> &'static Methods {
+    METHODS.with(|methods| *methods.get().expect("set when the library is loaded"))
+}
+
+pub(in crate::pg) fn plan_methods() -> *const pg_sys::CustomScanMethods {
+    &methods().plan
+}
+
+/// Call once, when the library is loaded. A worker finds the node by its name.
+pub fn register(begin_share: fn(Job, Team) -> Box<dyn Share>) {
+    let plan = pg_sys::CustomScanMethods {
+        CustomName: NAME.as_ptr(),
+        CreateCustomScanState: Some(create),
+    };
+    let execution = pg_sys::CustomExecMethods {
+        CustomName: NAME.as_ptr(),
+        BeginCustomScan: Some(begin),
+        ExecCustomScan: Some(execute),
+        EndCustomScan: Some(end),
+        ReScanCustomScan: Some(rescan),
+        EstimateDSMCustomScan: Some(estimate_shared),
+        InitializeDSMCustomScan: Some(initialize_shared),
+        InitializeWorkerCustomScan: Some(attach_worker),
+        ShutdownCustomScan: Some(shut_down),
+        ExplainCustomScan: Some(explain),
+        ..Default::default()
+    };
+    METHODS.with(|cell| {
+        cell.get_or_init(|| Box::leak(Box::new(Methods { plan, execution, begin_share })));
+    });
+    // SAFETY: the methods are never freed.
+    unsafe { pg_sys::RegisterCustomScanMethods(plan_methods()) }
+}
+
+/// In shared memory, followed by an `Option<Outcome>` for each planned worker.
+#[repr(C)]
+struct Shared {
+    job: Option<Job>,
+    workers: usize,
+    queue: AppendQueue,
+}
+
+#[derive(Default)]
+struct State {
+    job: Option<Job>,
+    share: Option<Box<dyn Share>>,
+    shared: Option<*mut Shared>,
+    /// `None` where that process did not write.
+    leader: Option<Outcome>,
+    workers: Vec<Option<Outcome>>,
+}
+
+#[repr(C)]
+struct Node {
+    base: CustomScanState,
+    /// Dropped with the query's memory, however the query ends.
+    state: *mut State,
+}
+
+/// The leader's handle on the node.
+#[derive(Clone, Copy)]
+pub struct WriteNode<'a> {
+    state: *mut State,
+    /// The planned workers.
+    pub workers: usize,
+    lifetime: PhantomData<&'a ()>,
+}
+
+impl<'a> WriteNode<'a> {
+    /// The node, if it is right below the top Gather, where its rows are the query's.
+    pub fn of(query: QueryDesc<'a>) -> Option<Self> {
+        // SAFETY: each cast follows the node's tag or methods.
+        unsafe {
+            let gather: *mut pg_sys::PlanState =
+                nodes::cast(query.data().planstate, NodeTag::T_GatherState)?;
+            let below: *mut CustomScanState =
+                nodes::cast((*gather).lefttree, NodeTag::T_CustomScanState)?;
+            let is_ours = std::ptr::eq((*below).methods, &methods().execution);
+            (is_ours && (*query.data().estate).es_junkFilter.is_null()).then(|| Self {
+                state: (*below.cast::<Node>()).state,
+                workers: (*(*gather).plan.cast::<pg_sys::Gather>()).num_workers as usize,
+                lifetime: PhantomData,
+            })
+        }
+    }
+
+    /// Makes every process write its rows. Call before the query produces any.
+    pub fn arm(self, job: Job) {
+        // SAFETY: the node is not running.
+        unsafe { (*self.state).job = Some(job) }
+    }
+
+    /// Runs `work` while no process of the load writes.
+    pub fn alone(self, work: impl FnOnce()) {
+        // SAFETY: the node is not running, and forgets the shared memory before that is freed.
+        match unsafe { (*self.state).shared.map(|shared| &(*shared).queue) } {
+            Some(queue) => queue.alone(work),
+            None => work(),
+        }
+    }
+
+    /// After the run, what the leader wrote, and what each worker that ran wrote.
+    pub fn outcomes(self) -> (Option<Outcome>, Vec<Outcome>) {
+        // SAFETY: as above.
+        let state = unsafe { &*self.state };
+        assert!(
+            state.share.is_none() && state.shared.is_none(),
+            "the parallel write has not ended"
+        );
+        (state.leader, state.workers.iter().flatten().copied().collect())
+    }
+}
+
+// The executor calls the functions below with the node that `create` made.
+
+unsafe fn parts<'a>(node: *mut CustomScanState) -> (&'a mut State, *mut pg_sys::PlanState) {
+    // SAFETY: see above. `begin` has set up the only child.
+    unsafe {
+        let child = nodes::pointers((*node).custom_ps).next().unwrap_unchecked();
+        (&mut *(*node.cast::<Node>()).state, child)
+    }
+}
+
+unsafe fn outcome_of(shared: *mut Shared, worker: usize) -> *mut Option<Outcome> {
+    // SAFETY: callers stay below `workers`, for which `estimate_shared` made room.
+    unsafe { shared.add(1).cast::<Option<Outcome>>().add(worker) }
+}
+
+fn worker_number() -> Option<usize> {
+    // SAFETY: set once, when a worker starts. It is -1 in the leader.
+    unsafe { pg_sys::ParallelWorkerNumber }.try_into().ok()
+}
+
+unsafe extern "C-unwind" fn create(_: *mut pg_sys::CustomScan) -> *mut pg_sys::Node {
+    // SAFETY: the current context is the query's.
+    unsafe {
+        called_by_server(|| {
+            let mut base = CustomScanState { methods: &methods().execution, ..Default::default() };
+            base.ss.ps.type_ = NodeTag::T_CustomScanState;
+            let state =
+                PgMemoryContexts::CurrentMemoryContext.leak_and_drop_on_delete(State::default());
+            nodes::allocate(Node { base, state }).cast()
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn begin(
+    node: *mut CustomScanState,
+    estate: *mut pg_sys::EState,
+    flags: c_int,
+) {
+    // SAFETY: see above.
+    unsafe {
+        called_by_server(|| {
+            for child in
+                nodes::pointers((*(*node).ss.ps.plan.cast::<pg_sys::CustomScan>()).custom_plans)
+            {
+                let child = pg_sys::ExecInitNode(child, estate, flags);
+                (*node).custom_ps = pg_sys::lappend((*node).custom_ps, child.cast());
+            }
+            // We return the child's slots, whatever kind they are.
+            (*node).ss.ps.resultopsset = true;
+            (*node).ss.ps.resultopsfixed = false;
+        });
+    }
+}
+
+unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut pg_sys::TupleTableSlot {
+    // SAFETY: see above. Each worker writes only its own outcome.
+    unsafe {
+        let (state, child) = parts(node);
+        let Some(job) = state.job else { return query_desc::next_row_unguarded(child) };
+        called_by_server(|| {
+            let share = state.share.get_or_insert_with(|| {
+                let queue = state.shared.map_or(null(), |shared| &raw const (*shared).queue);
+                (methods().begin_share)(job, Team { queue, bypasses_buffers: job.bypasses_buffers })
+            });
+            while let Some(mut row) = query_desc::next_row(child) {
+                if !share.take(&mut row) {
+                    return row.as_ptr();
+                }
+            }
+            let outcome = state.share.take().map(Share::end);
+            state.job = None;
+            match worker_number().zip(state.shared) {
+                Some((worker, shared)) => *outcome_of(shared, worker) = outcome,
+                None => state.leader = outcome,
+            }
+            null_mut()
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
+    // SAFETY: see above.
+    unsafe { called_by_server(|| pg_sys::ExecEndNode(parts(node).1)) }
+}
+
+unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
+    // SAFETY: see above.
+    unsafe { called_by_server(|| pg_sys::ExecReScan(parts(node).1)) }
+}
+
+unsafe extern "C-unwind" fn estimate_shared(
+    _: *mut CustomScanState,
+    context: *mut pg_sys::ParallelContext,
+) -> usize {
+    // SAFETY: the context is valid.
+    size_of::<Shared>() + unsafe { (*context).nworkers } as usize * size_of::<Option<Outcome>>()
+}
+
+unsafe extern "C-unwind" fn initialize_shared(
+    node: *mut CustomScanState,
+    context: *mut pg_sys::ParallelContext,
+    memory: *mut c_void,
+) {
+    // SAFETY: the memory is as large as estimated. The worker count can only have gone down.
+    unsafe {
+        let (state, shared) = (parts(node).0, memory.cast::<Shared>());
+        let workers = (*context).nworkers as usize;
+        shared.write(Shared { job: state.job, workers, queue: AppendQueue::default() });
+        (*shared).queue.initialize();
+        (0..workers).for_each(|worker| outcome_of(shared, worker).write(None));
+        state.shared = Some(shared);
+    }
+}
+
+unsafe extern "C-unwind" fn attach_worker(
+    node: *mut CustomScanState,
+    _: *mut pg_sys::shm_toc,
+    memory: *mut c_void,
+) {
+    // SAFETY: the leader filled the memory before it started this worker.
+    unsafe {
+        let (state, shared) = (parts(node).0, memory.cast::<Shared>());
+        (state.job, state.shared) = ((*shared).job, Some(shared));
+    }
+}
+
+/// Gather has seen every worker's queue close by now, and has not yet freed the shared memory.
+/// A worker that closed its queue by failing makes the leader fail right after this.
+unsafe extern "C-unwind" fn shut_down(node: *mut CustomScanState) {
+    // SAFETY: see above.
+    unsafe {
+        let state = parts(node).0;
+        if let Some(shared) = state.shared.take()
+            && worker_number().is_none()
+        {
+            state.workers =
+                (0..(*shared).workers).map(|worker| *outcome_of(shared, worker)).collect();
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn explain(
+    node: *mut CustomScanState,
+    _: *mut pg_sys::List,
+    output: *mut pg_sys::ExplainState,
+) {
+    // SAFETY: see above. The labels are copied into the output.
+    unsafe {
+        called_by_server(|| {
+            let state = parts(node).0;
+            let workers =
+                state.workers.iter().enumerate().map(|(n, wrote)| (format!("Worker {n}"), *wrote));
+            for (who, wrote) in std::iter::once(("Leader".to_owned(), state.leader)).chain(workers)
+            {
+                let Some(Outcome { rows, pages, .. }) = wrote else { continue };
+                for (what, count) in [("Rows", rows), ("Pages", pages)] {
+                    let label =
+                        CString::new(format!("{what} Written by {who}")).expect("no zero byte");
+                    pg_sys::ExplainPropertyUInteger(label.as_ptr(), null_mut(), count, output);
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,51 @@
+//! PostgreSQL's tagged nodes and lists.
+
+pub mod planner;
+pub mod utility;
+pub mod walk;
+
+use pgrx::pg_sys::{self, List, ListCell, NodeTag, Oid};
+
+/// # Safety
+/// `list` is null or a list that outlives `'a` unchanged.
+unsafe fn cells<'a>(list: *const List) -> &'a [ListCell] {
+    // SAFETY: a list has `length` cells at `elements`, and null is the empty list.
+    unsafe {
+        list.as_ref()
+            .map_or(&[], |list| std::slice::from_raw_parts(list.elements, list.length as usize))
+    }
+}
+
+/// # Safety
+/// `list` is null or a list of pointers that stays unchanged while it is read.
+pub unsafe fn pointers<T>(list: *const List) -> impl ExactSizeIterator<Item = *mut T> {
+    // SAFETY: the caller's.
+    unsafe { cells(list).iter().map(|cell| cell.ptr_value.cast()) }
+}
+
+/// # Safety
+/// `list` is null or a list of OIDs.
+pub unsafe fn oids(list: *const List) -> Vec<Oid> {
+    // SAFETY: the caller's.
+    unsafe { cells(list).iter().map(|cell| cell.oid_value).collect() }
+}
+
+/// The node as a `U`, if it has this tag.
+///
+/// # Safety
+/// `node` is null or a node, and `U` is the struct of `tag`.
+pub unsafe fn cast<T, U>(node: *mut T, tag: NodeTag) -> Option<*mut U> {
+    // SAFETY: every node begins with its tag.
+    (!node.is_null() && unsafe { *node.cast::<NodeTag>() } == tag).then_some(node.cast())
+}
+
+/// Moves `value` into the current memory context, which will not drop it.
+pub fn allocate<T>(value: T) -> *mut T {
+    const { assert!(align_of::<T>() <= 8) };
+    // SAFETY: `palloc` returns enough aligned memory, or raises an error.
+    unsafe {
+        let pointer = pg_sys::palloc(size_of::<T>()).cast::<T>();
+        pointer.write(value);
+        pointer
+    }
+}

@@ -1,0 +1,273 @@
+//! The parse trees of commands that create or fill a table.
+
+use std::marker::PhantomData;
+
+use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
+
+use crate::pg::nodes::planner::SourceId;
+use crate::pg::nodes::walk::Walk;
+use crate::pg::sys::raw;
+use crate::pg::{Format, Relation, ServerText, catalog, nodes};
+
+/// A command that fills a table from a query.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum FillKind {
+    CreateTableAs,
+    SelectInto,
+    CreateView,
+    RefreshView,
+}
+
+#[derive(Clone, Copy)]
+enum Tree {
+    Create(*mut pg_sys::CreateStmt),
+    CreateAs(*mut pg_sys::CreateTableAsStmt),
+    Refresh(*mut pg_sys::RefreshMatViewStmt),
+    CopyFrom(*mut pg_sys::CopyStmt),
+}
+
+/// A command that is about to run, or running.
+#[derive(Clone, Copy)]
+pub struct UtilityStmt<'a> {
+    tree: Tree,
+    /// Unknown to an event trigger.
+    pub source: Option<SourceId>,
+    lifetime: PhantomData<&'a ()>,
+}
+
+impl UtilityStmt<'_> {
+    /// Looks through EXPLAIN. Returns `None` for any other command. Cannot fail.
+    ///
+    /// # Safety
+    /// `tree` is null or a node that outlives the chosen lifetime.
+    pub(in crate::pg) unsafe fn from_raw(
+        tree: *mut pg_sys::Node,
+        source: Option<SourceId>,
+    ) -> Option<Self> {
+        // SAFETY: each cast follows the node's tag.
+        let tree = unsafe {
+            match tree.as_ref()?.type_ {
+                NodeTag::T_CreateStmt => Tree::Create(tree.cast()),
+                NodeTag::T_CreateTableAsStmt => Tree::CreateAs(tree.cast()),
+                NodeTag::T_RefreshMatViewStmt => Tree::Refresh(tree.cast()),
+                NodeTag::T_CopyStmt if (*tree.cast::<pg_sys::CopyStmt>()).is_from => {
+                    Tree::CopyFrom(tree.cast())
+                }
+                NodeTag::T_ExplainStmt => {
+                    let explained = (*tree.cast::<pg_sys::ExplainStmt>()).query;
+                    let query = nodes::cast::<_, pg_sys::Query>(explained, NodeTag::T_Query)?;
+                    return Self::from_raw((*query).utilityStmt, source);
+                }
+                _ => return None,
+            }
+        };
+        Some(Self { tree, source, lifetime: PhantomData })
+    }
+
+    /// The command that fired an event trigger.
+    ///
+    /// # Safety
+    /// `call` is the running call of a function.
+    pub unsafe fn of_event_trigger(call: pg_sys::FunctionCallInfo) -> Option<Self> {
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            let event: *mut pg_sys::EventTriggerData =
+                nodes::cast((*call).context, NodeTag::T_EventTriggerData)?;
+            Self::from_raw((*event).parsetree, None)
+        }
+    }
+
+    pub fn fill_kind(self) -> Option<FillKind> {
+        // SAFETY: the tree is valid.
+        unsafe {
+            Some(match self.tree {
+                Tree::CreateAs(create) if (*create).is_select_into => FillKind::SelectInto,
+                Tree::CreateAs(create)
+                    if (*create).objtype == pg_sys::ObjectType::OBJECT_MATVIEW =>
+                {
+                    FillKind::CreateView
+                }
+                Tree::CreateAs(_) => FillKind::CreateTableAs,
+                Tree::Refresh(_) => FillKind::RefreshView,
+                _ => return None,
+            })
+        }
+    }
+
+    /// Whether it is a fill that will run its query, unless it fails.
+    pub fn runs_query(self) -> bool {
+        // SAFETY: the tree is valid.
+        unsafe {
+            match self.tree {
+                Tree::CreateAs(create) => {
+                    let into = &*(*create).into;
+                    !(into.skipData || ((*create).if_not_exists && find_table(into.rel).is_some()))
+                }
+                Tree::Refresh(refresh) => !(*refresh).skipData,
+                _ => false,
+            }
+        }
+    }
+
+    /// The format of the table, if this command plans its own query and workers could write there.
+    /// Only a hint for the planner: nothing is locked yet.
+    pub fn parallel_target(self) -> Option<Format> {
+        // SAFETY: the tree is valid, and analyzed: its query is a Query.
+        unsafe {
+            match self.tree {
+                Tree::CreateAs(create) => {
+                    let into = &*(*create).into;
+                    let is_prepared =
+                        !(*(*create).query.cast::<pg_sys::Query>()).utilityStmt.is_null();
+                    let is_temporary = (*into.rel).relpersistence as u8
+                        == pg_sys::RELPERSISTENCE_TEMP
+                        || ServerText::from_ptr((*into.rel).schemaname).0 == b"pg_temp";
+                    let named = into.accessMethod;
+                    let method =
+                        if named.is_null() { pg_sys::default_table_access_method } else { named };
+                    (!is_prepared && !is_temporary)
+                        .then(|| catalog::format_named(&ServerText::from_ptr(method)))
+                }
+                // A concurrent refresh fills a temporary table.
+                Tree::Refresh(refresh) if !(*refresh).concurrent => {
+                    Some(catalog::format_of(&catalog::class_of(find_table((*refresh).relation)?)?))
+                }
+                _ => None,
+            }
+        }
+    }
+
+    /// The name of the ON COMMIT DELETE ROWS table that it creates.
+    pub fn creates_table_emptied_on_commit(self) -> Option<ServerText> {
+        // SAFETY: the tree is valid.
+        unsafe {
+            let (action, name) = match self.tree {
+                Tree::Create(create) => ((*create).oncommit, (*create).relation),
+                Tree::CreateAs(create) => ((*(*create).into).onCommit, (*(*create).into).rel),
+                _ => return None,
+            };
+            (action == OnCommitAction::ONCOMMIT_DELETE_ROWS)
+                .then(|| ServerText::from_ptr((*name).relname))
+        }
+    }
+
+    /// For COPY FROM, the name of its table, without the schema.
+    pub fn copies_into(self) -> Option<ServerText> {
+        let Tree::CopyFrom(copy) = self.tree else { return None };
+        // SAFETY: COPY FROM always names a table.
+        Some(unsafe { ServerText::from_ptr((*(*copy).relation).relname) })
+    }
+}
+
+/// Looks a name up with no lock and no privilege check, so that it raises no error of its own.
+unsafe fn find_table(name: *mut pg_sys::RangeVar) -> Option<Oid> {
+    // SAFETY: the name is valid.
+    let found = unsafe {
+        let pg_sys::RangeVar { schemaname: schema, relname: table, .. } = *name;
+        if schema.is_null() {
+            pg_sys::RelnameGetRelid(table)
+        } else {
+            pg_sys::get_relname_relid(table, pg_sys::LookupNamespaceNoError(schema))
+        }
+    };
+    (found != Oid::INVALID).then_some(found)
+}
+
+/// The tables that a command may read or write, other than through queries.
+#[derive(Clone, Copy)]
+pub enum Scans {
+    Nothing,
+    Table(Oid),
+    AnyTable,
+}
+
+impl Scans {
+    /// # Safety
+    /// `tree` is a utility statement.
+    pub(in crate::pg) unsafe fn of(tree: *mut pg_sys::Node) -> Self {
+        use NodeTag::*;
+        // SAFETY: each cast follows the node's tag.
+        unsafe {
+            let named = |name: *mut pg_sys::RangeVar| {
+                let found = (!name.is_null()).then(|| find_table(name)).flatten();
+                found.map_or(Self::Nothing, Self::Table)
+            };
+            match (*tree).type_ {
+                T_CopyStmt => named((*tree.cast::<pg_sys::CopyStmt>()).relation),
+                T_IndexStmt => named((*tree.cast::<pg_sys::IndexStmt>()).relation),
+                T_VacuumStmt => {
+                    let listed = (*tree.cast::<pg_sys::VacuumStmt>()).rels;
+                    match nodes::pointers::<pg_sys::VacuumRelation>(listed).collect::<Vec<_>>()[..]
+                    {
+                        [only] => named((*only).relation),
+                        _ => Self::AnyTable,
+                    }
+                }
+                // Like TRUNCATE, it refuses a table that is being loaded.
+                T_DropStmt
+                    if (*tree.cast::<pg_sys::DropStmt>()).removeType
+                        == pg_sys::ObjectType::OBJECT_TABLE =>
+                {
+                    Self::Nothing
+                }
+                // A new partition has the default one checked.
+                T_CreateStmt if (*tree.cast::<pg_sys::CreateStmt>()).partbound.is_null() => {
+                    Self::Nothing
+                }
+                T_AlterSeqStmt | T_CallStmt | T_CheckPointStmt | T_ClosePortalStmt
+                | T_CommentStmt | T_CreateSeqStmt | T_CreateTableAsStmt | T_DeallocateStmt
+                | T_DeclareCursorStmt | T_DoStmt | T_ExecuteStmt | T_ExplainStmt | T_FetchStmt
+                | T_GrantRoleStmt | T_GrantStmt | T_ListenStmt | T_LockStmt | T_NotifyStmt
+                | T_PrepareStmt | T_TransactionStmt | T_TruncateStmt | T_UnlistenStmt
+                | T_VariableSetStmt | T_VariableShowStmt | T_ViewStmt => Self::Nothing,
+                _ => Self::AnyTable,
+            }
+        }
+    }
+}
+
+/// Whether COPY FROM's own loop is the caller, going by the innermost error context.
+pub fn is_caller_copy() -> bool {
+    // SAFETY: the stack's entries are live. The function is only compared, never called.
+    let callback = unsafe { pg_sys::error_context_stack.as_ref() }.and_then(|entry| entry.callback);
+    callback.is_some_and(|callback| {
+        std::ptr::fn_addr_eq(callback, raw::CopyFromErrorCallback as unsafe extern "C-unwind" fn(_))
+    })
+}
+
+/// The client's own command, if it is an EXPLAIN of a command that creates `table` from a query.
+pub struct ExplainedFill {
+    pub kind: FillKind,
+    query: *mut pg_sys::Query,
+}
+
+impl ExplainedFill {
+    pub fn of(table: Relation<'_>) -> Option<Self> {
+        // SAFETY: the active portal and its statements outlive whatever it is running.
+        unsafe {
+            let portal = pg_sys::ActivePortal.as_ref()?;
+            let tree = (*nodes::pointers::<pg_sys::PlannedStmt>(portal.stmts).next()?).utilityStmt;
+            nodes::cast::<_, pg_sys::ExplainStmt>(tree, NodeTag::T_ExplainStmt)?;
+            let statement = UtilityStmt::from_raw(tree, None)?;
+            let Tree::CreateAs(create) = statement.tree else { return None };
+            let name = ServerText::from_ptr((*(*(*create).into).rel).relname);
+            (table.was_created_in_this_transaction() && table.name() == name)
+                .then_some(Self { kind: statement.fill_kind()?, query: (*create).query.cast() })
+        }
+    }
+
+    pub fn walk(&self) -> Walk {
+        // SAFETY: as above. Rewriting, which expands views and policies, works on a copy.
+        unsafe {
+            let mut query = self.query;
+            if let Some(execute) =
+                nodes::cast::<_, pg_sys::ExecuteStmt>((*query).utilityStmt, NodeTag::T_ExecuteStmt)
+            {
+                let prepared = pg_sys::FetchPreparedStatement((*execute).name, true);
+                return Walk::expressions([(*(*prepared).plansource).query_list]);
+            }
+            query = pg_sys::copyObjectImpl(query.cast()).cast();
+            Walk::expressions([pg_sys::QueryRewrite(query)])
+        }
+    }
+}

@@ -1,0 +1,368 @@
+//! The server's hooks, chained to whoever held them before.
+//!
+//! A statement that is of no interest goes straight to the next hook. Those frames hold nothing
+//! to drop, so an error may jump over them.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::OnceLock;
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::pg::catalog;
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::planner::{FinalStage, SourceId};
+use crate::pg::nodes::utility::{Scans, UtilityStmt};
+use crate::pg::nodes::walk::Walk;
+use crate::pg::sys::raw::{called_by_server, guarded};
+use crate::pg::sys::{session, version};
+
+/// The moments in a transaction's life that matter here.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TransactionEvent {
+    /// Deferred triggers have run. The transaction can still write, and still fail.
+    PreCommit,
+    PrePrepare,
+    /// Committed or prepared.
+    Succeeded,
+    Aborted,
+    SubtransactionPreCommit(u32),
+    SubtransactionAborted(u32),
+}
+
+/// What the extension does at each hook. `run` continues with the next hook or the server.
+pub trait Hooks {
+    /// Whether to call [`Self::before_query`] and [`Self::before_utility`]. Must not fail.
+    fn watches_readers() -> bool;
+    /// Before a query starts, and before each of its runs.
+    fn before_query(query: QueryDesc<'_>);
+    fn before_utility(scans: Scans);
+    /// Around the run of a query that writes, and of any query in an apply worker.
+    fn executor_run(query: QueryDesc<'_>, run: &mut dyn FnMut());
+    /// Around the finish of a query with data-modifying CTEs, which may run them.
+    fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut());
+    /// Around a command that creates or fills a table.
+    fn utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut());
+    /// Whether to call [`Self::planner`] and [`Self::final_paths`]. Must not fail.
+    fn watches_planner() -> bool;
+    fn planner(source: SourceId, query: Walk, run: &mut dyn FnMut());
+    fn final_paths(stage: FinalStage<'_>);
+    fn relation_created(relation: Oid);
+    /// `None` means any relation. Must not read catalogs.
+    fn relation_changed(relation: Option<Oid>);
+    fn transaction(event: TransactionEvent);
+    /// In an apply worker, before a trigger or a procedural function runs.
+    fn apply_function_starts();
+    /// After such a function returns or fails.
+    fn apply_function_ends();
+}
+
+struct Previous {
+    executor_start: pg_sys::ExecutorStart_hook_type,
+    executor_run: pg_sys::ExecutorRun_hook_type,
+    executor_finish: pg_sys::ExecutorFinish_hook_type,
+    utility: pg_sys::ProcessUtility_hook_type,
+    planner: pg_sys::planner_hook_type,
+    upper_paths: pg_sys::create_upper_paths_hook_type,
+    object_access: pg_sys::object_access_hook_type,
+    needs_function_hook: pg_sys::needs_fmgr_hook_type,
+    function: pg_sys::fmgr_hook_type,
+}
+
+static PREVIOUS: OnceLock<Previous> = OnceLock::new();
+
+fn previous() -> &'static Previous {
+    PREVIOUS.get().expect("set when the hooks are installed")
+}
+
+/// Call once, when the library is loaded.
+pub fn install<H: Hooks>() {
+    macro_rules! replace {
+        ($hook:ident, $ours:ident) => {
+            (&raw mut pg_sys::$hook).replace(Some($ours::<H>))
+        };
+    }
+    // SAFETY: a backend has one thread, and the library is never unloaded.
+    PREVIOUS.get_or_init(|| unsafe {
+        pg_sys::RegisterXactCallback(Some(transaction::<H>), std::ptr::null_mut());
+        pg_sys::RegisterSubXactCallback(Some(subtransaction::<H>), std::ptr::null_mut());
+        pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
+        Previous {
+            executor_start: replace!(ExecutorStart_hook, executor_start),
+            executor_run: replace!(ExecutorRun_hook, executor_run),
+            executor_finish: replace!(ExecutorFinish_hook, executor_finish),
+            utility: replace!(ProcessUtility_hook, utility),
+            planner: replace!(planner_hook, planner),
+            upper_paths: replace!(create_upper_paths_hook, upper_paths),
+            object_access: replace!(object_access_hook, object_access),
+            function: replace!(fmgr_hook, function),
+            needs_function_hook: (&raw mut pg_sys::needs_fmgr_hook)
+                .replace(Some(needs_function_hook)),
+        }
+    });
+}
+
+/// The server's own functions without `pg_sys`'s guard, for the end of each chain.
+mod standard {
+    use super::*;
+
+    macro_rules! declare {
+        ($($extra:ident: $type:ty)?) => {
+            unsafe extern "C-unwind" {
+                pub fn standard_ExecutorRun(
+                    query: *mut pg_sys::QueryDesc,
+                    direction: pg_sys::ScanDirection::Type,
+                    count: u64,
+                    $($extra: $type)?
+                );
+            }
+        };
+    }
+    version::with_executor_run_arguments!(declare);
+
+    unsafe extern "C-unwind" {
+        pub fn standard_ExecutorStart(query: *mut pg_sys::QueryDesc, flags: c_int);
+        pub fn standard_ExecutorFinish(query: *mut pg_sys::QueryDesc);
+        pub fn standard_planner(
+            query: *mut pg_sys::Query,
+            source: *const c_char,
+            options: c_int,
+            parameters: pg_sys::ParamListInfo,
+        ) -> *mut pg_sys::PlannedStmt;
+        pub fn standard_ProcessUtility(
+            statement: *mut pg_sys::PlannedStmt,
+            source: *const c_char,
+            read_only_tree: bool,
+            context: pg_sys::ProcessUtilityContext::Type,
+            parameters: pg_sys::ParamListInfo,
+            environment: *mut pg_sys::QueryEnvironment,
+            destination: *mut pg_sys::DestReceiver,
+            completion: *mut pg_sys::QueryCompletion,
+        );
+    }
+}
+
+unsafe extern "C-unwind" fn executor_start<H: Hooks>(
+    description: *mut pg_sys::QueryDesc,
+    flags: c_int,
+) {
+    // SAFETY: the server passes a planned query, which we pass on with its arguments.
+    unsafe {
+        if H::watches_readers() {
+            called_by_server(|| H::before_query(QueryDesc::from_raw(description)));
+        }
+        previous().executor_start.unwrap_or(standard::standard_ExecutorStart)(description, flags);
+    }
+}
+
+macro_rules! define_executor_run {
+    ($($extra:ident: $type:ty)?) => {
+        unsafe extern "C-unwind" fn executor_run<H: Hooks>(
+            description: *mut pg_sys::QueryDesc,
+            direction: pg_sys::ScanDirection::Type,
+            count: u64,
+            $($extra: $type)?
+        ) {
+            let next = previous().executor_run.unwrap_or(standard::standard_ExecutorRun);
+            // SAFETY: the server passes a started query, which we pass on with its arguments.
+            unsafe {
+                let query = QueryDesc::from_raw(description);
+                let run = || next(description, direction, count, $($extra)?);
+                if H::watches_readers() {
+                    called_by_server(|| H::before_query(query));
+                }
+                if query.writes() || session::is_apply_worker() {
+                    called_by_server(|| H::executor_run(query, &mut || guarded(run)));
+                } else {
+                    run();
+                }
+            }
+        }
+    };
+}
+version::with_executor_run_arguments!(define_executor_run);
+
+unsafe extern "C-unwind" fn executor_finish<H: Hooks>(description: *mut pg_sys::QueryDesc) {
+    let next = previous().executor_finish.unwrap_or(standard::standard_ExecutorFinish);
+    // SAFETY: as for `executor_run`.
+    unsafe {
+        let query = QueryDesc::from_raw(description);
+        if query.has_modifying_cte() {
+            called_by_server(|| H::executor_finish(query, &mut || guarded(|| next(description))));
+        } else {
+            next(description);
+        }
+    }
+}
+
+#[allow(clippy::too_many_arguments)]
+unsafe extern "C-unwind" fn utility<H: Hooks>(
+    planned: *mut pg_sys::PlannedStmt,
+    source: *const c_char,
+    read_only_tree: bool,
+    context: pg_sys::ProcessUtilityContext::Type,
+    parameters: pg_sys::ParamListInfo,
+    environment: *mut pg_sys::QueryEnvironment,
+    destination: *mut pg_sys::DestReceiver,
+    completion: *mut pg_sys::QueryCompletion,
+) {
+    let next = previous().utility.unwrap_or(standard::standard_ProcessUtility);
+    // SAFETY: the statement outlives the call, and we pass it on with its arguments.
+    unsafe {
+        let run = || {
+            next(
+                planned,
+                source,
+                read_only_tree,
+                context,
+                parameters,
+                environment,
+                destination,
+                completion,
+            );
+        };
+        if H::watches_readers() {
+            called_by_server(|| H::before_utility(Scans::of((*planned).utilityStmt)));
+        }
+        match UtilityStmt::from_raw((*planned).utilityStmt, Some(SourceId::of(source))) {
+            Some(statement) => called_by_server(|| H::utility(statement, &mut || guarded(run))),
+            None => run(),
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn planner<H: Hooks>(
+    query: *mut pg_sys::Query,
+    source: *const c_char,
+    options: c_int,
+    parameters: pg_sys::ParamListInfo,
+) -> *mut pg_sys::PlannedStmt {
+    let next = previous().planner.unwrap_or(standard::standard_planner);
+    // SAFETY: we only pass the arguments on.
+    unsafe {
+        let run = || next(query, source, options, parameters);
+        if !H::watches_planner() {
+            return run();
+        }
+        let mut plan = std::ptr::null_mut();
+        called_by_server(|| {
+            H::planner(SourceId::of(source), Walk::expressions([query]), &mut || {
+                plan = guarded(run)
+            })
+        });
+        plan
+    }
+}
+
+unsafe extern "C-unwind" fn upper_paths<H: Hooks>(
+    root: *mut pg_sys::PlannerInfo,
+    stage: pg_sys::UpperRelationKind::Type,
+    input: *mut pg_sys::RelOptInfo,
+    output: *mut pg_sys::RelOptInfo,
+    extra: *mut c_void,
+) {
+    // SAFETY: the planner's state is valid for the call.
+    unsafe {
+        if let Some(next) = previous().upper_paths {
+            next(root, stage, input, output, extra);
+        }
+        let is_final = stage == pg_sys::UpperRelationKind::UPPERREL_FINAL;
+        if is_final && (*root).parent_root.is_null() && H::watches_planner() {
+            called_by_server(|| H::final_paths(FinalStage::from_raw(root, input, output)));
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn object_access<H: Hooks>(
+    access: pg_sys::ObjectAccessType::Type,
+    class: Oid,
+    object: Oid,
+    column: c_int,
+    argument: *mut c_void,
+) {
+    // SAFETY: we only pass the arguments on.
+    unsafe {
+        if let Some(next) = previous().object_access {
+            next(access, class, object, column, argument);
+        }
+        let is_creation = access == pg_sys::ObjectAccessType::OAT_POST_CREATE;
+        if is_creation && class == pg_sys::RelationRelationId && column == 0 {
+            called_by_server(|| H::relation_created(object));
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn relation_changed<H: Hooks>(_: pg_sys::Datum, relation: Oid) {
+    // SAFETY: the server called us.
+    unsafe {
+        called_by_server(|| H::relation_changed(Some(relation).filter(|&oid| oid != Oid::INVALID)))
+    }
+}
+
+unsafe extern "C-unwind" fn transaction<H: Hooks>(event: pg_sys::XactEvent::Type, _: *mut c_void) {
+    use pg_sys::XactEvent::*;
+    let event = match event {
+        XACT_EVENT_PRE_COMMIT => TransactionEvent::PreCommit,
+        XACT_EVENT_PRE_PREPARE => TransactionEvent::PrePrepare,
+        XACT_EVENT_COMMIT | XACT_EVENT_PREPARE => TransactionEvent::Succeeded,
+        XACT_EVENT_ABORT => TransactionEvent::Aborted,
+        _ => return,
+    };
+    // SAFETY: the server called us.
+    unsafe { called_by_server(|| H::transaction(event)) }
+}
+
+unsafe extern "C-unwind" fn subtransaction<H: Hooks>(
+    event: pg_sys::SubXactEvent::Type,
+    id: pg_sys::SubTransactionId,
+    _parent: pg_sys::SubTransactionId,
+    _: *mut c_void,
+) {
+    use pg_sys::SubXactEvent::*;
+    let event = match event {
+        SUBXACT_EVENT_PRE_COMMIT_SUB => TransactionEvent::SubtransactionPreCommit(id),
+        SUBXACT_EVENT_ABORT_SUB => TransactionEvent::SubtransactionAborted(id),
+        _ => return,
+    };
+    // SAFETY: the server called us.
+    unsafe { called_by_server(|| H::transaction(event)) }
+}
+
+/// Picks out the functions that may run SQL or open a subtransaction. Other C functions, such as
+/// a type's input function, run for every row and do neither.
+unsafe extern "C-unwind" fn needs_function_hook(function: Oid) -> bool {
+    let runs_sql = |row| {
+        // SAFETY: that is what a pg_proc row begins with.
+        let function = unsafe { &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row) };
+        function.prorettype == pg_sys::TRIGGEROID || !catalog::is_compiled(function)
+    };
+    // SAFETY: the server called us.
+    unsafe {
+        previous().needs_function_hook.is_some_and(|next| next(function))
+            || (session::is_apply_worker()
+                && called_by_server(|| {
+                    catalog::read_row(pg_sys::SysCacheIdentifier::PROCOID, function, runs_sql)
+                        == Some(true)
+                }))
+    }
+}
+
+unsafe extern "C-unwind" fn function<H: Hooks>(
+    event: pg_sys::FmgrHookEventType::Type,
+    function: *mut pg_sys::FmgrInfo,
+    private: *mut pg_sys::Datum,
+) {
+    // SAFETY: we only pass the arguments on.
+    unsafe {
+        if let Some(next) = previous().function {
+            next(event, function, private);
+        }
+        if session::is_apply_worker() {
+            let starts = event == pg_sys::FmgrHookEventType::FHET_START;
+            called_by_server(if starts {
+                H::apply_function_starts
+            } else {
+                H::apply_function_ends
+            });
+        }
+    }
+}

@@ -1,0 +1,8 @@
+//! The backend itself: its hooks, its memory, and the versions that it comes in.
+
+pub mod hooks;
+pub mod memory;
+pub mod raw;
+pub mod session;
+pub mod shared_memory;
+pub mod version;

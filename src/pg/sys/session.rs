@@ -1,0 +1,101 @@
+//! The state of this backend and its transaction.
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::pg::sys::version;
+
+pub fn process_id() -> i32 {
+    // SAFETY: set once, when the process starts.
+    unsafe { pg_sys::MyProcPid }
+}
+
+pub fn database() -> Oid {
+    // SAFETY: set once, when the backend connects.
+    unsafe { pg_sys::MyDatabaseId }
+}
+
+/// The role that `pg_stat_activity` shows for this backend.
+pub fn login_role() -> Oid {
+    // SAFETY: set before a backend or worker runs any command.
+    unsafe { pg_sys::GetSessionUserId() }
+}
+
+/// The rule of `pg_stat_activity`: whether the current role may see what `role` is doing.
+pub fn may_watch(role: Oid) -> bool {
+    // SAFETY: catalog lookups that accept any OID.
+    unsafe {
+        let read_all = Oid::from(pg_sys::ROLE_PG_READ_ALL_STATS);
+        [read_all, role].iter().any(|&held| pg_sys::has_privs_of_role(pg_sys::GetUserId(), held))
+    }
+}
+
+/// The id of the outermost subtransaction, which is the transaction itself.
+pub const TOP_SUBTRANSACTION: u32 = 1;
+
+/// Ids grow as a transaction goes on.
+#[inline]
+pub fn subtransaction() -> u32 {
+    // Without `pg_sys`'s guard, as this is asked for every held row.
+    unsafe extern "C-unwind" {
+        fn GetCurrentSubTransactionId() -> pg_sys::SubTransactionId;
+    }
+    // SAFETY: reads the transaction stack, which always has an entry, and cannot fail.
+    unsafe { GetCurrentSubTransactionId() }
+}
+
+pub fn in_transaction() -> bool {
+    // SAFETY: as above.
+    unsafe { pg_sys::IsTransactionState() }
+}
+
+/// If so, a read past the end of a file leaves an empty page in the cache.
+pub(in crate::pg) fn zeroes_damaged_pages() -> bool {
+    // SAFETY: a setting, read on the backend's only thread.
+    unsafe { pg_sys::zero_damaged_pages }
+}
+
+pub(in crate::pg) fn wal_level() -> pg_sys::WalLevel::Type {
+    // SAFETY: a setting that is fixed when the server starts.
+    unsafe { pg_sys::wal_level as pg_sys::WalLevel::Type }
+}
+
+pub(in crate::pg) fn acts_as_replica() -> bool {
+    // SAFETY: a setting, read on the backend's only thread.
+    unsafe { pg_sys::SessionReplicationRole as u32 == pg_sys::SESSION_REPLICATION_ROLE_REPLICA }
+}
+
+pub fn has_replication_origin() -> bool {
+    // SAFETY: as above.
+    unsafe { pg_sys::replorigin_session_origin != 0 }
+}
+
+/// Whether this process applies changes for a subscription.
+#[inline]
+pub fn is_apply_worker() -> bool {
+    // SAFETY: only compares a pointer with null.
+    unsafe { !crate::pg::sys::raw::MyLogicalRepWorker.is_null() }
+}
+
+pub fn is_parallel_apply_worker() -> bool {
+    version::is_parallel_apply_worker()
+}
+
+/// Runs `work` with a snapshot set, as storing a TOAST value requires.
+pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: callers are in a transaction. After an error, its abort pops the snapshot.
+    unsafe {
+        if pg_sys::ActiveSnapshotSet() {
+            return work();
+        }
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}
+
+/// Microseconds since PostgreSQL's epoch.
+pub fn statement_start() -> i64 {
+    // SAFETY: reads a variable.
+    unsafe { pg_sys::GetCurrentStatementStartTimestamp() }
+}

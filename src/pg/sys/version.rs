@@ -1,0 +1,229 @@
+//! Every difference between PostgreSQL 14 to 18 that this crate meets.
+//!
+//! Each function here has the safety conditions of the server functions that it calls.
+
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use std::ffi::{CStr, c_char};
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, *};
+
+/// Keeps the first block on the named versions, and the second on the others.
+macro_rules! by_version {
+    ($($version:literal)|+ => { $($old:tt)* } _ => { $($new:tt)* }) => {{
+        #[cfg(any($(feature = $version),+))]
+        { $($old)* }
+        #[cfg(not(any($(feature = $version),+)))]
+        { $($new)* }
+    }};
+}
+
+/// Expands `$define!` with the arguments that the ExecutorRun hook has after its row count.
+#[cfg(feature = "pg18")]
+macro_rules! with_executor_run_arguments {
+    ($define:ident) => {
+        $define!();
+    };
+}
+#[cfg(not(feature = "pg18"))]
+macro_rules! with_executor_run_arguments {
+    ($define:ident) => {
+        $define!(execute_once: bool);
+    };
+}
+pub(in crate::pg) use with_executor_run_arguments;
+
+#[cfg(any(feature = "pg14", feature = "pg15"))]
+pub type FileLocator = RelFileNode;
+#[cfg(not(any(feature = "pg14", feature = "pg15")))]
+pub type FileLocator = RelFileLocator;
+
+pub type NewFileCallback = Option<
+    unsafe extern "C-unwind" fn(
+        Relation,
+        *const FileLocator,
+        c_char,
+        *mut TransactionId,
+        *mut MultiXactId,
+    ),
+>;
+
+pub fn new_file_callback(routine: &mut TableAmRoutine) -> &mut NewFileCallback {
+    by_version! {
+        "pg14" | "pg15" => { &mut routine.relation_set_new_filenode }
+        _ => { &mut routine.relation_set_new_filelocator }
+    }
+}
+
+/// Makes a misspelt setting under `prefix` a warning or an error.
+pub fn reserve_settings_prefix(prefix: &CStr) {
+    by_version! {
+        "pg14" => { unsafe { EmitWarningsOnPlaceholders(prefix.as_ptr()) } }
+        _ => { unsafe { MarkGUCPrefixReserved(prefix.as_ptr()) } }
+    }
+}
+
+/// The subtransaction that first gave a table new storage in this transaction, or 0.
+pub fn first_new_storage(relation: &RelationData) -> SubTransactionId {
+    by_version! {
+        "pg14" | "pg15" => { relation.rd_firstRelfilenodeSubid }
+        _ => { relation.rd_firstRelfilelocatorSubid }
+    }
+}
+
+/// The subtransaction that gave a table its present storage in this transaction, or 0.
+pub fn latest_new_storage(relation: &RelationData) -> SubTransactionId {
+    by_version! {
+        "pg14" | "pg15" => { relation.rd_newRelfilenodeSubid }
+        _ => { relation.rd_newRelfilelocatorSubid }
+    }
+}
+
+pub fn file_of(relation: &RelationData) -> FileLocator {
+    by_version! {
+        "pg14" | "pg15" => { relation.rd_node }
+        _ => { relation.rd_locator }
+    }
+}
+
+/// Lengthens a file of `first` blocks by these pages, and has the next checkpoint sync them.
+pub unsafe fn append_blocks(file: SMgrRelation, first: BlockNumber, pages: &[Page]) {
+    let main = ForkNumber::MAIN_FORKNUM;
+    let one_by_one = || {
+        for (&page, block) in pages.iter().zip(first..) {
+            unsafe { smgrextend(file, main, block, page.cast(), false) }
+        }
+    };
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { one_by_one() }
+        _ => {
+            // No function extends by many pages. A write does, within a segment that exists.
+            let (offset, count) = (first % RELSEG_SIZE, pages.len() as u32);
+            if offset == 0 || offset + count > RELSEG_SIZE {
+                return one_by_one();
+            }
+            let write = || unsafe { smgrwritev(file, main, first, pages.as_ptr() as _, count, false) };
+            pgrx::PgTryBuilder::new(write)
+                .catch_others(|error| {
+                    // For the error that stock gives when the disk is full.
+                    one_by_one();
+                    error.rethrow()
+                })
+                .execute()
+        }
+    }
+}
+
+/// `RelationGetSmgr`.
+pub unsafe fn storage_manager(relation: Relation) -> SMgrRelation {
+    unsafe {
+        if (*relation).rd_smgr.is_null() {
+            let storage = smgropen(file_of(&*relation), (*relation).rd_backend);
+            by_version! {
+                "pg14" | "pg15" | "pg16" => { smgrsetowner(&raw mut (*relation).rd_smgr, storage) }
+                _ => {
+                    (*relation).rd_smgr = storage;
+                    smgrpin(storage);
+                }
+            }
+        }
+        (*relation).rd_smgr
+    }
+}
+
+/// Adds pages to a table under its extension lock, and returns how many: at least one, at most
+/// `buffers.len()`. Their buffers are pinned and not locked.
+pub unsafe fn extend(
+    relation: Relation,
+    strategy: BufferAccessStrategy,
+    buffers: &mut [Buffer],
+) -> usize {
+    let main = ForkNumber::MAIN_FORKNUM;
+    by_version! {
+        "pg14" | "pg15" => { unsafe {
+            let fair_share = if (*relation).rd_islocaltemp {
+                num_temp_buffers / 8
+            } else {
+                NBuffers / MaxBackends
+            };
+            let count = buffers.len().min(fair_share.max(1) as usize);
+            let (append, mode) = (InvalidBlockNumber, ReadBufferMode::RBM_NORMAL);
+            LockRelationForExtension(relation, ExclusiveLock as LOCKMODE);
+            for buffer in &mut buffers[..count] {
+                *buffer = ReadBufferExtended(relation, main, append, mode, strategy);
+            }
+            UnlockRelationForExtension(relation, ExclusiveLock as LOCKMODE);
+            count
+        } }
+        _ => { unsafe {
+            let table = BufferManagerRelation { rel: relation, ..Default::default() };
+            let (wanted, mut count) = (buffers.len() as u32, 0);
+            ExtendBufferedRelBy(table, main, strategy, 0, wanted, buffers.as_mut_ptr(), &mut count);
+            count as usize
+        } }
+    }
+}
+
+/// `ExecInsertIndexTuples` for a new row.
+pub unsafe fn insert_index_tuples(
+    table: *mut ResultRelInfo,
+    slot: *mut TupleTableSlot,
+    estate: *mut EState,
+) -> *mut List {
+    by_version! {
+        "pg14" | "pg15" => { unsafe {
+            ExecInsertIndexTuples(table, slot, estate, false, false, null_mut(), null_mut())
+        } }
+        _ => { unsafe {
+            ExecInsertIndexTuples(table, slot, estate, false, false, null_mut(), null_mut(), false)
+        } }
+    }
+}
+
+/// The map from the root's columns to those of a partition that a row was routed to, or null.
+pub unsafe fn root_to_partition_map(
+    partition: *mut ResultRelInfo,
+    _estate: *mut EState,
+) -> *mut TupleConversionMap {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { (*partition).ri_RootToPartitionMap } }
+        _ => { unsafe { ExecGetRootToChildMap(partition, _estate) } }
+    }
+}
+
+/// Counts rows that a query produced, after its run has summed those it saw.
+pub fn add_processed(estate: &mut EState, rows: u64) {
+    estate.es_processed += rows;
+    by_version! {
+        "pg14" | "pg15" => {}
+        _ => { estate.es_total_processed += rows; }
+    }
+}
+
+/// Gives a relation an empty file. An abort gives it the old one back.
+pub unsafe fn set_new_file(relation: Relation, persistence: c_char) {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { RelationSetNewRelfilenode(relation, persistence) } }
+        _ => { unsafe { RelationSetNewRelfilenumber(relation, persistence) } }
+    }
+}
+
+pub fn is_parallel_apply_worker() -> bool {
+    by_version! {
+        "pg14" | "pg15" => { false }
+        _ => { unsafe { pg_sys::IsLogicalParallelApplyWorker() } }
+    }
+}
+
+/// Whether the current role has the privileges of the table's owner.
+pub fn owns_table(table: Oid) -> bool {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { pg_sys::pg_class_ownercheck(table, GetUserId()) } }
+        _ => { unsafe { object_ownercheck(RelationRelationId, table, GetUserId()) } }
+    }
+}
+
+/// From 17, a partitioned table names the access method of its future partitions.
+pub const PARTITIONED_TABLES_HAVE_ACCESS_METHOD: bool =
+    cfg!(any(feature = "pg17", feature = "pg18"));
