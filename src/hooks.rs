@@ -2,13 +2,14 @@
 
 use crate::commands::{apply, copy, create_as, insert, parallel, rewrite};
 use crate::pg::access::tableam::{self, AccessMethod};
+use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
+use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{self, Scans, UtilityStmt};
-use crate::pg::nodes::walk::Walk;
 use crate::pg::sys::hooks::{Hooks, TransactionEvent};
-use crate::pg::sys::session::{self, TOP_SUBTRANSACTION};
+use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::{am, on_commit, pending, stats};
 
@@ -54,7 +55,7 @@ impl Hooks for Bulkheap {
         parallel::watches_planner()
     }
 
-    fn planner(source: SourceId, query: Walk, run: &mut dyn FnMut()) {
+    fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {
         parallel::around_planner(source, query, run);
     }
 

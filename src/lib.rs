@@ -14,6 +14,8 @@ mod commands;
 mod am;
 mod on_commit;
 
+mod index;
+
 pub mod modify;
 
 mod pending;

@@ -12,9 +12,9 @@ use std::rc::Rc;
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys::panic::ErrorReport};
 
 use crate::fallback;
+use crate::pg::access::xact;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::utility::Scans;
-use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Oid, Relation, catalog};
 
 /// What a load has taken, and the table and its indexes do not show yet.
@@ -63,7 +63,7 @@ impl<R: PendingRows> Registered<R> {
             partitions: RefCell::default(),
             is_transient: table.replaces().is_some(),
             options,
-            subtransaction: session::subtransaction(),
+            subtransaction: xact::subtransaction(),
             state: Cell::new(State::Unread),
             is_in_step: Cell::new(false),
             rows: RefCell::new(rows),
@@ -148,7 +148,7 @@ impl<R: PendingRows + ?Sized> Pending<R> {
         let is_ready = self.state.get() != State::Failed
             && match self.rows.try_borrow_mut() {
                 Ok(rows) if rows.is_empty() => true,
-                Ok(mut rows) if self.subtransaction == session::subtransaction() => {
+                Ok(mut rows) if self.subtransaction == xact::subtransaction() => {
                     self.state.set(State::Read);
                     rows.store();
                     self.was_read()

@@ -5,13 +5,17 @@
 //! subtransaction ends. A load's rows all get the command id of its first: nothing can read them in
 //! between.
 
+mod convert;
+
+pub use convert::convert;
+
 use std::cell::RefCell;
 use std::rc::Rc;
 
 use pgrx::{PgSqlErrorCode, ereport};
 
 use crate::modify::{Resources, TrackedLoad, obstacle_in};
-use crate::pg::sys::session;
+use crate::pg::access::xact;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::stats::{Command, Reason, Tracker};
 
@@ -59,7 +63,7 @@ pub fn begin(
         held.tables.push(HeldTable {
             table: table.oid(),
             options,
-            subtransaction: session::subtransaction(),
+            subtransaction: xact::subtransaction(),
             command,
             load,
         });
@@ -113,7 +117,7 @@ pub fn give_up(table: Relation<'_>, options: InsertOptions, reason: Reason) {
 
 /// Stores a table's held rows and reports its load.
 pub fn finish(table: Relation<'_>) {
-    let current = session::subtransaction();
+    let current = xact::subtransaction();
     let is_ended =
         |entry: &HeldTable| entry.table == table.oid() && entry.subtransaction == current;
     with_held(|held| held.finish_where(is_ended));
@@ -179,7 +183,7 @@ impl HeldTable {
     /// hold rows flush them before one can start, so this is only a last defence.
     #[inline]
     fn check_subtransaction(&self) {
-        if self.subtransaction != session::subtransaction() {
+        if self.subtransaction != xact::subtransaction() {
             ereport!(
                 ERROR,
                 PgSqlErrorCode::ERRCODE_OBJECT_IN_USE,

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use crate::pg::access::xact;
 use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Relation, Slot};
 use crate::stats::{Cause, Command};
@@ -17,7 +18,7 @@ thread_local! {
 }
 
 pub fn library_loaded() {
-    IS_LOADED_LATE.set(session::in_transaction());
+    IS_LOADED_LATE.set(xact::in_transaction());
 }
 
 pub fn transaction_ended() {
@@ -30,7 +31,7 @@ pub fn transaction_ended() {
 /// too late to store their rows.
 pub fn enter_user_code() {
     if DEPTH.get() == 0 {
-        am::finish_since(session::TOP_SUBTRANSACTION);
+        am::finish_since(xact::TOP_SUBTRANSACTION);
         RUN_LENGTH.set(0);
     }
     DEPTH.set(DEPTH.get() + 1);
@@ -51,7 +52,7 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
     RUN_LENGTH.set(RUN_LENGTH.get() + 1);
     // Only a parallel apply worker opens savepoints, and it holds nothing.
     if RUN_LENGTH.get() <= settings::min_rows()
-        || session::subtransaction() != session::TOP_SUBTRANSACTION
+        || xact::subtransaction() != xact::TOP_SUBTRANSACTION
     {
         am::flush(table);
         return false;

@@ -143,7 +143,7 @@ pub fn begin_if_explained_unseen(table: Relation<'_>, options: InsertOptions) ->
                 table,
                 with_freeze_setting(options),
                 fill.kind.into(),
-                fallback::volatile_function(fill.walk()),
+                fallback::volatile_function(fallback::Search::expressions(fill.rewritten())),
             )
         })
         .is_some()

@@ -13,7 +13,7 @@ use crate::modify::{Load, Pages, Resources, Totals};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::write_node::{Job, Outcome, Share, WriteNode};
 use crate::pg::nodes::planner::{FinalStage, SourceId};
-use crate::pg::nodes::walk::Walk;
+use crate::pg::nodes::tree::Node;
 use crate::pg::sys::session;
 use crate::pg::{InsertOptions, OpenRelation, Relation, Slot, Team};
 use crate::settings::{self, WriterKind};
@@ -33,7 +33,7 @@ pub fn watches_planner() -> bool {
 }
 
 /// The planner can call functions that plan other queries, hence the nesting.
-pub fn around_planner(source: SourceId, query: Walk, run: &mut dyn FnMut()) {
+pub fn around_planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {
     let outer = IS_PLANNING_FILL.replace(
         create_as::claim_planning(source)
             && !session::has_replication_origin()

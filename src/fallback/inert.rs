@@ -5,10 +5,11 @@
 
 use pgrx::pg_sys::{self, NodeTag, WCOKind};
 
-use crate::pg::catalog::{self, Function, Volatility};
+use super::search::{Part, Search};
+use crate::pg::access::index::OpenIndex;
+use crate::pg::catalog::{Function, Volatility, types};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::nodes::walk::{Part, Walk};
 use crate::stats::{Cause, Reason};
 
 fn is_inert(part: &Part) -> bool {
@@ -53,7 +54,7 @@ fn is_inert(part: &Part) -> bool {
                     Volatility::Volatile => false,
                 }
         }
-        Part::Value(type_id) => catalog::has_built_in_functions(*type_id),
+        Part::Value(type_id) => types::has_built_in_functions(*type_id),
         Part::SystemColumn(column) => *column == pg_sys::TableOidAttributeNumber,
         Part::UnversionedScan | Part::UnknownPlanNode => false,
     }
@@ -80,7 +81,7 @@ fn depends_only_on_settings(function: &Function) -> bool {
 
 /// Whether a started query has anything in it that could call a user's function.
 pub fn may_run_user_code(query: QueryDesc<'_>) -> bool {
-    !Walk::query(query).all(|part| is_inert(&part) || is_subquery(&part))
+    !Search::query(query).all(|part| is_inert(&part) || is_subquery(&part))
 }
 
 fn is_subquery(part: &Part) -> bool {
@@ -88,15 +89,15 @@ fn is_subquery(part: &Part) -> bool {
 }
 
 /// What runs once a row is stored.
-fn late_parts(table: ResultRelInfo<'_>) -> impl Iterator<Item = Part> {
-    Walk::when_clauses(table).chain(Walk::check_options(table, WCOKind::WCO_VIEW_CHECK))
+fn late_parts(table: ResultRelInfo<'_>) -> Search<'_> {
+    Search::expressions(table.check_options(WCOKind::WCO_VIEW_CHECK).chain(table.when_clauses()))
 }
 
 /// Why a table's WHEN clauses or check options cannot wait for the rest of the batch. By then
 /// later rows have drawn their sequence values, and run whatever else the query calls.
 pub fn after_storing(query: QueryDesc<'_>, table: ResultRelInfo<'_>) -> Option<Reason> {
     let has_subquery = late_parts(table).any(|part| is_subquery(&part));
-    let subqueries = has_subquery.then(|| Walk::subplans(query)).into_iter().flatten();
+    let subqueries = has_subquery.then(|| Search::plans(query.subplans())).into_iter().flatten();
     let is_fit = |part: &Part| match *part {
         // A batch may place a row elsewhere, and a reader may update it. A routed row may have no
         // header in stock.
@@ -116,10 +117,9 @@ pub fn after_storing(query: QueryDesc<'_>, table: ResultRelInfo<'_>) -> Option<R
 
 /// Whether its checks or indexes could tell a row of loose values from the slot that stock shows them.
 pub fn needs_formed_rows(table: ResultRelInfo<'_>) -> bool {
-    !Walk::check_constraints(table.table())
-        .chain(Walk::partition_bounds(table))
-        .chain(Walk::check_options(table, WCOKind::WCO_RLS_INSERT_CHECK))
-        .chain(Walk::index_expressions(table))
-        .chain(late_parts(table))
-        .all(|part| is_inert(&part))
+    let early = (table.check_options(WCOKind::WCO_RLS_INSERT_CHECK))
+        .chain(table.table().check_constraints())
+        .chain(table.partition_bounds())
+        .chain(table.indexes().flat_map(OpenIndex::expressions));
+    !Search::expressions(early).chain(late_parts(table)).all(|part| is_inert(&part))
 }

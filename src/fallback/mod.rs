@@ -5,7 +5,10 @@
 
 mod inert;
 mod parallel;
+mod search;
 mod volatile;
+
+pub use search::Search;
 
 pub use inert::{after_storing, may_run_user_code, needs_formed_rows};
 pub use parallel::is_parallel_safe;

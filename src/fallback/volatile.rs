@@ -3,10 +3,11 @@
 //! A statement's own scans, and stable and immutable functions, use its snapshot, which hides the
 //! rows it inserts. Only a volatile function takes a newer one.
 
+use super::search::{Part, Search};
 use crate::pg::Relation;
+use crate::pg::access::index::OpenIndex;
 use crate::pg::catalog::{Function, Volatility};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::nodes::walk::{Part, Walk};
 use crate::stats::{Cause, Reason};
 
 /// The C symbols of volatile functions that read no table.
@@ -57,11 +58,14 @@ pub fn volatile_function(mut parts: impl Iterator<Item = Part>) -> Option<Reason
 
 /// In a table's CHECK constraints and its columns' domains.
 pub fn in_table(table: Relation<'_>) -> Option<Reason> {
-    volatile_function(Walk::check_constraints(table).chain(Walk::column_domains(table)))
+    let checks = Search::expressions(table.check_constraints());
+    volatile_function(checks.chain(Search::types(table.column_types())))
 }
 
 /// In its open indexes. Extensions often leave a support function in C volatile for no reason.
 pub fn in_indexes(table: ResultRelInfo<'_>) -> Option<Reason> {
     let is_compiled = |part: &Part| matches!(part, Part::Call(Function { symbol: Some(_), .. }));
-    volatile_function(Walk::indexes(table).filter(|part| !is_compiled(part)))
+    let expressions = Search::expressions(table.indexes().flat_map(OpenIndex::expressions));
+    let support = Search::functions(table.indexes().flat_map(OpenIndex::support_functions));
+    volatile_function(expressions.chain(support).filter(|part| !is_compiled(part)))
 }

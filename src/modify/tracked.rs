@@ -5,9 +5,8 @@ use std::rc::Rc;
 use super::{Chosen, Load, Resources, Totals};
 use crate::fallback;
 use crate::pending::{PendingRows, Registered};
+use crate::pg::access::xact;
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::nodes::walk::Walk;
-use crate::pg::sys::session;
 use crate::pg::{InsertOptions, OpenRelation, Relation, Slot};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Command, Reason, Report, Tracker};
@@ -30,7 +29,7 @@ pub(crate) fn obstacle_in_query(query: QueryDesc<'_>) -> Option<Reason> {
     if query.other_writes().iter().any(|other| !other.is_plain_delete) {
         return Some(Cause::ModifyingCte.into());
     }
-    fallback::volatile_function(Walk::query(query))
+    fallback::volatile_function(fallback::Search::query(query))
 }
 
 /// A load into one table whose rows need nothing once they are stored.
@@ -141,7 +140,7 @@ impl PendingRows for Load<Chosen> {
     fn store(&mut self) {
         // The apply worker closes the table and drops its snapshot after each message.
         let table = OpenRelation::for_writing(self.table());
-        session::with_snapshot(|| self.flush(table.get(), None));
+        xact::with_snapshot(|| self.flush(table.get(), None));
         table.close();
     }
 }

@@ -22,6 +22,7 @@ pub use executor::slot::{Slot, Tid};
 pub(crate) use executor::slot_pool::SlotPool;
 pub use pgrx::pg_sys::Oid;
 pub(crate) use storage::new_pages::NewPages;
+pub(crate) use sys::elog::Error;
 pub(crate) use sys::version::reserve_settings_prefix;
 
 const _: () = assert!(pgrx::pg_sys::BLCKSZ as usize == crate::page::PAGE_SIZE);

@@ -8,11 +8,10 @@ use pgrx::prelude::*;
 use crate::commands::create_as;
 use crate::hooks::Bulkheap;
 use crate::pg::access::tableam;
-use crate::pg::catalog::convert;
 use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::sys::session;
-use crate::pg::{Format, Oid, ServerText};
-use crate::{on_commit, stats};
+use crate::pg::{Error, Format, Oid, ServerText};
+use crate::{am, on_commit, stats};
 
 extension_sql_file!("objects.sql", bootstrap);
 
@@ -33,12 +32,12 @@ fn load_library(fcinfo: pg_sys::FunctionCallInfo) {
 
 #[pg_extern(sql = false)]
 fn adopt(table: Oid) -> i32 {
-    convert::convert(table, Format::Bulkheap, c"bulkheap.adopt()")
+    am::convert(table, Format::Bulkheap, c"bulkheap.adopt()")
 }
 
 #[pg_extern(sql = false)]
 fn release(table: Oid) -> i32 {
-    convert::convert(table, Format::Heap, c"bulkheap.release()")
+    am::convert(table, Format::Heap, c"bulkheap.release()")
 }
 
 #[pg_extern(sql = false)]
@@ -145,13 +144,9 @@ fn reset_stats() {
 
 fn preloaded<T>(shared: Option<T>) -> T {
     shared.unwrap_or_else(|| {
-        pg_sys::panic::ErrorReport::new(
-            PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE,
-            "bulkheap must be loaded via shared_preload_libraries for this",
-            pgrx::function_name!(),
-        )
-        .set_hint("Add bulkheap to shared_preload_libraries and restart the server.")
-        .report(PgLogLevel::ERROR);
-        unreachable!("an error does not return")
+        let message = "bulkheap must be loaded via shared_preload_libraries for this";
+        Error::new(PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .hint("Add bulkheap to shared_preload_libraries and restart the server.")
+            .raise()
     })
 }

@@ -6,9 +6,9 @@ use super::buffers::Buffers;
 use super::eligibility::Rules;
 use super::leaf::Leaf;
 use crate::fallback;
+use crate::index::Deferrable;
 use crate::modify::{Load, Resources, Totals};
 use crate::pending::Registered;
-use crate::pg::access::deferred_indexes::Deferrable;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
@@ -16,8 +16,6 @@ use crate::pg::{Slot, VarlenaColumns};
 use crate::settings::{self, WriterKind};
 use crate::stats::{Cause, Phase, Tracker};
 
-/// Below this, a build's fixed cost and its second pass over the first rows eat the gain.
-const ROWS_BEFORE_DEFERRING: u64 = 10_000;
 /// If forced flushes average fewer rows than this, batching is slower than not.
 const MIN_ROWS_PER_FLUSH: u64 = 4;
 const FLUSHES_BEFORE_JUDGING: u64 = 1000;
@@ -81,7 +79,7 @@ impl<'q> Batcher<'q> {
         if forced_flushes > FLUSHES_BEFORE_JUDGING + self.rows / MIN_ROWS_PER_FLUSH {
             self.stopped_by = Some(Cause::SmallBatches);
         }
-        if self.deferrable.is_some() && tracker.report.rows >= ROWS_BEFORE_DEFERRING {
+        if self.deferrable.is_some() && tracker.report.rows >= Deferrable::MIN_ROWS {
             self.defer_indexes();
         }
         self.insert.reset_row_memory();

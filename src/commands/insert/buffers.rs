@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::leaf::Leaf;
+use crate::index::{Deferrable, Deferred};
 use crate::modify::Totals;
 use crate::pending::PendingRows;
 use crate::pg::Slot;
-use crate::pg::access::deferred_indexes::{Deferrable, Deferred};
 use crate::pg::executor::caller::Caller;
 
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.

@@ -13,9 +13,9 @@ use batcher::Batcher;
 use buffers::Buffers;
 use eligibility::Rules;
 
+use crate::index::Deferrable;
 use crate::pending::Registered;
 use crate::pg::Slot;
-use crate::pg::access::deferred_indexes::Deferrable;
 use crate::pg::executor::modify_input::RowFilter;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
@@ -101,9 +101,7 @@ impl Filter<'_> {
         let Some(tracker) = &mut self.tracker else { return };
         if matches!(self.stage, Stage::Starting) {
             // BEFORE STATEMENT triggers have run by now, and no row is stored yet.
-            let deferrable =
-                settings::DEFER_INDEXES.get().then(|| Deferrable::find(self.insert.root()));
-            self.stage = Stage::Waiting(deferrable.flatten());
+            self.stage = Stage::Waiting(Deferrable::find(self.insert.root()));
         }
         if let Stage::Waiting(deferrable) = &mut self.stage
             && self.rows >= self.min_rows

@@ -235,6 +235,26 @@ impl Relation<'_> {
         }
     }
 
+    /// Visits the rows that are committed or this transaction's own, in physical order.
+    pub(crate) fn scan(self, mut visit: impl FnMut(&mut Slot<'_>)) {
+        use pg_sys::ScanOptions::{SO_ALLOW_STRAT, SO_TYPE_SEQSCAN};
+        assert!(self.format() != Format::Other);
+        let (table, flags) = (self.as_ptr(), SO_TYPE_SEQSCAN | SO_ALLOW_STRAT);
+        // SAFETY: the table is stored as heap, and the slot is of its kind.
+        unsafe {
+            let slot = pg_sys::table_slot_create(table, null_mut());
+            let snapshot = &raw mut pg_sys::SnapshotSelfData;
+            let scan = pg_sys::heap_beginscan(table, snapshot, 0, null_mut(), null_mut(), flags);
+            while pg_sys::heap_getnextslot(scan, pg_sys::ScanDirection::ForwardScanDirection, slot)
+            {
+                (*slot).tts_tableOid = (*table).rd_id;
+                visit(&mut Slot::from_raw(slot));
+            }
+            pg_sys::ExecDropSingleTupleTableSlot(slot);
+            pg_sys::heap_endscan(scan);
+        }
+    }
+
     /// Offers what is left of a page to later inserts.
     pub(crate) fn record_free_space(self, block: u32, free: usize) {
         // SAFETY: the table is open, and the map is only a hint.

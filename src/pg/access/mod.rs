@@ -1,7 +1,8 @@
 //! Tables, indexes and their access methods.
 
-pub mod deferred_indexes;
 pub mod heapam;
+pub mod index;
 pub mod options;
 pub mod relation;
 pub mod tableam;
+pub mod xact;

@@ -7,7 +7,9 @@ use pgrx::pg_sys::{self, Oid};
 
 use crate::page::FillFactor;
 use crate::pg::access::tableam;
+use crate::pg::access::xact;
 use crate::pg::catalog::{self, ServerText, TableName};
+use crate::pg::nodes::tree::Node;
 use crate::pg::sys::{session, version};
 
 /// A table that someone holds open and locked for `'a`.
@@ -59,6 +61,20 @@ impl Relation<'_> {
     pub(in crate::pg) fn columns(&self) -> pgrx::PgTupleDesc<'_> {
         // SAFETY: an open table has a descriptor, which this wrapper does not release.
         unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) }
+    }
+
+    pub(crate) fn column_types(self) -> Vec<Oid> {
+        self.columns().iter().map(|column| column.atttypid).collect()
+    }
+
+    pub(crate) fn check_constraints<'n>(self) -> Vec<Node<'n>> {
+        // SAFETY: everything is copied before a catalog lookup can rebuild the cache entry.
+        unsafe {
+            let all = (*self.data().rd_att).constr.as_ref().filter(|all| all.num_check > 0);
+            let checks = all
+                .map_or(&[][..], |all| std::slice::from_raw_parts(all.check, all.num_check.into()));
+            checks.iter().filter_map(|check| Node::parse(check.ccbin)).collect()
+        }
     }
 
     /// The table's OID.
@@ -127,6 +143,12 @@ impl Relation<'_> {
         self.class().relhasindex
     }
 
+    pub(crate) fn is_locked_exclusively(self) -> bool {
+        let exclusive = pg_sys::AccessExclusiveLock as pg_sys::LOCKMODE;
+        // SAFETY: the table is open.
+        unsafe { pg_sys::CheckRelationLockedByMe(self.as_ptr(), exclusive, true) }
+    }
+
     pub(crate) fn was_created_in_this_transaction(self) -> bool {
         self.data().rd_createSubid != 0
     }
@@ -138,7 +160,7 @@ impl Relation<'_> {
     /// Whether the current subtransaction created its file, so that a failure would remove it.
     pub(in crate::pg) fn has_own_storage(self) -> bool {
         [self.data().rd_createSubid, version::latest_new_storage(self.data())]
-            .contains(&session::subtransaction())
+            .contains(&xact::subtransaction())
     }
 
     pub(crate) fn fill_factor(self) -> FillFactor {

@@ -6,8 +6,9 @@ use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 
+use crate::pg::access::xact;
 use crate::pg::sys::raw::{called_by_server, guarded};
-use crate::pg::sys::{session, version};
+use crate::pg::sys::version;
 use crate::pg::{InsertOptions, Relation, Slot};
 
 /// What the extension does when the server calls the access method.
@@ -188,7 +189,7 @@ thread_local! {
 /// # Safety
 /// `table` is open, and `scan` is fit for [`guarded`].
 unsafe fn posing_as_heap<T>(table: pg_sys::Relation, scan: impl FnOnce() -> T) -> T {
-    POSING_AS_HEAP.with_borrow_mut(|tables| tables.push((table, session::subtransaction())));
+    POSING_AS_HEAP.with_borrow_mut(|tables| tables.push((table, xact::subtransaction())));
     // SAFETY: the caller's. The table stays open until after an error has unwound this frame.
     unsafe {
         let ours = std::mem::replace(&mut (*table).rd_tableam, heap());

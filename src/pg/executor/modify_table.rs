@@ -47,7 +47,7 @@ impl<'q> ModifyTableState<'q> {
     /// The table that the statement names.
     #[inline]
     pub fn root(self) -> ResultRelInfo<'q> {
-        ResultRelInfo { info: self.state().resultRelInfo, insert: self }
+        ResultRelInfo { info: self.state().resultRelInfo, node: self }
     }
 
     /// Whether its input is one row of expressions.
@@ -129,7 +129,7 @@ impl<'q> ModifyTableState<'q> {
         // SAFETY: the row is of the root's type.
         let info =
             unsafe { guarded(|| raw::ExecFindPartition(self.0, root.info, routing, row, estate)) };
-        ResultRelInfo { info, insert: self }
+        ResultRelInfo { info, node: self }
     }
 
     /// Counts a row in the command tag.

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, CommandDest, Oid};
 
+use crate::pg::nodes::tree::PlanState;
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::{memory, version};
 use crate::pg::{InsertOptions, Relation, nodes};
@@ -31,6 +32,20 @@ impl<'a> QueryDesc<'a> {
     pub(in crate::pg) fn has_modifying_cte(self) -> bool {
         // SAFETY: a query has a plan.
         unsafe { (*self.data().plannedstmt).hasModifyingCTE }
+    }
+
+    /// `None` until it has started.
+    pub fn plan(self) -> Option<PlanState<'a>> {
+        // SAFETY: its nodes last until it ends.
+        unsafe { PlanState::from_raw(self.data().planstate) }
+    }
+
+    pub fn subplans(self) -> impl Iterator<Item = PlanState<'a>> {
+        // SAFETY: a started query has its plan states. A subplan that was never set up is null.
+        unsafe {
+            nodes::pointers((*self.data().estate).es_subplanstates)
+                .filter_map(|state| PlanState::from_raw(state))
+        }
     }
 
     /// False until it has started.

@@ -4,7 +4,9 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, WCOKind};
 
+use crate::pg::access::index::OpenIndex;
 use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 use crate::pg::{Relation, Slot, Tid};
@@ -13,7 +15,7 @@ use crate::pg::{Relation, Slot, Tid};
 #[derive(Clone, Copy)]
 pub struct ResultRelInfo<'q> {
     pub(in crate::pg) info: *mut pg_sys::ResultRelInfo,
-    pub(in crate::pg) insert: ModifyTableState<'q>,
+    pub node: ModifyTableState<'q>,
 }
 
 /// The deferrable indexes in which a row may have a duplicate.
@@ -48,7 +50,7 @@ impl<'q> ResultRelInfo<'q> {
         unsafe { self.info().ri_TrigDesc.as_ref() }
     }
 
-    pub(in crate::pg) fn trigger_list(&self) -> &[pg_sys::Trigger] {
+    fn trigger_list(&self) -> &[pg_sys::Trigger] {
         // SAFETY: a trigger description has `numtriggers` entries.
         self.triggers().map_or(&[], |all| unsafe {
             std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
@@ -70,10 +72,31 @@ impl<'q> ResultRelInfo<'q> {
         self.triggers().is_some_and(|triggers| triggers.trig_insert_after_row)
     }
 
-    pub(in crate::pg) fn has_when_clause(self) -> bool {
-        self.trigger_list().iter().any(|trigger| {
-            trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0 && !trigger.tgqual.is_null()
-        })
+    /// The WHEN clauses of the row triggers that the query fires for an inserted row.
+    pub fn when_clauses(self) -> Vec<Node<'q>> {
+        let kind = pg_sys::TRIGGER_TYPE_INSERT | pg_sys::TRIGGER_TYPE_ROW;
+        let triggers = (self.trigger_list().iter())
+            .filter(|trigger| trigger.tgtype as u32 & kind == kind && !trigger.tgqual.is_null());
+        // SAFETY: a clause is the text of an expression.
+        triggers.filter_map(|trigger| unsafe { Node::parse(trigger.tgqual) }).collect()
+    }
+
+    /// The options of one kind: row security policies, or the check options of views.
+    pub fn check_options(self, kind: WCOKind::Type) -> impl Iterator<Item = Node<'q>> {
+        // SAFETY: the list holds check options, and lasts as long as the query.
+        unsafe {
+            nodes::pointers::<pg_sys::WithCheckOption>(self.info().ri_WithCheckOptions)
+                .filter(move |&option| (*option).kind == kind)
+                .filter_map(|option| Node::from_raw(option))
+        }
+    }
+
+    /// The bounds of a partition that the statement names.
+    pub fn partition_bounds(self) -> Option<Node<'q>> {
+        let table = self.table().as_ptr();
+        // SAFETY: it returns a copy.
+        (self.must_check_bounds())
+            .then(|| unsafe { Node::from_raw(guarded(|| raw::RelationGetPartitionQual(table))) })?
     }
 
     pub fn open_indexes(self) {
@@ -83,36 +106,43 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
-    /// The open indexes, each with the executor's description of it.
-    pub(in crate::pg) fn indexes(
-        self,
-    ) -> impl DoubleEndedIterator<Item = (pg_sys::Relation, *mut pg_sys::IndexInfo)> {
+    /// The open indexes, in the order in which a row enters them.
+    pub fn indexes(self) -> impl DoubleEndedIterator<Item = OpenIndex<'q>> {
         let (indexes, infos) =
             (self.info().ri_IndexRelationDescs, self.info().ri_IndexRelationInfo);
         // SAFETY: both arrays have `ri_NumIndices` entries.
         (0..self.info().ri_NumIndices as usize)
-            .map(move |n| unsafe { (*indexes.add(n), *infos.add(n)) })
+            .map(move |n| unsafe { OpenIndex::from_raw(*indexes.add(n), *infos.add(n)) })
+    }
+
+    /// That drops what is cached of their files. No [`OpenIndex`] of them may be kept.
+    pub fn close_indexes(self) {
+        // SAFETY: the query closes none again.
+        unsafe {
+            pg_sys::ExecCloseIndices(self.info);
+            (*self.info).ri_NumIndices = 0;
+            (*self.info).ri_IndexRelationDescs = null_mut();
+        }
     }
 
     /// Whether anything is left to do for a row once it is stored.
     pub fn has_work_after_storing(self) -> bool {
-        // SAFETY: see `indexes`.
-        self.indexes().any(|(_, info)| unsafe { (*info).ii_ReadyForInserts })
+        self.indexes().any(OpenIndex::is_ready)
             || self.has_after_row_trigger()
-            || self.insert.has_transition_table()
+            || self.node.has_transition_table()
             || self.has_check_options()
     }
 
     /// Row security policies count.
     #[inline]
-    pub(in crate::pg) fn has_check_options(self) -> bool {
+    pub fn has_check_options(self) -> bool {
         !self.info().ri_WithCheckOptions.is_null()
     }
 
     /// A row of the root's type as a row of this table. Its values stay where they are.
     #[inline]
     pub fn adapt<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
-        let estate = self.insert.estate();
+        let estate = self.node.estate();
         // SAFETY: routing makes a slot exactly for the partitions that need a map. The slots
         // returned are the query's, and next used for the next row.
         unsafe {
@@ -143,11 +173,11 @@ impl<'q> ResultRelInfo<'q> {
     /// The same in just the form that `ExecInsert` gives it: materialized in the kind of slot that
     /// the server uses, with its generated columns computed.
     pub fn form<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
-        let (estate, input) = (self.insert.estate(), row.as_ptr());
+        let (estate, input) = (self.node.estate(), row.as_ptr());
         // SAFETY: the slot is the root's kind, and without RETURNING nothing else uses it. The
         // one returned is the query's, and next used for the next row.
         unsafe {
-            let mut slot = pg_sys::ExecGetReturningSlot(estate, self.insert.root().info);
+            let mut slot = pg_sys::ExecGetReturningSlot(estate, self.node.root().info);
             if (*slot).tts_ops == (*input).tts_ops {
                 slot = input;
             } else {
@@ -165,41 +195,41 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     #[inline]
-    fn check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
+    fn run_check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
         if self.has_check_options() {
             // SAFETY: the row is of this table's type, as in each step below.
             unsafe {
-                pg_sys::ExecWithCheckOptions(kind, self.info, row.as_ptr(), self.insert.estate())
+                pg_sys::ExecWithCheckOptions(kind, self.info, row.as_ptr(), self.node.estate())
             }
         }
     }
 
     #[inline]
     pub fn check_row_security(self, row: &mut Slot<'_>) {
-        self.check_options(WCOKind::WCO_RLS_INSERT_CHECK, row);
+        self.run_check_options(WCOKind::WCO_RLS_INSERT_CHECK, row);
     }
 
     /// NOT NULL and CHECK.
     #[inline]
     pub fn check_constraints(self, row: &mut Slot<'_>) {
         if self.constraints().is_some() {
-            // SAFETY: see `check_options`.
-            unsafe { pg_sys::ExecConstraints(self.info, row.as_ptr(), self.insert.estate()) }
+            // SAFETY: see `run_check_options`.
+            unsafe { pg_sys::ExecConstraints(self.info, row.as_ptr(), self.node.estate()) }
         }
     }
 
     /// A routed row is known to be within its partition's bounds.
     #[inline]
-    pub(in crate::pg) fn must_check_bounds(self) -> bool {
+    fn must_check_bounds(self) -> bool {
         self.table().is_partition() && !self.is_routed()
     }
 
     #[inline]
     pub fn check_partition_bounds(self, row: &mut Slot<'_>) {
         if self.must_check_bounds() {
-            // SAFETY: see `check_options`.
+            // SAFETY: see `run_check_options`.
             unsafe {
-                pg_sys::ExecPartitionCheck(self.info, row.as_ptr(), self.insert.estate(), true)
+                pg_sys::ExecPartitionCheck(self.info, row.as_ptr(), self.node.estate(), true)
             };
         }
     }
@@ -209,19 +239,18 @@ impl<'q> ResultRelInfo<'q> {
         if self.info().ri_NumIndices == 0 {
             return Recheck(null_mut());
         }
-        // SAFETY: see `check_options`.
+        // SAFETY: see `run_check_options`.
         Recheck(unsafe {
-            version::insert_index_tuples(self.info, stored.as_ptr(), self.insert.estate())
+            version::insert_index_tuples(self.info, stored.as_ptr(), self.node.estate())
         })
     }
 
     /// Also adds the row to the transition table.
     #[inline]
     pub fn queue_after_row_triggers(self, stored: &mut Slot<'_>, recheck: Recheck) {
-        let (estate, transition) =
-            (self.insert.estate(), self.insert.state().mt_transition_capture);
+        let (estate, transition) = (self.node.estate(), self.node.state().mt_transition_capture);
         if self.triggers().is_some() || !transition.is_null() {
-            // SAFETY: see `check_options`. The list is ours to free.
+            // SAFETY: see `run_check_options`. The list is ours to free.
             unsafe {
                 pg_sys::ExecARInsertTriggers(
                     estate,
@@ -237,14 +266,14 @@ impl<'q> ResultRelInfo<'q> {
 
     #[inline]
     pub fn check_view_options(self, stored: &mut Slot<'_>) {
-        self.check_options(WCOKind::WCO_VIEW_CHECK, stored);
+        self.run_check_options(WCOKind::WCO_VIEW_CHECK, stored);
     }
 
     /// Reads back a row that this statement stored.
     pub fn with_stored_row(self, tid: Tid, work: impl FnOnce(&mut Slot<'_>)) {
         // SAFETY: the slot is the table's kind, and otherwise unused until triggers fire.
         unsafe {
-            let slot = pg_sys::ExecGetTriggerOldSlot(self.insert.estate(), self.info);
+            let slot = pg_sys::ExecGetTriggerOldSlot(self.node.estate(), self.info);
             let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
             let fetch = (*(*table).rd_tableam).tuple_fetch_row_version.unwrap_unchecked();
             let is_found = guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot));

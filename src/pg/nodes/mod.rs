@@ -1,8 +1,8 @@
 //! PostgreSQL's tagged nodes and lists.
 
 pub mod planner;
+pub mod tree;
 pub mod utility;
-pub mod walk;
 
 use pgrx::pg_sys::{self, List, ListCell, NodeTag, Oid};
 

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
 
 use crate::pg::nodes::planner::SourceId;
-use crate::pg::nodes::walk::Walk;
+use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw;
 use crate::pg::{Format, Relation, ServerText, catalog, nodes};
 
@@ -256,18 +256,20 @@ impl ExplainedFill {
         }
     }
 
-    pub fn walk(&self) -> Walk {
-        // SAFETY: as above. Rewriting, which expands views and policies, works on a copy.
+    /// Its query, with views and policies expanded.
+    pub fn rewritten(&self) -> Option<Node<'_>> {
+        // SAFETY: as above. Rewriting works on a copy.
         unsafe {
-            let mut query = self.query;
-            if let Some(execute) =
-                nodes::cast::<_, pg_sys::ExecuteStmt>((*query).utilityStmt, NodeTag::T_ExecuteStmt)
-            {
-                let prepared = pg_sys::FetchPreparedStatement((*execute).name, true);
-                return Walk::expressions([(*(*prepared).plansource).query_list]);
-            }
-            query = pg_sys::copyObjectImpl(query.cast()).cast();
-            Walk::expressions([pg_sys::QueryRewrite(query)])
+            let execute = (*self.query).utilityStmt;
+            Node::from_raw(
+                match nodes::cast::<_, pg_sys::ExecuteStmt>(execute, NodeTag::T_ExecuteStmt) {
+                    Some(execute) => {
+                        (*(*pg_sys::FetchPreparedStatement((*execute).name, true)).plansource)
+                            .query_list
+                    }
+                    None => pg_sys::QueryRewrite(pg_sys::copyObjectImpl(self.query.cast()).cast()),
+                },
+            )
         }
     }
 }

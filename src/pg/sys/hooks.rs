@@ -11,8 +11,8 @@ use pgrx::pg_sys::{self, Oid};
 use crate::pg::catalog;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
+use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{Scans, UtilityStmt};
-use crate::pg::nodes::walk::Walk;
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::{session, version};
 
@@ -44,7 +44,7 @@ pub trait Hooks {
     fn utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut());
     /// Whether to call [`Self::planner`] and [`Self::final_paths`]. Must not fail.
     fn watches_planner() -> bool;
-    fn planner(source: SourceId, query: Walk, run: &mut dyn FnMut());
+    fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut());
     fn final_paths(stage: FinalStage<'_>);
     fn relation_created(relation: Oid);
     /// `None` means any relation. Must not read catalogs.
@@ -245,9 +245,7 @@ unsafe extern "C-unwind" fn planner<H: Hooks>(
         }
         let mut plan = std::ptr::null_mut();
         called_by_server(|| {
-            H::planner(SourceId::of(source), Walk::expressions([query]), &mut || {
-                plan = guarded(run)
-            })
+            H::planner(SourceId::of(source), Node::from_raw(query), &mut || plan = guarded(run))
         });
         plan
     }
@@ -333,7 +331,7 @@ unsafe extern "C-unwind" fn needs_function_hook(function: Oid) -> bool {
     let runs_sql = |row| {
         // SAFETY: that is what a pg_proc row begins with.
         let function = unsafe { &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row) };
-        function.prorettype == pg_sys::TRIGGEROID || !catalog::is_compiled(function)
+        function.prorettype == pg_sys::TRIGGEROID || !catalog::functions::is_compiled(function)
     };
     // SAFETY: the server called us.
     unsafe {

@@ -1,5 +1,6 @@
 //! The backend itself: its hooks, its memory, and the versions that it comes in.
 
+pub mod elog;
 pub mod hooks;
 pub mod memory;
 pub mod raw;

@@ -29,25 +29,6 @@ pub fn may_watch(role: Oid) -> bool {
     }
 }
 
-/// The id of the outermost subtransaction, which is the transaction itself.
-pub const TOP_SUBTRANSACTION: u32 = 1;
-
-/// Ids grow as a transaction goes on.
-#[inline]
-pub fn subtransaction() -> u32 {
-    // Without `pg_sys`'s guard, as this is asked for every held row.
-    unsafe extern "C-unwind" {
-        fn GetCurrentSubTransactionId() -> pg_sys::SubTransactionId;
-    }
-    // SAFETY: reads the transaction stack, which always has an entry, and cannot fail.
-    unsafe { GetCurrentSubTransactionId() }
-}
-
-pub fn in_transaction() -> bool {
-    // SAFETY: as above.
-    unsafe { pg_sys::IsTransactionState() }
-}
-
 /// If so, a read past the end of a file leaves an empty page in the cache.
 pub(in crate::pg) fn zeroes_damaged_pages() -> bool {
     // SAFETY: a setting, read on the backend's only thread.
@@ -78,20 +59,6 @@ pub fn is_apply_worker() -> bool {
 
 pub fn is_parallel_apply_worker() -> bool {
     version::is_parallel_apply_worker()
-}
-
-/// Runs `work` with a snapshot set, as storing a TOAST value requires.
-pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
-    // SAFETY: callers are in a transaction. After an error, its abort pops the snapshot.
-    unsafe {
-        if pg_sys::ActiveSnapshotSet() {
-            return work();
-        }
-        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
-        let result = work();
-        pg_sys::PopActiveSnapshot();
-        result
-    }
 }
 
 /// Microseconds since PostgreSQL's epoch.

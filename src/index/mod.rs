@@ -1,0 +1,5 @@
+//! Adding the index entries of many rows at once.
+
+mod deferred;
+
+pub use deferred::{Deferrable, Deferred};

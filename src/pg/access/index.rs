@@ -1,0 +1,163 @@
+//! The indexes of a table that a query writes to.
+
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, Oid};
+
+use crate::pg::Relation;
+use crate::pg::nodes::tree::Node;
+use crate::pg::sys::raw::{self, guarded};
+use crate::pg::sys::version;
+
+/// An open index, with the query's own `IndexInfo` for it.
+#[derive(Clone, Copy)]
+pub struct OpenIndex<'q> {
+    relation: pg_sys::Relation,
+    info: *mut pg_sys::IndexInfo,
+    lifetime: PhantomData<&'q ()>,
+}
+
+impl<'q> OpenIndex<'q> {
+    /// # Safety
+    /// The index stays open while this is used, and `info` describes it.
+    pub(in crate::pg) unsafe fn from_raw(
+        relation: pg_sys::Relation,
+        info: *mut pg_sys::IndexInfo,
+    ) -> Self {
+        Self { relation, info, lifetime: PhantomData }
+    }
+
+    fn data(&self) -> &pg_sys::RelationData {
+        // SAFETY: see `from_raw`.
+        unsafe { &*self.relation }
+    }
+
+    fn info(&self) -> &pg_sys::IndexInfo {
+        // SAFETY: see `from_raw`.
+        unsafe { &*self.info }
+    }
+
+    fn definition(&self) -> &pg_sys::FormData_pg_index {
+        // SAFETY: an open index has its catalog rows.
+        unsafe { &*self.data().rd_index }
+    }
+
+    pub fn oid(self) -> Oid {
+        self.data().rd_id
+    }
+
+    pub fn access_method(self) -> Oid {
+        // SAFETY: as above.
+        unsafe { (*self.data().rd_rel).relam }
+    }
+
+    /// Whether anything else in this backend has it open, such as a cursor.
+    pub fn has_other_users(self) -> bool {
+        self.data().rd_refcnt > 1
+    }
+
+    pub fn is_valid(self) -> bool {
+        self.definition().indisvalid
+    }
+
+    pub fn is_unique(self) -> bool {
+        self.info().ii_Unique
+    }
+
+    pub fn is_deferrable(self) -> bool {
+        !self.definition().indimmediate
+    }
+
+    pub fn is_exclusion(self) -> bool {
+        !self.info().ii_ExclusionOps.is_null()
+    }
+
+    pub fn has_variable_length(self) -> bool {
+        // SAFETY: an open index has a descriptor, which this wrapper does not release.
+        let columns = unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) };
+        columns.iter().any(|column| column.attlen < 0)
+    }
+
+    /// Whether the query adds entries to it.
+    #[inline]
+    pub fn is_ready(self) -> bool {
+        self.info().ii_ReadyForInserts
+    }
+
+    pub fn set_ready(self, is_ready: bool) {
+        // SAFETY: the description is this query's own.
+        unsafe { (*self.info).ii_ReadyForInserts = is_ready }
+    }
+
+    /// Those of its columns, and its predicate.
+    pub fn expressions(self) -> impl Iterator<Item = Node<'q>> {
+        let trees = [self.info().ii_Expressions, self.info().ii_Predicate];
+        // SAFETY: they last as long as the query.
+        trees.into_iter().filter_map(|tree| unsafe { Node::from_raw(tree) })
+    }
+
+    /// With 0 for those that its operator classes lack.
+    pub fn support_functions(self) -> Vec<Oid> {
+        // SAFETY: an open index lists so many functions.
+        unsafe {
+            let count =
+                self.info().ii_NumIndexKeyAttrs * i32::from((*self.data().rd_indam).amsupport);
+            (0..count as usize).map(|n| *self.data().rd_support.add(n)).collect()
+        }
+    }
+}
+
+/// The steps of `reindex_index`, for an index that nobody has open.
+#[must_use]
+pub struct Reindex<'a> {
+    table: Relation<'a>,
+    index: pg_sys::Relation,
+}
+
+impl<'a> Reindex<'a> {
+    /// Gives the index a new file, which one of the builds must then fill.
+    pub fn begin(table: Relation<'a>, index: Oid) -> Self {
+        assert!(table.is_locked_exclusively());
+        // SAFETY: nobody else can use the table.
+        let reindex = unsafe {
+            let index = pg_sys::index_open(index, pg_sys::AccessExclusiveLock as pg_sys::LOCKMODE);
+            guarded(|| raw::TransferPredicateLocksToHeapRelation(index));
+            Self { table, index }
+        };
+        reindex.set_new_file();
+        reindex
+    }
+
+    fn set_new_file(&self) {
+        // SAFETY: see `begin`.
+        unsafe { version::set_new_file(self.index, self.table.class().relpersistence) }
+    }
+
+    /// Builds it with no workers. That changes no catalog row but in place, so it needs no
+    /// transaction id.
+    pub fn build(&self) {
+        // SAFETY: its file is new.
+        unsafe {
+            let info = pg_sys::BuildIndexInfo(self.index);
+            pg_sys::index_build(self.table.as_ptr(), self.index, info, true, false);
+        }
+    }
+
+    /// After a failed build, makes it a valid index of no rows.
+    pub fn build_empty(&self) {
+        self.set_new_file();
+        // SAFETY: as above.
+        unsafe {
+            let info = pg_sys::BuildIndexInfo(self.index);
+            let no_row = pg_sys::makeBoolConst(false, false);
+            (*info).ii_Predicate = pg_sys::lappend(null_mut(), no_row.cast());
+            pg_sys::index_build(self.table.as_ptr(), self.index, info, true, false);
+        }
+    }
+
+    pub fn end(self) {
+        // SAFETY: we opened it.
+        unsafe { pg_sys::index_close(self.index, pg_sys::NoLock as pg_sys::LOCKMODE) }
+    }
+}

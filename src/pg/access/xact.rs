@@ -1,0 +1,65 @@
+//! The current transaction and its subtransactions.
+
+use pgrx::PgTryBuilder;
+use pgrx::pg_sys::{self, errcodes::PgSqlErrorCode};
+
+/// The id of the outermost subtransaction, which is the transaction itself.
+pub const TOP_SUBTRANSACTION: u32 = 1;
+
+/// Ids grow as a transaction goes on.
+#[inline]
+pub fn subtransaction() -> u32 {
+    // Without `pg_sys`'s guard, as this is asked for every held row.
+    unsafe extern "C-unwind" {
+        fn GetCurrentSubTransactionId() -> pg_sys::SubTransactionId;
+    }
+    // SAFETY: reads the transaction stack, which always has an entry, and cannot fail.
+    unsafe { GetCurrentSubTransactionId() }
+}
+
+pub fn in_transaction() -> bool {
+    // SAFETY: as above.
+    unsafe { pg_sys::IsTransactionState() }
+}
+
+/// Runs `work` with a snapshot set, as storing a TOAST value requires.
+pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: callers are in a transaction. After an error, its abort pops the snapshot.
+    unsafe {
+        if pg_sys::ActiveSnapshotSet() {
+            return work();
+        }
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result = work();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}
+
+/// Undoes `work` if it fails. A cancel or a timeout is raised again.
+pub fn succeeds_in_subtransaction(work: impl FnOnce()) -> bool {
+    // SAFETY: the steps are those of a PL/pgSQL EXCEPTION block. `work` calls only the server,
+    // so whatever it throws is on the server's error stack.
+    unsafe {
+        let (memory, owner) = (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner);
+        pg_sys::BeginInternalSubTransaction(std::ptr::null());
+        pg_sys::CurrentMemoryContext = memory;
+        let attempt = std::panic::AssertUnwindSafe(|| {
+            work();
+            pg_sys::ReleaseCurrentSubTransaction();
+            None
+        });
+        let error =
+            PgTryBuilder::new(attempt).catch_others(|_| Some(pg_sys::CopyErrorData())).execute();
+        if error.is_some() {
+            pg_sys::RollbackAndReleaseCurrentSubTransaction();
+        }
+        (pg_sys::CurrentMemoryContext, pg_sys::CurrentResourceOwner) = (memory, owner);
+        if let Some(error) = error
+            && (*error).sqlerrcode == PgSqlErrorCode::ERRCODE_QUERY_CANCELED as i32
+        {
+            pg_sys::ReThrowError(error);
+        }
+        error.is_none()
+    }
+}

@@ -1,0 +1,97 @@
+//! `pg_proc` and `pg_aggregate`.
+
+use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
+
+use super::{ServerText, is_built_in, read_row};
+use crate::pg::nodes::tree::Node;
+
+/// Whether a function is machine code, which only a superuser can declare.
+pub(in crate::pg) fn is_compiled(function: &pg_sys::FormData_pg_proc) -> bool {
+    const INTERNAL_LANGUAGE: u32 = 12;
+    const C_LANGUAGE: u32 = 13;
+    matches!(function.prolang.to_u32(), INTERNAL_LANGUAGE | C_LANGUAGE)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Volatility {
+    Immutable,
+    Stable,
+    Volatile,
+}
+
+/// What `pg_proc` says of a function.
+pub struct Function {
+    pub name: ServerText,
+    pub is_built_in: bool,
+    pub volatility: Volatility,
+    /// Its symbol, if it is machine code.
+    pub symbol: Option<ServerText>,
+    /// It takes values of any type, and may call that type's functions and casts.
+    pub is_polymorphic: bool,
+    pub is_parallel_safe: bool,
+    /// Those of its arguments, and of its result.
+    pub types: Vec<Oid>,
+}
+
+impl Function {
+    pub fn of(function: Oid) -> Option<Self> {
+        let cache = SysCacheIdentifier::PROCOID;
+        // SAFETY: the row is a pg_proc row, whose `prosrc` is text and never null.
+        read_row(cache, function, |row| unsafe {
+            let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row);
+            let arguments = form.proargtypes.values.as_slice(form.pronargs as usize);
+            let is_open = |&argument: &Oid| {
+                ![pg_sys::CSTRINGOID, pg_sys::INTERNALOID].contains(&argument)
+                    && pg_sys::get_typtype(argument) as u8 == pg_sys::TYPTYPE_PSEUDO
+            };
+            let source = pg_sys::Anum_pg_proc_prosrc as i16;
+            Self {
+                name: ServerText::from(&form.proname),
+                is_built_in: is_built_in(function),
+                volatility: match form.provolatile as u8 {
+                    pg_sys::PROVOLATILE_IMMUTABLE => Volatility::Immutable,
+                    pg_sys::PROVOLATILE_STABLE => Volatility::Stable,
+                    _ => Volatility::Volatile,
+                },
+                symbol: is_compiled(form).then(|| {
+                    let text = pg_sys::SysCacheGetAttr(cache as i32, row, source, &mut false);
+                    ServerText::from_allocated(pg_sys::text_to_cstring(text.cast_mut_ptr()))
+                }),
+                is_polymorphic: arguments.iter().any(is_open),
+                is_parallel_safe: form.proparallel as u8 == pg_sys::PROPARALLEL_SAFE,
+                types: [arguments, &[form.prorettype]].concat(),
+            }
+        })
+    }
+}
+
+/// The functions of an aggregate, which is marked immutable whatever they are.
+pub fn aggregate_parts(function: Oid) -> Vec<Oid> {
+    /// From `aggtransfn` to `aggmfinalfn`.
+    const COLUMNS: std::ops::RangeInclusive<i16> = 4..=11;
+    let cache = SysCacheIdentifier::AGGFNOID;
+    let parts = read_row(cache, function, |row| {
+        // SAFETY: these columns are OIDs and never null. An unused one is 0.
+        let read =
+            |column| unsafe { pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut false) };
+        COLUMNS.map(|column| Oid::from(read(column).value() as u32)).collect()
+    });
+    parts.unwrap_or_default()
+}
+
+/// A list of expressions.
+pub fn default_arguments<'a>(function: Oid) -> Option<Node<'a>> {
+    let (cache, column) = (SysCacheIdentifier::PROCOID, pg_sys::Anum_pg_proc_proargdefaults as i16);
+    // SAFETY: the column is a tree, or null.
+    let read = |row| unsafe {
+        let mut is_null = false;
+        let text = pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut is_null);
+        (!is_null).then(|| Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())))?
+    };
+    read_row(cache, function, read).flatten()
+}
+
+pub fn argument_count(function: Oid) -> usize {
+    // SAFETY: a missing function is an error.
+    unsafe { pg_sys::get_func_nargs(function) as usize }
+}

@@ -1,0 +1,77 @@
+//! Names and other text from the server.
+
+use std::ffi::{CStr, c_char};
+
+use pgrx::IntoDatum;
+use pgrx::callconv::{BoxRet, FcInfo};
+use pgrx::datum::Datum;
+use pgrx::pg_sys::{self, Oid};
+use pgrx::pgrx_sql_entity_graph::metadata::{
+    ArgumentError, Returns, ReturnsError, SqlMapping, SqlTranslatable,
+};
+
+/// Text in the database's encoding, which need not be UTF-8.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct ServerText(pub Vec<u8>);
+
+impl ServerText {
+    /// # Safety
+    /// `text` is null or a C string.
+    pub(in crate::pg) unsafe fn from_ptr(text: *const c_char) -> Self {
+        // SAFETY: the caller's.
+        Self(unsafe {
+            if text.is_null() { Vec::new() } else { CStr::from_ptr(text).to_bytes().into() }
+        })
+    }
+
+    /// Takes over a string that the server allocated for us.
+    ///
+    /// # Safety
+    /// `text` is null or a C string from `palloc`.
+    pub(in crate::pg) unsafe fn from_allocated(text: *mut c_char) -> Self {
+        // SAFETY: the caller's.
+        unsafe {
+            let copy = Self::from_ptr(text);
+            if !text.is_null() {
+                pg_sys::pfree(text.cast());
+            }
+            copy
+        }
+    }
+}
+
+impl From<&pg_sys::NameData> for ServerText {
+    fn from(name: &pg_sys::NameData) -> Self {
+        // SAFETY: a name ends with a zero.
+        unsafe { Self::from_ptr(name.data.as_ptr()) }
+    }
+}
+
+impl IntoDatum for ServerText {
+    fn into_datum(self) -> Option<pg_sys::Datum> {
+        self.0.into_datum()
+    }
+
+    fn type_oid() -> Oid {
+        pg_sys::TEXTOID
+    }
+}
+
+// SAFETY: `text` is stored as `bytea` is.
+unsafe impl BoxRet for ServerText {
+    unsafe fn box_into<'fcx>(self, fcinfo: &mut FcInfo<'fcx>) -> Datum<'fcx> {
+        // SAFETY: as above.
+        unsafe { self.0.box_into(fcinfo) }
+    }
+}
+
+// SAFETY: as above.
+unsafe impl SqlTranslatable for ServerText {
+    fn argument_sql() -> Result<SqlMapping, ArgumentError> {
+        String::argument_sql()
+    }
+
+    fn return_sql() -> Result<Returns, ReturnsError> {
+        String::return_sql()
+    }
+}

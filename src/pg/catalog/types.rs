@@ -1,0 +1,91 @@
+//! `pg_type`, and the constraints of domains.
+
+use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
+
+use super::{class_of, is_built_in, read_row};
+use crate::pg::nodes::tree::Node;
+
+fn type_of(type_id: Oid) -> Option<pg_sys::FormData_pg_type> {
+    // SAFETY: that is what the row begins with.
+    read_row(SysCacheIdentifier::TYPEOID, type_id, |row| unsafe {
+        *pg_sys::heap_tuple_get_struct(row)
+    })
+}
+
+/// The types that a type is directly made of. A dropped field's is 0.
+pub fn inner_types(type_id: Oid) -> Vec<Oid> {
+    let Some(form) = type_of(type_id) else { return Vec::new() };
+    // SAFETY: catalog lookups that accept any OID.
+    unsafe {
+        match form.typtype as u8 {
+            pg_sys::TYPTYPE_DOMAIN => vec![form.typbasetype],
+            pg_sys::TYPTYPE_COMPOSITE => {
+                let fields = class_of(form.typrelid).map_or(0, |class| class.relnatts);
+                (1..=fields).map(|field| pg_sys::get_atttype(form.typrelid, field)).collect()
+            }
+            pg_sys::TYPTYPE_RANGE => vec![pg_sys::get_range_subtype(type_id)],
+            pg_sys::TYPTYPE_MULTIRANGE => vec![pg_sys::get_multirange_range(type_id)],
+            _ => vec![form.typelem],
+        }
+    }
+}
+
+/// The functions that the server finds through a type: its I/O, its default operator classes, and
+/// the cast that `to_json` uses. One that it lacks is 0.
+pub fn functions_of(type_id: Oid) -> Vec<Oid> {
+    let Some(form) = type_of(type_id) else { return Vec::new() };
+    let wanted =
+        pg_sys::TYPECACHE_CMP_PROC | pg_sys::TYPECACHE_HASH_PROC | pg_sys::TYPECACHE_RANGE_INFO;
+    let (mut cast, explicit) = (Oid::INVALID, pg_sys::CoercionContext::COERCION_EXPLICIT);
+    // SAFETY: lookups for a type that exists. A type cache entry is never freed.
+    let cached = unsafe {
+        pg_sys::find_coercion_pathway(pg_sys::JSONOID, type_id, explicit, &mut cast);
+        &*pg_sys::lookup_type_cache(type_id, wanted as i32)
+    };
+    let of_range = cached.rng_cmp_proc_finfo.fn_oid;
+    vec![form.typinput, form.typoutput, cached.cmp_proc, cached.hash_proc, of_range, cast]
+}
+
+/// Whether all of a type's functions are the server's: it is built in or an enum, or an array of
+/// such a type, or a domain over one. Anonymous records can hold anything.
+pub fn has_built_in_functions(mut type_id: Oid) -> bool {
+    while !is_built_in(type_id) {
+        let Some(form) = type_of(type_id) else { return false };
+        type_id = match form.typtype as u8 {
+            pg_sys::TYPTYPE_ENUM => return true,
+            pg_sys::TYPTYPE_DOMAIN => form.typbasetype,
+            _ if form.typelem != Oid::INVALID && is_built_in(form.typinput) => form.typelem,
+            _ => return false,
+        };
+    }
+    ![pg_sys::RECORDOID, pg_sys::RECORDARRAYOID].contains(&type_id)
+}
+
+/// A domain's own CHECK expressions. The type cache would simplify them, which can fail.
+pub fn domain_checks<'a>(domain: Oid) -> Vec<Node<'a>> {
+    const CONSTRAINTS: u32 = 2606;
+    const BY_TYPE: u32 = 2666;
+    let (constraints, lock) = (CONSTRAINTS.into(), pg_sys::AccessShareLock as pg_sys::LOCKMODE);
+    let mut checks = Vec::new();
+    // SAFETY: a scan of pg_constraint by its index on `contypid`. `conbin` is a tree, or null.
+    unsafe {
+        let [of_type, tree] =
+            [c"contypid", c"conbin"].map(|column| pg_sys::get_attnum(constraints, column.as_ptr()));
+        let mut key = pg_sys::ScanKeyData::default();
+        let equal = pg_sys::BTEqualStrategyNumber as u16;
+        pg_sys::ScanKeyInit(&mut key, of_type, equal, pg_sys::F_OIDEQ.into(), domain.into());
+        let table = pg_sys::table_open(constraints, lock);
+        let current = std::ptr::null_mut();
+        let scan = pg_sys::systable_beginscan(table, BY_TYPE.into(), true, current, 1, &mut key);
+        while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
+            let mut is_null = false;
+            let text = pg_sys::heap_getattr(row, tree.into(), (*table).rd_att, &mut is_null);
+            if !is_null {
+                checks.extend(Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())));
+            }
+        }
+        pg_sys::systable_endscan(scan);
+        pg_sys::table_close(table, lock);
+    }
+    checks
+}

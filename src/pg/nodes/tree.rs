@@ -1,0 +1,206 @@
+//! Expression trees and plan trees, one level at a time.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr::NonNull;
+
+use pgrx::pg_sys::{self, NodeTag, Oid};
+
+use crate::pg::nodes;
+
+/// An expression, a query, or a list of them. One that is read from a catalog lasts until the
+/// current memory context is reset.
+#[derive(Clone, Copy)]
+pub struct Node<'a>(NonNull<pg_sys::Node>, PhantomData<&'a ()>);
+
+/// A node of a started query's plan.
+#[derive(Clone, Copy)]
+pub struct PlanState<'a>(NonNull<pg_sys::PlanState>, PhantomData<&'a ()>);
+
+/// A callback for the server's walkers, which hands over a child and does not descend.
+unsafe extern "C-unwind" fn hand_over<T, F: FnMut(T)>(child: T, visit: *mut c_void) -> bool {
+    // SAFETY: the walker passes on the context that `visitor` made.
+    unsafe { (*visit.cast::<F>())(child) };
+    false
+}
+
+type Walker<T> = Option<unsafe extern "C-unwind" fn(T, *mut c_void) -> bool>;
+
+fn visitor<T, F: FnMut(T)>(visit: &mut F) -> (Walker<T>, *mut c_void) {
+    (Some(hand_over::<T, F>), std::ptr::from_mut(visit).cast())
+}
+
+impl<'a> Node<'a> {
+    /// # Safety
+    /// `tree` is null or a node that outlives `'a`.
+    pub(in crate::pg) unsafe fn from_raw<T>(tree: *mut T) -> Option<Self> {
+        NonNull::new(tree.cast()).map(|tree| Self(tree, PhantomData))
+    }
+
+    /// # Safety
+    /// `text` is a tree in the form that catalogs keep.
+    pub(in crate::pg) unsafe fn parse(text: *const std::ffi::c_char) -> Option<Self> {
+        // SAFETY: the caller's.
+        unsafe { Self::from_raw(pg_sys::stringToNode(text)) }
+    }
+
+    pub fn tag(self) -> NodeTag {
+        // SAFETY: every node begins with its tag.
+        unsafe { self.0.as_ref().type_ }
+    }
+
+    /// `visit` must not fail.
+    pub fn for_each_child(self, mut visit: impl FnMut(Self)) {
+        // SAFETY: the walker follows the node's tag, and hands over nodes or null.
+        unsafe {
+            let visit =
+                &mut |child: *mut pg_sys::Node| Self::from_raw(child).map_or((), &mut visit);
+            let (walker, context) = visitor(visit);
+            match self.tag() {
+                NodeTag::T_Query => {
+                    pg_sys::query_tree_walker(self.0.as_ptr().cast(), walker, context, 0)
+                }
+                _ => pg_sys::expression_tree_walker(self.0.as_ptr(), walker, context),
+            };
+        }
+    }
+
+    /// The functions that this very node calls. `visit` must not fail.
+    pub fn for_each_function(self, mut visit: impl FnMut(Oid)) {
+        let (walker, context) = visitor(&mut visit);
+        // SAFETY: it accepts any node.
+        unsafe { pg_sys::check_functions_in_node(self.0.as_ptr(), walker, context) };
+    }
+
+    /// The column's number, if it is a `Var`.
+    pub fn column(self) -> Option<i32> {
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            Some((*nodes::cast::<_, pg_sys::Var>(self.0.as_ptr(), NodeTag::T_Var)?).varattno.into())
+        }
+    }
+
+    /// `exprType`, which fails for a node that is no expression.
+    pub fn result_type(self) -> Oid {
+        // SAFETY: it checks the node's tag.
+        unsafe { pg_sys::exprType(self.0.as_ptr()) }
+    }
+
+    /// The function and the number of arguments given, if it is a `FuncExpr`.
+    pub fn call(self) -> Option<(Oid, usize)> {
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            let call = &*nodes::cast::<_, pg_sys::FuncExpr>(self.0.as_ptr(), NodeTag::T_FuncExpr)?;
+            Some((call.funcid, nodes::pointers::<()>(call.args).len()))
+        }
+    }
+}
+
+impl<'a> PlanState<'a> {
+    /// # Safety
+    /// `state` is null or an initialized plan node that outlives `'a`.
+    pub(in crate::pg) unsafe fn from_raw(state: *mut pg_sys::PlanState) -> Option<Self> {
+        NonNull::new(state).map(|state| Self(state, PhantomData))
+    }
+
+    fn plan(self) -> *mut pg_sys::Plan {
+        // SAFETY: the node is initialized.
+        unsafe { self.0.as_ref().plan }
+    }
+
+    /// That of its plan.
+    pub fn tag(self) -> NodeTag {
+        // SAFETY: a plan state has its plan.
+        unsafe { (*self.plan()).type_ }
+    }
+
+    /// `visit` must not fail.
+    pub fn for_each_child(self, mut visit: impl FnMut(Self)) {
+        // SAFETY: the walker hands over initialized nodes.
+        unsafe {
+            let visit =
+                &mut |child: *mut pg_sys::PlanState| Self::from_raw(child).map_or((), &mut visit);
+            let (walker, context) = visitor(visit);
+            pg_sys::planstate_tree_walker(self.0.as_ptr(), walker, context);
+        }
+    }
+
+    pub fn scans_sequence(self) -> bool {
+        matches!(self.tag(), NodeTag::T_SeqScan | NodeTag::T_TidScan | NodeTag::T_TidRangeScan)
+            // SAFETY: such a node has its table open.
+            && unsafe {
+                let table = self.0.cast::<pg_sys::ScanState>().as_ref().ss_currentRelation;
+                (*(*table).rd_rel).relkind as u8 == pg_sys::RELKIND_SEQUENCE
+            }
+    }
+
+    /// All that it evaluates, or `None` for a kind of node that we do not know.
+    pub fn expressions(self) -> Option<impl Iterator<Item = Node<'a>>> {
+        let plan = self.plan();
+        // SAFETY: a plan's expressions last as long as its query.
+        unsafe {
+            let all = expressions_of(plan)?
+                .into_iter()
+                .chain([(*plan).targetlist.cast(), (*plan).qual.cast()]);
+            Some(all.filter_map(|tree| Node::from_raw(tree)))
+        }
+    }
+}
+
+/// What a plan node evaluates besides its target list and filter.
+unsafe fn expressions_of(plan: *mut pg_sys::Plan) -> Option<Vec<*mut pg_sys::Node>> {
+    macro_rules! fields {
+        ($type:ident: $($($field:ident).+),+) => {
+            vec![$((*plan.cast::<pg_sys::$type>()).$($field).+.cast()),+]
+        };
+    }
+    use NodeTag::*;
+    // SAFETY: each cast follows the node's tag.
+    Some(unsafe {
+        match (*plan).type_ {
+            T_Result => fields!(Result: resconstantqual),
+            T_ModifyTable => fields!(ModifyTable: withCheckOptionLists, returningLists),
+            T_SampleScan => fields!(SampleScan: tablesample),
+            T_IndexScan => fields!(IndexScan: indexqualorig, indexorderbyorig),
+            T_IndexOnlyScan => fields!(IndexOnlyScan: indexqual, indexorderby),
+            T_BitmapIndexScan => fields!(BitmapIndexScan: indexqualorig),
+            T_BitmapHeapScan => fields!(BitmapHeapScan: bitmapqualorig),
+            T_TidScan => fields!(TidScan: tidquals),
+            T_TidRangeScan => fields!(TidRangeScan: tidrangequals),
+            T_FunctionScan => fields!(FunctionScan: functions),
+            T_TableFuncScan => fields!(TableFuncScan: tablefunc),
+            T_ValuesScan => fields!(ValuesScan: values_lists),
+            T_ForeignScan => fields!(ForeignScan: fdw_exprs, fdw_recheck_quals),
+            T_CustomScan => fields!(CustomScan: custom_exprs),
+            T_NestLoop => fields!(NestLoop: join.joinqual),
+            T_MergeJoin => fields!(MergeJoin: join.joinqual, mergeclauses),
+            T_HashJoin => fields!(HashJoin: join.joinqual, hashclauses),
+            T_Memoize => fields!(Memoize: param_exprs),
+            T_WindowAgg => fields!(WindowAgg: startOffset, endOffset),
+            T_Limit => fields!(Limit: limitOffset, limitCount),
+            T_Agg
+            | T_Append
+            | T_BitmapAnd
+            | T_BitmapOr
+            | T_CteScan
+            | T_Gather
+            | T_GatherMerge
+            | T_Group
+            | T_Hash
+            | T_IncrementalSort
+            | T_LockRows
+            | T_Material
+            | T_MergeAppend
+            | T_NamedTuplestoreScan
+            | T_ProjectSet
+            | T_RecursiveUnion
+            | T_SeqScan
+            | T_SetOp
+            | T_Sort
+            | T_SubqueryScan
+            | T_Unique
+            | T_WorkTableScan => Vec::new(),
+            _ => return None,
+        }
+    })
+}
