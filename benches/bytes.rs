@@ -4,7 +4,7 @@ use std::hint::black_box;
 
 use bulkheap::bloom::{Filter, Probes};
 use bulkheap::page::{
-    Column, FillFactor, Layout, PAGE_SIZE, RecordFlags, RowBuffer, Stamp, Storage, Values,
+    Column, FillFactor, HeapTupleFields, Layout, PAGE_SIZE, RecordFlags, RowBuffer, Storage, Values,
 };
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
 
@@ -54,7 +54,8 @@ fn pages(criterion: &mut Criterion) {
             bencher.iter(|| {
                 let mut rows = buffer.rows();
                 while let Some((run, rest)) = rows.split_page(FillFactor::new(100)) {
-                    run.fill_page(page, 0, Stamp { transaction: 3, command: 0 }).write(page, false);
+                    run.fill_page(page, 0, HeapTupleFields { transaction: 3, command: 0 })
+                        .write(page, false);
                     let flags = RecordFlags { decodable: true, frozen: false };
                     black_box((&page, run.record_header(flags), run.record_data()));
                     rows = rest;

@@ -162,3 +162,14 @@ install_extension() {
     cargo build --locked --lib --profile "${1/debug/dev}" "${pg_features[@]}"
     copy_extension "$1" "$PG_CONFIG"
 }
+
+# Builds and installs the extensions that the tests load beside ours. They build our crate without
+# its entry point, so call this before install_extension.
+install_test_extensions() {
+    local name
+    cargo build --locked --package tens --package probe "${pg_features[@]}"
+    for name in tens probe; do
+        install -m 755 "$CARGO_TARGET_DIR/debug/lib$name.so" "$("$PG_CONFIG" --pkglibdir)/$name.so"
+    done
+    cp examples/tens/tens{.control,--1.sql} "$("$PG_CONFIG" --sharedir)/extension"
+}

@@ -1,17 +1,23 @@
 //! Where each of the server's calls goes.
 
-use crate::commands::{apply, copy, create_as, insert, parallel, rewrite};
-use crate::pg::access::tableam::{self, AccessMethod};
+use std::rc::Rc;
+
+use crate::am::held::{self, Held};
+use crate::backend::{self, Hold};
+use crate::commands::{apply, copy, create_as, insert, rewrite};
+use crate::exec::pending;
+use crate::on_commit;
+use crate::parallel::planning;
+use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
-use crate::pg::nodes::utility::{self, Scans, UtilityStmt};
+use crate::pg::nodes::utility::{self, AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::hooks::{Hooks, TransactionEvent};
 use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
-use crate::{am, on_commit, pending, stats};
 
 pub struct Bulkheap;
 
@@ -25,8 +31,8 @@ impl Hooks for Bulkheap {
         pending::before_query(query);
     }
 
-    fn before_utility(scans: Scans) {
-        pending::before_utility(scans);
+    fn before_utility(statement: AnyUtilityStmt<'_>) {
+        pending::before_utility(statement);
     }
 
     fn executor_run(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
@@ -34,7 +40,7 @@ impl Hooks for Bulkheap {
             apply::enter_user_code();
             scopeguard::guard((), |()| apply::leave_user_code())
         });
-        on_commit::around_query(query, &mut || match ModifyTableState::of(query) {
+        on_commit::around_query(query, &mut || match ModifyTableState::of_insert(query) {
             Some(statement) => insert::run(query, statement, run),
             None if query.fills_table() => create_as::run(query, run),
             None => run(),
@@ -52,15 +58,15 @@ impl Hooks for Bulkheap {
     }
 
     fn watches_planner() -> bool {
-        parallel::watches_planner()
+        planning::watches_planner()
     }
 
     fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {
-        parallel::around_planner(source, query, run);
+        planning::around_planner(source, query, run);
     }
 
     fn final_paths(stage: FinalStage<'_>) {
-        parallel::add_path(stage);
+        planning::add_path(stage);
     }
 
     fn relation_created(relation: Oid) {
@@ -68,29 +74,24 @@ impl Hooks for Bulkheap {
     }
 
     fn relation_changed(relation: Option<Oid>) {
-        tableam::keep_posing_as_heap();
+        backend::all::<PosingAsHeap>().iter().for_each(|table| table.renew());
         on_commit::relation_changed(relation);
     }
 
     fn transaction(event: TransactionEvent) {
         match event {
             TransactionEvent::PreCommit => {
-                am::finish_since(TOP_SUBTRANSACTION);
+                held::finish_since(TOP_SUBTRANSACTION);
                 on_commit::pre_commit();
             }
-            TransactionEvent::PrePrepare => am::finish_since(TOP_SUBTRANSACTION),
-            TransactionEvent::SubtransactionPreCommit(id) => am::finish_since(id),
-            TransactionEvent::SubtransactionAborted(id) => abandon_since(id),
+            TransactionEvent::PrePrepare => held::finish_since(TOP_SUBTRANSACTION),
+            TransactionEvent::SubtransactionPreCommit(id) => held::finish_since(id),
+            TransactionEvent::SubtransactionAborted(id) => backend::end_since(id),
             TransactionEvent::Succeeded => {
-                apply::transaction_ended();
-                on_commit::transaction_ended(true);
+                on_commit::committed();
+                backend::end_since(TOP_SUBTRANSACTION);
             }
-            TransactionEvent::Aborted => {
-                abandon_since(TOP_SUBTRANSACTION);
-                apply::transaction_ended();
-                on_commit::transaction_ended(false);
-                stats::release_progress_entries();
-            }
+            TransactionEvent::Aborted => backend::end_since(TOP_SUBTRANSACTION),
         }
     }
 
@@ -103,14 +104,6 @@ impl Hooks for Bulkheap {
     }
 }
 
-fn abandon_since(subtransaction: u32) {
-    am::discard_since(subtransaction);
-    pending::forget_since(subtransaction);
-    tableam::stop_posing_since(subtransaction);
-    copy::forget_unseen();
-    create_as::forget_late_announcement();
-}
-
 impl AccessMethod for Bulkheap {
     #[inline]
     fn insert(
@@ -121,11 +114,12 @@ impl AccessMethod for Bulkheap {
     ) -> bool {
         on_commit::mark_written(table);
         if is_bulk {
-            am::offer(table, row, options).unwrap_or_else(|| first_bulk_row(table, row, options))
-        } else if apply::is_applying() {
+            let load = held::find(table, Some(options)).or_else(|| first_bulk_row(table, options));
+            load.is_some_and(|load| load.insert(table, row))
+        } else if session::is_apply_worker() {
             apply::insert(table, row, options)
         } else {
-            am::flush(table);
+            held::before_access(table);
             false
         }
     }
@@ -136,25 +130,30 @@ impl AccessMethod for Bulkheap {
     }
 
     fn finish_bulk_insert(table: Relation<'_>) {
-        am::finish(table);
+        held::finish(table);
         copy::finish_bulk_insert();
     }
 
     fn before_access(table: Relation<'_>) {
-        am::flush(table);
+        held::before_access(table);
+    }
+
+    fn around_index_scan<T>(table: PosingAsHeap, scan: impl FnOnce() -> T) -> T {
+        let _posing = Hold::new(table);
+        scan()
     }
 }
 
 /// A COPY that inserts row by row passes the same arguments as CREATE TABLE AS, yet needs each
-/// position at once. So rows are held only for a caller that shows itself in some other way.
-fn first_bulk_row(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -> bool {
-    if !utility::is_caller_copy()
-        && (rewrite::begin_if_rewriting(table, options)
-            || create_as::begin_if_explained_unseen(table, options))
-    {
-        am::offer(table, row, options) == Some(true)
-    } else {
+/// TID at once. So rows are held only for a caller that shows itself in some other way.
+fn first_bulk_row(table: Relation<'_>, options: InsertOptions) -> Option<Rc<Held>> {
+    let begin = || {
+        rewrite::begin_if_rewriting(table, options)
+            .or_else(|| create_as::begin_if_explained_unseen(table, options))
+    };
+    let load = (!utility::is_caller_copy()).then(begin).flatten();
+    if load.is_none() {
         copy::count_single_row(table);
-        false
     }
+    load
 }

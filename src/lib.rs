@@ -3,8 +3,10 @@
 //! [`modify`] has the traits that a writer implements. `docs/architecture.md` has the design.
 
 #![deny(unsafe_code, missing_docs, clippy::undocumented_unsafe_blocks)]
+#![cfg_attr(feature = "no-entrypoint", allow(dead_code, unused_imports))]
 
 // Each module imports only from those listed below it.
+#[cfg(not(feature = "no-entrypoint"))]
 mod sql_api;
 
 mod hooks;
@@ -12,18 +14,20 @@ mod hooks;
 mod commands;
 
 mod am;
-mod on_commit;
+mod parallel;
+
+mod exec;
 
 mod index;
-
-pub mod modify;
-
-mod pending;
-
-mod fallback;
+mod on_commit;
 
 mod stats;
 
+mod fallback;
+
+pub mod modify;
+
+mod backend;
 mod settings;
 
 pub mod pg;
@@ -34,16 +38,17 @@ pub mod page;
 #[cfg(any(test, feature = "pg_test"))]
 mod in_server_tests;
 
-use pgrx::prelude::*;
-
-pg_module_magic!(name, version);
+#[cfg(not(feature = "no-entrypoint"))]
+pgrx::pg_module_magic!(name, version);
 
 /// Reads no catalogs: the postmaster, autovacuum and walsenders load the library too.
-#[pg_guard]
+#[cfg(not(feature = "no-entrypoint"))]
+#[pgrx::pg_guard]
 extern "C-unwind" fn _PG_init() {
+    modify::define_setting();
     settings::define();
     pg::sys::shared_memory::reserve();
-    pg::executor::write_node::register(commands::parallel::begin_share);
+    pg::executor::write_node::register(parallel::participate);
     pg::sys::hooks::install::<hooks::Bulkheap>();
     commands::apply::library_loaded();
 }

@@ -1,4 +1,4 @@
-//! The `bulkheap.*` settings.
+//! The `bulkheap.*` settings, but for `bulkheap.writer`, whose values the writers register.
 
 use pgrx::guc::{GucContext::Userset, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 
@@ -19,29 +19,8 @@ impl Tables {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PostgresGucEnum)]
-pub enum WriterKind {
-    #[name = c"pages"]
-    Pages,
-    #[name = c"multi"]
-    Multi,
-    #[name = c"single"]
-    Single,
-}
-
-impl WriterKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Pages => "pages",
-            Self::Multi => "multi",
-            Self::Single => "single",
-        }
-    }
-}
-
 pub static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static TABLES: GucSetting<Tables> = GucSetting::<Tables>::new(Tables::Bulkheap);
-pub static WRITER: GucSetting<WriterKind> = GucSetting::<WriterKind>::new(WriterKind::Pages);
 pub static PARALLEL: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static FREEZE: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static DEFER_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
@@ -68,6 +47,7 @@ pub fn on_commit_threshold() -> Option<usize> {
     ON_COMMIT_THRESHOLD.get().try_into().ok()
 }
 
+/// Call once every other setting of ours is defined.
 pub fn define() {
     let plain = GucFlags::default;
     for (name, description, setting) in [
@@ -91,14 +71,6 @@ pub fn define() {
         c"Selects the tables that bulkheap speeds up.",
         c"\"all\" adds plain heap tables to those USING bulkheap.",
         &TABLES,
-        Userset,
-        plain(),
-    );
-    GucRegistry::define_enum_guc(
-        c"bulkheap.writer",
-        c"Selects how batched rows are written.",
-        c"",
-        &WRITER,
         Userset,
         plain(),
     );

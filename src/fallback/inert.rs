@@ -5,12 +5,12 @@
 
 use pgrx::pg_sys::{self, NodeTag, WCOKind};
 
+use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use crate::pg::access::index::OpenIndex;
 use crate::pg::catalog::{Function, Volatility, types};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::stats::{Cause, Reason};
 
 fn is_inert(part: &Part) -> bool {
     use NodeTag::*;
@@ -107,12 +107,12 @@ pub fn after_storing(query: QueryDesc<'_>, table: ResultRelInfo<'_>) -> Option<R
     let unfit = late_parts(table).chain(subqueries).filter(|part| !is_fit(part));
     let reasons = unfit.map(|part| match part {
         Part::Call(function) if function.volatility == Volatility::Volatile => {
-            Cause::VolatileFunction.because_of(function.name)
+            Kind::VolatileFunction.because_of(function.name)
         }
-        Part::Call(function) => Cause::LateCheck.because_of(function.name),
-        _ => Cause::LateCheck.into(),
+        Part::Call(function) => Kind::LateCheck.because_of(function.name),
+        _ => Kind::LateCheck.into(),
     });
-    reasons.min_by_key(|reason| (reason.cause != Cause::VolatileFunction, !reason.names_object()))
+    reasons.min_by_key(|reason| (reason.kind != Kind::VolatileFunction, reason.object.is_none()))
 }
 
 /// Whether its checks or indexes could tell a row of loose values from the slot that stock shows them.

@@ -1,15 +1,23 @@
-//! The search for code that could tell that rows are stored late.
+//! Every reason to take the stock path, and the search for code that gives one.
 //!
-//! It chooses the stock path in good time, and names the cause. It cannot find code that no plan
-//! shows: [`pending`](crate::pending) answers for that.
+//! Only this module makes a [`Reason`]. The search cannot find code that no plan shows:
+//! [`pending`](crate::exec::pending) answers for that.
 
+mod held;
 mod inert;
+mod insert;
+mod load;
 mod parallel;
+mod reason;
 mod search;
+mod utility;
 mod volatile;
 
-pub use search::Search;
-
-pub use inert::{after_storing, may_run_user_code, needs_formed_rows};
-pub use parallel::is_parallel_safe;
-pub use volatile::{in_indexes, in_table, volatile_function};
+pub use held::{for_apply, for_copy_batch, for_copy_row, for_expressions};
+pub use inert::{may_run_user_code, needs_formed_rows};
+pub use insert::{InsertRules, for_insert};
+pub use load::{for_flushes, for_query, for_reader, for_table, for_totals, for_writer};
+pub use parallel::{for_workers, may_plan_workers, may_use_workers, suits_workers};
+pub use reason::Reason;
+pub use utility::Scans;
+pub use volatile::in_table;

@@ -1,15 +1,43 @@
-//! Queries that must not be given workers which stock would not have planned.
+//! Loads whose workers must not write, or must not be planned for it.
 
+use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
+use crate::modify::WriterId;
+use crate::pg::Relation;
+use crate::pg::nodes::planner::FinalStage;
 use crate::pg::nodes::tree::Node;
+use crate::pg::sys::session;
+use crate::{page, settings};
 
-/// The planner checks only the functions that a query names. Call before it changes the tree.
-pub fn is_parallel_safe(query: Option<Node<'_>>) -> bool {
-    Search::expressions(query).entering_types().all(|part| match part {
-        // These check the domain that an argument names.
-        Part::Call(function) => {
-            function.is_parallel_safe && !function.name.0.starts_with(b"pg_input_")
-        }
-        _ => true,
-    })
+/// Many rows of a wider result would need TOAST, and so cross the Gather after all.
+const MAX_PLANNED_WIDTH: usize = page::TOAST_THRESHOLD * 3 / 4;
+
+/// Whether the settings let workers write.
+pub fn may_use_workers() -> bool {
+    settings::ENABLED.get() && settings::PARALLEL.get() && WriterId::of_setting() == WriterId::PAGES
+}
+
+/// Whether a query may get workers that stock would not have planned. The planner checks only the
+/// functions that a query names. Call before it changes the tree.
+pub fn may_plan_workers(query: Option<Node<'_>>) -> bool {
+    !session::has_replication_origin()
+        && Search::expressions(query).entering_types().all(|part| match part {
+            // These check the domain that an argument names.
+            Part::Call(function) => {
+                function.is_parallel_safe && !function.name.0.starts_with(b"pg_input_")
+            }
+            _ => true,
+        })
+}
+
+/// Whether any process could produce finished rows, in any order, and store most of them.
+pub fn suits_workers(stage: &FinalStage<'_>) -> bool {
+    stage.partial_width().is_some_and(|width| width <= MAX_PLANNED_WIDTH)
+        && !stage.is_sorted_or_limited()
+        && !stage.has_work_after_scanning()
+}
+
+/// Workers have neither the leader's local buffers nor its origin.
+pub fn for_workers(table: Relation<'_>) -> Option<Reason> {
+    (table.is_temporary() || session::has_replication_origin()).then(|| Kind::SerialWrite.into())
 }

@@ -3,12 +3,12 @@
 //! A statement's own scans, and stable and immutable functions, use its snapshot, which hides the
 //! rows it inserts. Only a volatile function takes a newer one.
 
+use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use crate::pg::Relation;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::catalog::{Function, Volatility};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::stats::{Cause, Reason};
 
 /// The C symbols of volatile functions that read no table.
 const HARMLESS: &[&str] = &[
@@ -49,9 +49,9 @@ fn is_harmless(function: &Function) -> bool {
 pub fn volatile_function(mut parts: impl Iterator<Item = Part>) -> Option<Reason> {
     parts.find_map(|part| match part {
         Part::Call(function) if !is_harmless(&function) => {
-            Some(Cause::VolatileFunction.because_of(function.name))
+            Some(Kind::VolatileFunction.because_of(function.name))
         }
-        Part::UnknownPlanNode => Some(Cause::UnknownPlan.into()),
+        Part::UnknownPlanNode => Some(Kind::UnknownPlan.into()),
         _ => None,
     })
 }

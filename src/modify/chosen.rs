@@ -1,52 +1,52 @@
-//! The writer that `bulkheap.writer` names.
+//! The writer that a command's load has been given.
 
-use super::{Multi, Pages, Single, Target, Writer};
+use super::plugin::Plugged;
+use super::{Pages, Single, Target, Writer};
 use crate::pg::Slot;
-use crate::settings::{self, WriterKind};
 
-/// An enum, because indirect calls for each row show in profiles.
-pub(crate) enum Chosen {
+pub(super) enum Chosen {
     Pages(Pages),
-    Multi(Multi),
-    Single(Single),
-}
-
-macro_rules! dispatch {
-    ($chosen:expr, $writer:ident => $call:expr) => {
-        match $chosen {
-            Chosen::Pages($writer) => $call,
-            Chosen::Multi($writer) => $call,
-            Chosen::Single($writer) => $call,
-        }
-    };
+    Other(Box<dyn Writer>),
+    Plugged(Plugged),
 }
 
 impl Chosen {
-    pub(super) fn new(kind: WriterKind, target: &Target<'_>) -> Self {
-        match kind {
-            WriterKind::Pages => Self::Pages(Pages::begin(target)),
-            WriterKind::Multi => Self::Multi(Multi::begin(target)),
-            WriterKind::Single => Self::Single(Single::begin(target)),
-        }
-    }
-}
-
-impl Writer for Chosen {
-    fn begin(target: &Target<'_>) -> Self {
-        Self::new(settings::WRITER.get(), target)
+    pub fn boxed<W: Writer + 'static>(target: &Target<'_>) -> Self {
+        Self::Other(Box::new(W::begin(target)))
     }
 
     #[inline(always)]
-    fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
-        dispatch!(self, writer => writer.insert(target, row));
+    pub fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
+        match self {
+            Self::Pages(pages) => return pages.take(target, row),
+            Self::Other(writer) => writer.insert(target, row),
+            Self::Plugged(writer) => writer.insert(target, row),
+        }
+        true
     }
 
-    fn flush(&mut self, target: &mut Target<'_>) {
-        dispatch!(self, writer => writer.flush(target));
+    pub fn flush(&mut self, target: &mut Target<'_>) {
+        match self {
+            Self::Pages(pages) => pages.flush(target),
+            Self::Other(writer) => writer.flush(target),
+            Self::Plugged(writer) => writer.flush(target),
+        }
+    }
+
+    pub fn end(&mut self, target: &mut Target<'_>) {
+        match self {
+            Self::Pages(pages) => pages.flush(target),
+            Self::Other(writer) => std::mem::replace(writer, Box::new(Single)).end(target),
+            Self::Plugged(writer) => writer.end(target),
+        }
     }
 
     #[inline]
-    fn memory(&self) -> usize {
-        dispatch!(self, writer => writer.memory())
+    pub fn memory(&self) -> usize {
+        match self {
+            Self::Pages(pages) => pages.memory(),
+            Self::Other(writer) => writer.memory(),
+            Self::Plugged(writer) => writer.memory(),
+        }
     }
 }

@@ -2,16 +2,20 @@
 
 use std::rc::Rc;
 
-use super::{Chosen, FlushCallback, Pages, Target, Totals, Writer};
-use crate::pg::{InsertOptions, Oid, Relation, Slot, Team, Workspace};
-use crate::settings::{self, WriterKind};
+use pgrx::PgSqlErrorCode::ERRCODE_INVALID_TRANSACTION_STATE;
+
+use super::binding::{self, Binding};
+use super::chosen::Chosen;
+use super::{FlushCallback, Target, Totals, Writer, WriterId};
+use crate::pg::{BulkInsertState, InsertOptions, Oid, Participant, Relation, Slot};
+use crate::settings;
 
 /// 64 pages of wide rows. A larger batch would fall out of the processor's cache.
 const MAX_BATCH_SIZE: usize = 512 * 1024;
 
 /// What the loads of one statement share.
 pub(crate) struct Resources {
-    pub workspace: Workspace,
+    pub bulk_state: BulkInsertState,
     pub(super) batch_size: usize,
     /// The memory of all the statement's writers at which some must be flushed. It leaves room
     /// for the step by which one of them grows.
@@ -24,36 +28,41 @@ impl Resources {
     }
 
     /// For one of `processes` that divide `bulkheap.buffer_size` between them.
-    pub fn share(processes: usize, team: Option<Team>) -> Rc<Self> {
-        let budget = settings::buffer_size() / processes;
+    pub fn share(processes: usize, participant: Option<Participant>) -> Rc<Self> {
+        Self::within(settings::buffer_size() / processes, participant)
+    }
+
+    pub(super) fn for_batches_of(size: usize) -> Rc<Self> {
+        Self::within(4 * size, None)
+    }
+
+    fn within(budget: usize, participant: Option<Participant>) -> Rc<Self> {
         let batch_size = (budget / 4).min(MAX_BATCH_SIZE);
         Rc::new(Self {
-            workspace: Workspace::new(batch_size / 2, team),
+            bulk_state: BulkInsertState::new(batch_size / 2, participant),
             batch_size,
             memory_limit: budget - 2 * batch_size,
         })
     }
+
+    /// Whether new pages may go straight to the table's file.
+    pub fn may_bypass_buffers(&self, table: Relation<'_>, options: InsertOptions) -> bool {
+        self.bulk_state.private_pages > 0 && !options.is_frozen() && table.may_bypass_buffers()
+    }
 }
 
-/// A bulk write to one table, from `begin` to `end`.
-///
-/// It keeps no reference to the table, so it can outlive the opening of it. Each call takes the
-/// table again, and the callback for any rows that the call stores.
-pub struct Load<W: ?Sized = dyn Writer> {
-    state: State,
-    writer: Box<W>,
-}
-
-struct State {
-    table: Oid,
-    options: InsertOptions,
-    resources: Rc<Resources>,
-    totals: Totals,
+/// What a [`Target`] is made of.
+pub(super) struct State {
+    pub binding: Rc<Binding>,
+    pub options: InsertOptions,
+    pub resources: Rc<Resources>,
+    pub totals: Totals,
 }
 
 impl State {
-    fn new(table: Relation<'_>, options: InsertOptions, resources: Rc<Resources>) -> Self {
-        Self { table: table.oid(), options, resources, totals: Totals::default() }
+    pub fn new(table: Relation<'_>, options: InsertOptions, resources: Rc<Resources>) -> Self {
+        let binding = Rc::new(Binding::new(table, options));
+        Self { binding, options, resources, totals: Totals::default() }
     }
 
     #[inline]
@@ -62,71 +71,62 @@ impl State {
         table: Relation<'a>,
         on_flush: Option<&'a mut dyn FlushCallback>,
     ) -> Target<'a> {
-        assert!(table.oid() == self.table, "a load writes to one table");
-        let Self { options, resources, totals, .. } = self;
-        Target { table, options: *options, resources, totals, on_flush }
+        assert!(table.oid() == self.binding.table, "a load writes to one table");
+        Target { table, load: self, on_flush }
     }
+
+    fn checked_target<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        on_flush: Option<&'a mut dyn FlushCallback>,
+    ) -> Target<'a> {
+        self.binding.check_table(table);
+        self.target(table, on_flush)
+    }
+}
+
+/// A bulk write to one table, from `begin` to `end`.
+///
+/// It keeps no reference to the table, so it can outlive the opening of it. Each call takes the
+/// table again, and the callback for any rows that the call stores. A call raises an error if it
+/// gets another table, a row of another type, or comes in another subtransaction than `begin`.
+pub struct Load<W: ?Sized = dyn Writer> {
+    state: State,
+    writer: Box<W>,
 }
 
 impl Load {
     /// Starts a load with the writer `W`.
     pub fn begin<W: Writer + 'static>(table: Relation<'_>, options: InsertOptions) -> Self {
-        let mut state = State::new(table, options, Resources::new());
+        if options.is_frozen() && !table.has_own_storage() {
+            binding::refuse(
+                ERRCODE_INVALID_TRANSACTION_STATE,
+                "rows can be frozen only in storage that the current subtransaction created",
+            );
+        }
+        Self::within::<W>(table, options, Resources::new())
+    }
+
+    pub(super) fn within<W: Writer + 'static>(
+        table: Relation<'_>,
+        options: InsertOptions,
+        resources: Rc<Resources>,
+    ) -> Self {
+        let mut state = State::new(table, options, resources);
         Self { writer: Box::new(W::begin(&state.target(table, None))), state }
-    }
-}
-
-impl Load<Chosen> {
-    /// Starts one of a statement's loads, with the writer that a setting names.
-    pub(crate) fn of_kind(
-        kind: WriterKind,
-        table: Relation<'_>,
-        options: InsertOptions,
-        resources: Rc<Resources>,
-    ) -> Self {
-        let mut state = State::new(table, options, resources);
-        Self { writer: Box::new(Chosen::new(kind, &state.target(table, None))), state }
-    }
-}
-
-impl Load<Pages> {
-    /// Starts one process's part in a parallel load.
-    pub(crate) fn of_pages(
-        table: Relation<'_>,
-        options: InsertOptions,
-        resources: Rc<Resources>,
-    ) -> Self {
-        let mut state = State::new(table, options, resources);
-        Self { writer: Box::new(Pages::begin(&state.target(table, None))), state }
-    }
-
-    /// Has heap store a row at once.
-    pub(crate) fn insert_through_heap(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
-        self.writer.insert_through_heap(&mut self.state.target(table, None), row);
-    }
-
-    /// Takes a row, unless it needs TOAST.
-    #[inline]
-    pub(crate) fn try_insert(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
-        self.writer.try_insert(&mut self.state.target(table, None), row)
     }
 }
 
 impl<W: Writer + ?Sized> Load<W> {
     /// Takes a row of the table's type. It is stored now or later.
-    #[inline]
     pub fn insert<'a>(
         &'a mut self,
         table: Relation<'a>,
         row: &mut Slot<'_>,
         on_flush: Option<&'a mut dyn FlushCallback>,
     ) {
-        self.writer.insert(&mut self.state.target(table, on_flush), row);
-    }
-
-    /// Stores a row at once, whatever the writer. Only for rows before the first `insert`.
-    pub(crate) fn insert_unbatched(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
-        self.state.target(table, None).write_row(row);
+        self.state.binding.check_row(row);
+        self.writer.insert(&mut self.state.checked_target(table, on_flush), row);
     }
 
     /// Stores every row taken so far.
@@ -135,17 +135,13 @@ impl<W: Writer + ?Sized> Load<W> {
         table: Relation<'a>,
         on_flush: Option<&'a mut dyn FlushCallback>,
     ) {
-        self.writer.flush(&mut self.state.target(table, on_flush));
+        self.writer.flush(&mut self.state.checked_target(table, on_flush));
     }
 
     /// Bytes of memory that the writer holds.
     #[inline]
     pub fn memory(&self) -> usize {
         self.writer.memory()
-    }
-
-    pub(crate) fn table(&self) -> Oid {
-        self.state.table
     }
 
     /// What has been stored so far.
@@ -157,7 +153,79 @@ impl<W: Writer + ?Sized> Load<W> {
     /// Stores what is left, and returns what the load stored in all.
     pub fn end(mut self, table: Relation<'_>, on_flush: Option<&mut dyn FlushCallback>) -> Totals {
         let on_flush = on_flush.map(|callback| callback as &mut dyn FlushCallback);
-        self.writer.end(&mut self.state.target(table, on_flush));
+        self.writer.end(&mut self.state.checked_target(table, on_flush));
+        self.state.totals
+    }
+}
+
+/// A load for rows from the executor, which has checked their type. Its `pages` writer is called
+/// directly, since an indirect call for each row shows in profiles.
+pub(crate) struct ChosenLoad {
+    state: State,
+    writer: Chosen,
+}
+
+impl ChosenLoad {
+    pub fn begin(
+        writer: WriterId,
+        table: Relation<'_>,
+        options: InsertOptions,
+        resources: Rc<Resources>,
+    ) -> Self {
+        let mut state = State::new(table, options, resources);
+        Self { writer: writer.begin(&state.target(table, None)), state }
+    }
+
+    /// Returns false for a row that needs TOAST, in one of the processes of a parallel load.
+    #[inline(always)]
+    pub fn insert<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        row: &mut Slot<'_>,
+        on_flush: Option<&'a mut dyn FlushCallback>,
+    ) -> bool {
+        self.writer.insert(&mut self.state.target(table, on_flush), row)
+    }
+
+    /// Stores a row at once, as the server would. Only for rows before the first `insert`.
+    pub fn insert_unbatched(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.state.target(table, None).store_row(row);
+    }
+
+    /// The same for a row that `insert` has refused in another load.
+    pub fn insert_large(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.state.target(table, None).store_large_row(row);
+    }
+
+    pub fn flush<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        on_flush: Option<&'a mut dyn FlushCallback>,
+    ) {
+        self.writer.flush(&mut self.state.checked_target(table, on_flush));
+    }
+
+    /// Whether [`Self::end`] has anything to do once the load is flushed.
+    pub fn needs_end(&self) -> bool {
+        !matches!(self.writer, Chosen::Pages(_))
+    }
+
+    /// Call once, and take no row afterwards.
+    pub fn end<'a>(&'a mut self, table: Relation<'a>, on_flush: Option<&'a mut dyn FlushCallback>) {
+        self.writer.end(&mut self.state.checked_target(table, on_flush));
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        self.writer.memory()
+    }
+
+    pub fn table(&self) -> Oid {
+        self.state.binding.table
+    }
+
+    #[inline]
+    pub fn totals(&self) -> Totals {
         self.state.totals
     }
 }

@@ -5,8 +5,10 @@
 //! triggers, hangs on the [`FlushCallback`].
 //!
 //! Rows may be written only in the subtransaction that made them, because their WAL record takes
-//! the current transaction id. End a load before that subtransaction ends. Dropping it instead
-//! discards the buffered rows, which is right after an error.
+//! the current transaction id. Using a load in any other is an error. Dropping it discards the
+//! buffered rows, which is right after an error.
+//!
+//! [`register`] and [`register_for`] offer a writer to bulkheap's own commands.
 //!
 //! # Another writer
 //!
@@ -58,22 +60,25 @@
 //! }
 //! ```
 
+mod binding;
 mod chosen;
 mod load;
 mod multi;
 mod pages;
+mod plugin;
+mod registry;
 mod target;
-mod tracked;
 
-pub(crate) use chosen::Chosen;
 pub use load::Load;
-pub(crate) use load::Resources;
+pub(crate) use load::{ChosenLoad, Resources};
 pub use multi::Multi;
 pub use pages::Pages;
-pub use target::{Batch, Target, Totals, WrittenRow};
-pub(crate) use tracked::{TrackedLoad, obstacle_in, obstacle_in_query};
+pub use plugin::{register, register_for};
+pub(crate) use registry::{WriterId, define_setting};
+pub use target::{Batch, Target, WrittenRow};
 
 use crate::pg::Slot;
+pub use crate::pg::access::totals::Totals;
 
 /// A way of getting rows into a table. The provided methods insert each row at once, which
 /// suits any access method.

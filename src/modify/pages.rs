@@ -1,9 +1,16 @@
 //! The `pages` writer.
 
-use super::{Batch, Target, Writer};
-use crate::page::{FillFactor, Layout, RowBuffer, Rows, Run};
-use crate::pg::{Contents, Slot, SlotPool, Tid};
+use std::rc::Rc;
 
+use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
+
+use super::binding::{self, Binding};
+use super::{Target, Writer};
+use crate::page::{FillFactor, Layout, RowBuffer, Rows, Run};
+use crate::pg::{Contents, Format, NewPages, Slot, SlotPool, Tid};
+
+/// Fewer pages than this are left in shared buffers, where a small table is best off.
+const MIN_DIRECT_PAGES: usize = 8;
 /// A smaller gap on a page is not worth an entry in the free space map.
 const MIN_RECORDED_GAP: usize = 256;
 
@@ -13,6 +20,7 @@ pub struct Pages {
     /// Known from the first row after each flush.
     layout: Option<Layout>,
     buffer: RowBuffer,
+    binding: Rc<Binding>,
 }
 
 /// How much of the buffer to store.
@@ -24,18 +32,26 @@ enum Extent {
 
 impl Writer for Pages {
     fn begin(target: &Target<'_>) -> Self {
-        let buffer = RowBuffer::new(target.batch_size(), target.options.is_frozen());
-        Self { layout: None, buffer }
+        if target.table.format() == Format::Other || target.table.is_catalog() {
+            let message = "the pages writer needs a heap table that is not a catalog";
+            binding::refuse(ERRCODE_WRONG_OBJECT_TYPE, message);
+        }
+        let buffer = RowBuffer::new(target.batch_size(), target.options().is_frozen());
+        Self { layout: None, buffer, binding: target.load.binding.clone() }
     }
 
-    #[inline(always)]
     fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
-        if !self.try_insert(target, row) {
-            self.insert_through_heap(target, row);
+        self.binding.check_same(&target.load.binding);
+        self.binding.check_row(row);
+        // Two rows that fit the table can differ in the types of their nulls.
+        if self.layout.is_none() {
+            self.layout = target.table.layout();
         }
+        self.take(target, row);
     }
 
     fn flush(&mut self, target: &mut Target<'_>) {
+        self.binding.check_same(&target.load.binding);
         self.store(target, Extent::Everything);
         self.buffer.release();
         self.layout = None;
@@ -48,9 +64,15 @@ impl Writer for Pages {
 }
 
 impl Pages {
-    /// Takes a row, unless it needs TOAST.
+    /// Takes a row of the same type as all the others. Returns false if it needs TOAST and the
+    /// load is shared.
     #[inline(always)]
-    pub(crate) fn try_insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
+    pub(super) fn take(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
+        self.try_to_buffer(target, row) || self.insert_through_heap(target, row)
+    }
+
+    #[inline(always)]
+    fn try_to_buffer(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
         if self.layout.is_none() {
             self.layout = row.layout();
         }
@@ -68,17 +90,13 @@ impl Pages {
     /// Earlier rows go first. That keeps their order, and keeps a row next to its TOAST chunks
     /// in WAL, where logical decoding needs it.
     #[cold]
-    pub(super) fn insert_through_heap(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
-        self.store(target, Extent::Everything);
-        if target.options.is_frozen() {
-            // Only the multi-row path keeps a page all-visible.
-            let mut batch = Batch::new(target);
-            batch.push(row);
-            target.write_batch(&mut batch);
-            target.totals.single_rows += 1;
-        } else {
-            target.write_row(row);
+    fn insert_through_heap(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
+        if target.bulk_state().is_shared() {
+            return false;
         }
+        self.store(target, Extent::Everything);
+        target.store_large_row(row);
+        true
     }
 
     #[inline(never)]
@@ -87,9 +105,10 @@ impl Pages {
         if rows.size() == 0 {
             return;
         }
+        self.binding.check_subtransaction();
         let fill = target.table.fill_factor();
         let pool = &mut None;
-        if !target.resources.workspace.is_shared() {
+        if !target.bulk_state().is_shared() {
             rows = fill_existing_pages(target, rows, fill, pool);
         }
         let mut runs = Vec::new();
@@ -100,7 +119,7 @@ impl Pages {
             rows = rest;
         }
         append_pages(target, &runs, fill, pool);
-        target.totals.flushes += 1;
+        target.load.totals.flushes += 1;
         self.buffer.keep_last(rows.size());
     }
 }
@@ -111,15 +130,20 @@ fn append_pages(
     fill: FillFactor,
     pool: &mut Option<SlotPool>,
 ) {
-    let table = target.table;
-    let pages = target.new_pages(runs.len());
+    let (table, options, resources) =
+        (target.table, target.options(), target.load.resources.clone());
+    let bypasses_buffers = match resources.bulk_state.participant {
+        Some(participant) => participant.bypasses_buffers(),
+        None => runs.len() >= MIN_DIRECT_PAGES && resources.may_bypass_buffers(table, options),
+    };
+    let pages = NewPages::new(table, options, &resources.bulk_state, bypasses_buffers);
     while !runs.is_empty() {
         let blocks = pages.append(runs);
         let written;
         (written, runs) = runs.split_at(blocks.len());
-        target.totals.pages += blocks.len() as u64;
+        target.load.totals.pages += blocks.len() as u64;
         // In a shared load the leader does this for all.
-        if !target.resources.workspace.is_shared()
+        if !target.bulk_state().is_shared()
             && let Some(&last) = blocks.last()
         {
             // After the write, so that a reader either sees the rows or has its lock seen.
@@ -129,7 +153,7 @@ fn append_pages(
         }
         for (&run, block) in written.iter().zip(blocks) {
             let has_gap = run.free_space() >= fill.space_wanted(MIN_RECORDED_GAP);
-            if has_gap && target.options.reuses_free_space() {
+            if has_gap && target.options().reuses_free_space() {
                 table.record_free_space(block, run.free_space());
             }
             target.run_written(run, (1..).map(|offset| Tid { block, offset }), pool);
@@ -154,14 +178,14 @@ fn fill_existing_pages<'a>(
     fill: FillFactor,
     pool: &mut Option<SlotPool>,
 ) -> Rows<'a> {
-    let (table, options, workspace) = (target.table, target.options, &target.resources.workspace);
+    let (table, options) = (target.table, target.options());
     while let Some(first) = rows.first()
         && let Some(free) =
-            table.find_room(fill.space_wanted(first.tuple_size()), options, workspace)
+            table.find_room(fill.space_wanted(first.tuple_size()), options, target.bulk_state())
     {
         let run;
         (run, rows) = rows.split_fitting(free, fill);
-        target.run_written(run, table.insert_run(run, options, workspace), pool);
+        target.run_written(run, table.insert_run(run, options, target.bulk_state()), pool);
     }
     rows
 }

@@ -11,81 +11,104 @@ use std::cell::RefCell;
 pub use registry::Counts;
 use registry::{Gate, Registry};
 
+use crate::backend::{self, Hold};
 use crate::pg::catalog::temp_tables;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::{Oid, Relation, ServerText};
 use crate::settings;
 
-thread_local! {
-    static REGISTRY: RefCell<Registry> = RefCell::default();
+/// The session's, from its first ON COMMIT DELETE ROWS table on.
+#[derive(Default)]
+struct TempTables {
+    registry: RefCell<Registry>,
     /// Apart from the registry, because invalidations arrive in the middle of catalog lookups.
-    static CHANGED: RefCell<Changed> = const { RefCell::new(Changed::Unwatched) };
-    /// The name of the table that the running command creates ON COMMIT DELETE ROWS.
-    static CREATING: RefCell<Option<ServerText>> = const { RefCell::new(None) };
+    changed: RefCell<Changed>,
+}
+
+/// The name of the table that the running command creates ON COMMIT DELETE ROWS.
+struct Creating(RefCell<Option<ServerText>>);
+
+/// A commit that has begun to edit the server's list. The server undoes that if it fails.
+#[derive(Default)]
+struct Committing;
+
+impl Drop for Committing {
+    fn drop(&mut self) {
+        // A backend that is told to exit can get here from the middle of `pre_commit`.
+        if let Ok(mut registry) = backend::of_session::<TempTables>().registry.try_borrow_mut() {
+            registry.end_transaction(false);
+        }
+    }
 }
 
 /// The relations whose catalog entries may have changed since we last looked.
 enum Changed {
-    /// There is no table to care about.
-    Unwatched,
     Some(Vec<Oid>),
     All,
+}
+
+impl Default for Changed {
+    fn default() -> Self {
+        Self::Some(Vec::new())
+    }
 }
 
 /// Past this, looking at every table is no slower than keeping the list.
 const MAX_CHANGED: usize = 4096;
 
 pub fn relation_changed(relation: Option<Oid>) {
-    CHANGED.with_borrow_mut(|changed| match (&mut *changed, relation) {
-        (Changed::Unwatched, _) => {}
+    let Some(tables) = backend::find::<TempTables>() else { return };
+    match (&mut *tables.changed.borrow_mut(), relation) {
         (Changed::Some(some), Some(relation)) if some.len() < MAX_CHANGED => some.push(relation),
-        _ => *changed = Changed::All,
-    });
+        (changed, _) => *changed = Changed::All,
+    }
 }
 
-#[inline]
-fn is_watching() -> bool {
-    CHANGED.with_borrow(|changed| !matches!(changed, Changed::Unwatched))
+/// Does nothing while there is no table to care about.
+fn with_registry<T>(work: impl FnOnce(&mut Registry) -> T) -> Option<T> {
+    backend::find::<TempTables>().map(|tables| work(&mut tables.registry.borrow_mut()))
 }
 
 pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
-    let copied = is_watching().then(|| statement.copies_into()).flatten();
-    let tables = copied.map(|name| temp_tables::with_partitions(&name)).unwrap_or_default();
-    tables.iter().copied().for_each(mark);
-    // A trigger or a function can attach further partitions, which changes their catalog entries.
-    let changes_before = (!tables.is_empty()).then(|| CHANGED.replace(Changed::Some(Vec::new())));
-    scopeguard::defer!(changes_before.into_iter().for_each(mark_changed_since));
-    let outer = CREATING.replace(statement.creates_table_emptied_on_commit());
-    let _restore = scopeguard::guard(outer, |outer| CREATING.set(outer));
+    let copy = backend::find::<TempTables>().and_then(|tables| {
+        let copied = temp_tables::with_partitions(&statement.copies_into()?);
+        copied.iter().copied().for_each(mark);
+        // A trigger or a function can attach further partitions, which changes their catalog entries.
+        (!copied.is_empty()).then(|| (tables.changed.take(), tables))
+    });
+    scopeguard::defer! {
+        if let Some((earlier, tables)) = copy {
+            mark_changed(tables.changed.replace(earlier));
+        }
+    }
+    let _creating = Hold::new(Creating(statement.creates_table_emptied_on_commit().into()));
     run();
 }
 
-/// Marks the relations that have changed since `earlier` was taken out, and puts that back.
-fn mark_changed_since(earlier: Changed) {
-    match CHANGED.replace(earlier) {
+fn mark_changed(changed: Changed) {
+    match changed {
         Changed::Some(relations) => relations.into_iter().for_each(|relation| {
             mark(relation);
             relation_changed(Some(relation));
         }),
-        _ => {
-            REGISTRY.with_borrow_mut(Registry::mark_all);
+        Changed::All => {
+            with_registry(Registry::mark_all);
             relation_changed(None);
         }
     }
 }
 
 pub fn relation_created(relation: Oid) {
-    let expected = CREATING.with_borrow(Clone::clone);
-    if expected.is_some() && temp_tables::name_of_new(relation) == expected {
-        CREATING.set(None);
-        if !is_watching() {
-            CHANGED.set(Changed::Some(Vec::new()));
-        }
-        REGISTRY.with_borrow_mut(|registry| registry.add(relation));
-    } else if is_watching() {
+    let is_expected = backend::find::<Creating>().is_some_and(|creating| {
+        let is_it = |name: &mut _| temp_tables::name_of_new(relation).as_ref() == Some(name);
+        creating.0.borrow_mut().take_if(is_it).is_some()
+    });
+    if is_expected {
+        backend::of_session::<TempTables>().registry.borrow_mut().add(relation);
+    } else {
         // The OID of a table that is gone may come round again.
-        REGISTRY.with_borrow_mut(|registry| registry.forget(relation));
+        with_registry(|registry| registry.forget(relation));
     }
 }
 
@@ -93,7 +116,7 @@ pub fn relation_created(relation: Oid) {
 #[inline]
 pub fn around_query(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
     scopeguard::defer! {
-        if is_watching() {
+        if backend::has::<TempTables>() {
             query.written_tables().for_each(mark_written);
         }
     }
@@ -102,13 +125,13 @@ pub fn around_query(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
 
 #[inline]
 pub fn mark_written(table: Relation<'_>) {
-    if table.is_temporary() && is_watching() {
+    if table.is_temporary() {
         mark(table.oid());
     }
 }
 
 fn mark(table: Oid) {
-    REGISTRY.with_borrow_mut(|registry| registry.mark(table));
+    with_registry(|registry| registry.mark(table));
 }
 
 fn gate(tables: usize) -> Gate {
@@ -118,39 +141,25 @@ fn gate(tables: usize) -> Gate {
 }
 
 pub fn pre_commit() {
-    if !is_watching() {
-        return;
-    }
-    REGISTRY.with_borrow_mut(|registry| {
-        registry.begin_commit();
-        if temp_tables::were_accessed() {
-            refresh(registry);
-            registry.update_list(gate(registry.len()));
+    let Some(tables) = backend::find::<TempTables>() else { return };
+    backend::of_transaction::<Committing>();
+    let registry = &mut *tables.registry.borrow_mut();
+    registry.begin_commit();
+    if temp_tables::were_accessed() {
+        match tables.changed.take() {
+            Changed::Some(some) => registry.suspect(some),
+            Changed::All => registry.suspect_all(),
         }
-    });
+        registry.look_up_suspects();
+        registry.update_list(gate(registry.len()));
+    }
 }
 
-fn refresh(registry: &mut Registry) {
-    match CHANGED.replace(Changed::Some(Vec::new())) {
-        Changed::Some(some) => registry.suspect(some),
-        _ => registry.suspect_all(),
-    }
-    registry.look_up_suspects();
-}
-
-pub fn transaction_ended(is_committed: bool) {
-    if is_watching() {
-        // A backend that is told to exit can get here from the middle of `pre_commit`.
-        REGISTRY.with(|registry| {
-            registry
-                .try_borrow_mut()
-                .map(|mut registry| registry.end_transaction(is_committed))
-                .ok()
-        });
-    }
+pub fn committed() {
+    with_registry(|registry| registry.end_transaction(true));
 }
 
 /// For the view.
 pub fn counts() -> Counts {
-    REGISTRY.with_borrow(Registry::counts)
+    with_registry(|registry| registry.counts()).unwrap_or_default()
 }

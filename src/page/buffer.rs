@@ -30,12 +30,12 @@ impl RowBuffer {
         self.push(layout, |out| layout.form(values, frozen, out))
     }
 
-    /// Adds a formed tuple, given without its first [`TUPLE_STAMP_SIZE`](super::TUPLE_STAMP_SIZE)
+    /// Adds a formed tuple, given without its first [`TUPLE_FIELDS_SIZE`](super::TUPLE_FIELDS_SIZE)
     /// bytes. Returns false, adding nothing, if it cannot be stored as it is.
     #[inline]
-    pub fn push_tuple(&mut self, layout: &Layout, unstamped: &[u8]) -> bool {
+    pub fn push_tuple(&mut self, layout: &Layout, rest: &[u8]) -> bool {
         let frozen = self.frozen;
-        self.push(layout, |out| layout.copy(unstamped, frozen, out))
+        self.push(layout, |out| layout.copy(rest, frozen, out))
     }
 
     #[inline(always)]

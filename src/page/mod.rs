@@ -11,8 +11,15 @@ mod row;
 mod tests;
 
 pub use buffer::RowBuffer;
-pub use packing::{FillFactor, PageHeader, RecordFlags, Rows, Run, Stamp};
+pub use packing::{FillFactor, HeapTupleFields, PageHeader, RecordFlags, Rows, Run};
 pub use row::{Column, Layout, Row, Storage, Values};
+
+/// 0.1.0's name for [`HeapTupleFields`].
+#[deprecated = "use `HeapTupleFields`"]
+pub type Stamp = HeapTupleFields;
+/// 0.1.0's name for [`TUPLE_FIELDS_SIZE`].
+#[deprecated = "use `TUPLE_FIELDS_SIZE`"]
+pub const TUPLE_STAMP_SIZE: usize = TUPLE_FIELDS_SIZE;
 
 /// Bytes in a page.
 pub const PAGE_SIZE: usize = 8192;
@@ -20,8 +27,8 @@ pub const PAGE_SIZE: usize = 8192;
 pub const PAGE_HEADER_SIZE: usize = 24;
 /// Bytes of a tuple that come before its null bitmap.
 pub const TUPLE_HEADER_SIZE: usize = 23;
-/// Bytes at the start of a tuple that hold its transaction ids, command id and position.
-pub const TUPLE_STAMP_SIZE: usize = 18;
+/// Bytes at the start of a tuple that hold its transaction ids, command id and TID.
+pub const TUPLE_FIELDS_SIZE: usize = 18;
 /// The largest tuple that fits on a page.
 pub const MAX_TUPLE_SIZE: usize = PAGE_SIZE - max_align(PAGE_HEADER_SIZE + LINE_POINTER_SIZE);
 /// The size above which heap tries to compress a tuple or move its values out of line.

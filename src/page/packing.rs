@@ -15,7 +15,7 @@ const RECORD_ALL_FROZEN_SET: u8 = 1 << 5;
 
 /// Who inserted a row.
 #[derive(Clone, Copy, Debug)]
-pub struct Stamp {
+pub struct HeapTupleFields {
     /// Its `xmin`.
     pub transaction: u32,
     /// Its `cmin`.
@@ -126,11 +126,16 @@ impl<'a> Run<'a> {
 
     /// Puts the rows on a zeroed page. The page reads as new until it gets the returned header,
     /// a step that cannot fail.
-    pub fn fill_page(self, page: &mut [u8; PAGE_SIZE], block: u32, stamp: Stamp) -> PageHeader {
+    pub fn fill_page(
+        self,
+        page: &mut [u8; PAGE_SIZE],
+        block: u32,
+        fields: HeapTupleFields,
+    ) -> PageHeader {
         let (mut lower, mut upper) = (PAGE_HEADER_SIZE, PAGE_SIZE);
         for (row, offset) in self.rows().zip(1..) {
             upper -= max_align(row.tuple_size());
-            row.write_tuple(stamp, block, offset, &mut page[upper..]);
+            row.write_tuple(fields, block, offset, &mut page[upper..]);
             let pointer = upper as u32 | LINE_POINTER_NORMAL | (row.tuple_size() as u32) << 17;
             page[lower..lower + LINE_POINTER_SIZE].copy_from_slice(&pointer.to_le_bytes());
             lower += LINE_POINTER_SIZE;

@@ -1,14 +1,15 @@
 //! One row, encoded as `xl_multi_insert_tuple`: two bytes of length, then the heap tuple without
-//! its stamp.
+//! its transaction fields and TID.
 
 use super::{
-    MAX_TUPLE_SIZE, Stamp, TOAST_THRESHOLD, TUPLE_HEADER_SIZE, TUPLE_STAMP_SIZE, max_align,
+    HeapTupleFields, MAX_TUPLE_SIZE, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE,
+    max_align,
 };
 
 const LENGTH_SIZE: usize = 2;
 /// How much shorter an encoded row is than its tuple. As a multiple of 8, it leaves every value
 /// aligned the same way from the start of either.
-const SHORTFALL: usize = TUPLE_STAMP_SIZE - LENGTH_SIZE;
+const SHORTFALL: usize = TUPLE_FIELDS_SIZE - LENGTH_SIZE;
 const ROW_HEADER_SIZE: usize = TUPLE_HEADER_SIZE - SHORTFALL;
 /// Values and padding are stored a whole word at a time, which may run past the row's end.
 const OVERRUN: usize = 16;
@@ -183,19 +184,19 @@ impl Layout {
         Some(self.seal(out, end, contents, frozen))
     }
 
-    /// Encodes a tuple that is already formed, given its bytes after the stamp. Returns `None`
+    /// Encodes a tuple that is already formed, given its bytes after the transaction fields and TID. Returns `None`
     /// where [`Self::form`] does, and for a tuple with another number of columns.
     #[inline]
-    pub(super) fn copy(&self, unstamped: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
-        let contents = read_u16(unstamped, 2) & CONTENT_BITS;
-        let count = usize::from(read_u16(unstamped, 0) & COLUMN_COUNT_BITS);
+    pub(super) fn copy(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
+        let contents = read_u16(rest, 2) & CONTENT_BITS;
+        let count = usize::from(read_u16(rest, 0) & COLUMN_COUNT_BITS);
         if contents & HAS_EXTERNAL != 0
             || count != self.columns.len()
-            || TUPLE_STAMP_SIZE + unstamped.len() > self.max_tuple_size
+            || TUPLE_FIELDS_SIZE + rest.len() > self.max_tuple_size
         {
             return None;
         }
-        let end = put(out, LENGTH_SIZE, unstamped)?;
+        let end = put(out, LENGTH_SIZE, rest)?;
         Some(self.seal(out, end, contents, frozen))
     }
 
@@ -291,10 +292,10 @@ impl<'a> Row<'a> {
 
     /// Writes its heap tuple to the start of `out`, as the one at `offset` on `block`.
     #[inline]
-    pub fn write_tuple(self, stamp: Stamp, block: u32, offset: u16, out: &mut [u8]) {
-        let (head, rest) = out[..self.tuple_size()].split_at_mut(TUPLE_STAMP_SIZE);
-        head[0..8].copy_from_slice(&u64::from(stamp.transaction).to_le_bytes());
-        head[8..12].copy_from_slice(&stamp.command.to_le_bytes());
+    pub fn write_tuple(self, fields: HeapTupleFields, block: u32, offset: u16, out: &mut [u8]) {
+        let (head, rest) = out[..self.tuple_size()].split_at_mut(TUPLE_FIELDS_SIZE);
+        head[0..8].copy_from_slice(&u64::from(fields.transaction).to_le_bytes());
+        head[8..12].copy_from_slice(&fields.command.to_le_bytes());
         // A block number is stored as two halves, the high one first.
         head[12..16].copy_from_slice(&block.rotate_left(16).to_le_bytes());
         head[16..18].copy_from_slice(&offset.to_le_bytes());

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::*;
 
-const STAMP: Stamp = Stamp { transaction: 0x0102_0304, command: 7 };
+const FIELDS: HeapTupleFields = HeapTupleFields { transaction: 0x0102_0304, command: 7 };
 const BLOCK: u32 = 0x0005_0009;
 
 /// A value's payload, or `None` for a null.
@@ -121,7 +121,7 @@ fn deform(columns: &[Column], tuple: &[u8]) -> Vec<Cell> {
     cells
 }
 
-/// Reads a record's rows as recovery does, each without its stamp.
+/// Reads a record's rows as recovery does, each without its transaction fields and TID.
 fn replay(header: [u8; 4], data: &[u8]) -> Vec<&[u8]> {
     let mut end = 0usize;
     let rows = (0..u16_at(&header, 2))
@@ -146,7 +146,7 @@ fn runs_of(mut rows: Rows<'_>, fill: FillFactor) -> Vec<Run<'_>> {
 
 fn page_of(run: Run<'_>) -> [u8; PAGE_SIZE] {
     let mut page = [0; PAGE_SIZE];
-    run.fill_page(&mut page, BLOCK, STAMP).write(&mut page, false);
+    run.fill_page(&mut page, BLOCK, FIELDS).write(&mut page, false);
     page
 }
 
@@ -184,7 +184,7 @@ proptest! {
         for run in runs_of(buffer.rows(), FillFactor::new(100)) {
             let page = page_of(run);
             let header = run.record_header(RecordFlags { decodable: true, frozen: false });
-            let stored: Vec<_> = tuples_on(&page).iter().map(|t| &t[TUPLE_STAMP_SIZE..]).collect();
+            let stored: Vec<_> = tuples_on(&page).iter().map(|t| &t[TUPLE_FIELDS_SIZE..]).collect();
             prop_assert_eq!(replay(header, run.record_data()), stored);
         }
     }
@@ -209,7 +209,7 @@ proptest! {
         let runs = runs_of(formed.rows(), FillFactor::new(100));
         for &run in &runs {
             for tuple in tuples_on(&page_of(run)) {
-                let mut updated = tuple[TUPLE_STAMP_SIZE..].to_vec();
+                let mut updated = tuple[TUPLE_FIELDS_SIZE..].to_vec();
                 updated[1] |= 0xE0;
                 updated[2] |= 0xF0;
                 updated[3] = 0xF7;

@@ -12,15 +12,16 @@ pub(crate) mod nodes;
 pub(crate) mod storage;
 pub(crate) mod sys;
 
-pub(crate) use access::heapam::{Team, Workspace};
 pub use access::options::InsertOptions;
 pub use access::relation::Relation;
 pub(crate) use access::relation::{Format, OpenRelation};
 pub(crate) use catalog::{ServerText, TableName};
+pub(crate) use executor::row_type::RowType;
 pub(crate) use executor::slot::{Contents, VarlenaColumns};
 pub use executor::slot::{Slot, Tid};
 pub(crate) use executor::slot_pool::SlotPool;
 pub use pgrx::pg_sys::Oid;
+pub(crate) use storage::bulk_state::{BulkInsertState, Participant};
 pub(crate) use storage::new_pages::NewPages;
 pub(crate) use sys::elog::Error;
 pub(crate) use sys::version::reserve_settings_prefix;

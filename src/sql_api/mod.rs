@@ -26,7 +26,7 @@ fn handler() -> pgrx::Internal {
 fn load_library(fcinfo: pg_sys::FunctionCallInfo) {
     // SAFETY: it is the running call.
     if let Some(statement) = unsafe { UtilityStmt::of_event_trigger(fcinfo) } {
-        create_as::announce_late(statement);
+        create_as::enter_late(statement);
     }
 }
 
@@ -47,7 +47,7 @@ fn last_load() -> TableIterator<
         name!(schema_name, ServerText),
         name!(table_name, ServerText),
         name!(command, &'static str),
-        name!(writer, &'static str),
+        name!(writer, ServerText),
         name!(rows, i64),
         name!(pages, i64),
         name!(flushes, i64),
@@ -62,10 +62,10 @@ fn last_load() -> TableIterator<
             load.table.schema,
             load.table.table,
             load.command.into(),
-            load.writer.name(),
-            load.rows as i64,
-            load.pages as i64,
-            load.flushes as i64,
+            ServerText(load.writer.name().to_bytes().into()),
+            load.totals.rows as i64,
+            load.totals.pages as i64,
+            load.totals.flushes as i64,
             load.workers as i32,
             load.deferred_indexes as i32,
             load.peak_memory as i64,
@@ -132,9 +132,9 @@ fn totals() -> TableIterator<
 > {
     let visible =
         preloaded(stats::totals()).into_iter().filter(|total| session::may_watch(total.role));
-    TableIterator::new(visible.map(|total| {
-        (total.role, total.cause.map(stats::Cause::describe), total.loads as i64, total.rows as i64)
-    }))
+    TableIterator::new(
+        visible.map(|total| (total.role, total.reason, total.loads as i64, total.rows as i64)),
+    )
 }
 
 #[pg_extern(sql = false)]

@@ -1,24 +1,23 @@
-//! Loads and rows since the server started, by role and by cause, in shared memory.
+//! Loads and rows since the server started, by role and by reason, in shared memory.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use strum::EnumCount;
-
-use super::{Cause, progress};
+use super::progress;
+use crate::fallback::Reason;
 use crate::pg::Oid;
 use crate::pg::sys::{session, shared_memory};
 
 /// The first line counts for every role that finds no line of its own.
 const LINES: usize = 256;
-/// A role's OID, then loads and rows: first at full speed, then for each cause.
-const LINE_WORDS: usize = 1 + 2 * (1 + Cause::COUNT);
+/// A role's OID, then loads and rows: first at full speed, then for each kind of reason.
+const LINE_WORDS: usize = 1 + 2 * (1 + Reason::KINDS);
 pub(super) const WORDS: usize = LINES * LINE_WORDS;
 
 fn lines() -> Option<&'static [[AtomicU64; LINE_WORDS]]> {
     Some(shared_memory::counters()?[progress::WORDS..][..WORDS].as_chunks().0)
 }
 
-pub(super) fn count(cause: Option<Cause>, rows: u64) {
+pub(super) fn count(reason: Option<&Reason>, rows: u64) {
     let Some([shared, own @ ..]) = lines() else { return };
     let role = session::login_role().to_u32().into();
     let is_ours = |owner: &AtomicU64| match owner.load(Relaxed) {
@@ -28,7 +27,7 @@ pub(super) fn count(cause: Option<Cause>, rows: u64) {
         owner => owner == role,
     };
     let line = own.iter().find(|line| is_ours(&line[0])).unwrap_or(shared);
-    let at = 1 + 2 * cause.map_or(0, |cause| 1 + cause as usize);
+    let at = 1 + 2 * reason.map_or(0, |reason| 1 + reason.number());
     line[at].fetch_add(1, Relaxed);
     line[at + 1].fetch_add(rows, Relaxed);
 }
@@ -36,7 +35,7 @@ pub(super) fn count(cause: Option<Cause>, rows: u64) {
 pub struct Total {
     /// Invalid for the roles that share a line.
     pub role: Oid,
-    pub cause: Option<Cause>,
+    pub reason: Option<&'static str>,
     pub loads: u64,
     pub rows: u64,
 }
@@ -46,7 +45,7 @@ pub fn totals() -> Option<Vec<Total>> {
     let totals = lines()?.iter().flat_map(|[role, counts @ ..]| {
         counts.as_chunks().0.iter().enumerate().map(|(n, [loads, rows])| Total {
             role: Oid::from(role.load(Relaxed) as u32),
-            cause: n.checked_sub(1).and_then(Cause::from_repr),
+            reason: n.checked_sub(1).and_then(Reason::describe_number),
             loads: loads.load(Relaxed),
             rows: rows.load(Relaxed),
         })

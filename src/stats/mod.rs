@@ -2,17 +2,18 @@
 
 mod cumulative;
 mod progress;
-mod reason;
 
 use std::cell::RefCell;
 
 pub use cumulative::{reset_totals, totals};
-pub use progress::{Phase, Progress, release_progress_entries, running_loads};
-pub use reason::{Cause, Reason};
+use progress::Progress;
+pub use progress::{Phase, running_loads};
 
+use crate::backend;
+use crate::fallback::{self, Reason};
+use crate::modify::{Totals, WriterId};
 use crate::pg::TableName;
-use crate::pg::nodes::utility::FillKind;
-use crate::settings::WriterKind;
+use crate::pg::nodes::utility::IntoKind;
 
 const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
 
@@ -36,27 +37,26 @@ pub enum Command {
     Apply,
 }
 
-impl From<FillKind> for Command {
-    fn from(kind: FillKind) -> Self {
+impl From<IntoKind> for Command {
+    fn from(kind: IntoKind) -> Self {
         match kind {
-            FillKind::CreateTableAs => Self::CreateTableAs,
-            FillKind::SelectInto => Self::SelectInto,
-            FillKind::CreateView => Self::CreateView,
-            FillKind::RefreshView => Self::RefreshView,
+            IntoKind::CreateTableAs => Self::CreateTableAs,
+            IntoKind::SelectInto => Self::SelectInto,
+            IntoKind::CreateView => Self::CreateView,
+            IntoKind::RefreshView => Self::RefreshView,
         }
     }
 }
 
-/// The account of one load.
+/// A row of `bulkheap.last_load`.
 #[derive(Clone)]
-pub struct Report {
+pub struct LoadStats {
     pub table: TableName,
     pub command: Command,
     /// The fastest writer that took part.
-    pub writer: WriterKind,
-    pub rows: u64,
-    pub pages: u64,
-    pub flushes: u64,
+    pub writer: WriterId,
+    /// Its rows are those of any path, the server's too.
+    pub totals: Totals,
     pub workers: usize,
     /// The most memory that buffered rows took at once.
     pub peak_memory: usize,
@@ -65,72 +65,82 @@ pub struct Report {
     pub reason: Option<Reason>,
 }
 
-thread_local!(static LAST_LOAD: RefCell<Option<Report>> = const { RefCell::new(None) });
+#[derive(Default)]
+struct LastLoad(RefCell<Option<LoadStats>>);
 
-impl Report {
+impl LoadStats {
     /// Makes it this connection's last load, and adds it to the totals.
     pub fn publish(self) {
-        cumulative::count(self.reason.as_ref().map(|reason| reason.cause), self.rows);
-        LAST_LOAD.set(Some(self));
+        cumulative::count(self.reason.as_ref(), self.totals.rows);
+        backend::of_session::<LastLoad>().0.replace(Some(self));
     }
 }
 
-pub fn last_load() -> Option<Report> {
-    LAST_LOAD.with_borrow(Clone::clone)
+pub fn last_load() -> Option<LoadStats> {
+    backend::find::<LastLoad>()?.0.borrow().clone()
 }
 
-/// A running load: its report so far, and its entry in the progress view.
+/// A running load: its figures so far, and its entry in the progress view.
 pub struct Tracker {
-    pub report: Report,
+    pub stats: LoadStats,
     pub progress: Progress,
 }
 
 impl Tracker {
     pub fn begin(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
-        let progress = Progress::claim(&table, command, estimated_rows);
-        let report = Report {
+        Self::new(Progress::claim(&table, command, estimated_rows), table, command)
+    }
+
+    /// For one process's part in the parallel load that has this [entry](Progress::index).
+    pub fn join(entry: Option<usize>) -> Self {
+        // The leader names the load.
+        Self::new(Progress::join(entry), TableName::default(), Command::Insert)
+    }
+
+    fn new(progress: Progress, table: TableName, command: Command) -> Self {
+        let stats = LoadStats {
             table,
             command,
-            writer: WriterKind::Single,
-            rows: 0,
-            pages: 0,
-            flushes: 0,
+            writer: WriterId::SINGLE,
+            totals: Totals::default(),
             workers: 0,
             peak_memory: 0,
             deferred_indexes: 0,
             reason: None,
         };
-        Self { report, progress }
+        Self { stats, progress }
     }
 
-    /// Records why rows took a slower path. The first reason stands.
-    pub fn note(&mut self, reason: impl Into<Reason>) {
-        self.report.reason.get_or_insert_with(|| reason.into());
+    /// Records why rows took a slower path, if they did. The first reason stands.
+    pub fn note(&mut self, reason: impl Into<Option<Reason>>) {
+        if self.stats.reason.is_none() {
+            self.stats.reason = reason.into();
+        }
     }
 
     /// Records that batching has started with `writer`.
-    pub fn use_writer(&mut self, writer: WriterKind) {
-        self.report.writer = writer;
-        if writer != WriterKind::Pages {
-            self.note(Cause::WriterSetting);
+    pub fn use_writer(&mut self, writer: WriterId) {
+        if self.stats.writer != WriterId::PAGES {
+            self.stats.writer = writer;
         }
+        self.note(fallback::for_writer(writer));
     }
 
-    /// Counts rows, and records the whole pages written and the memory held so far.
     #[inline]
-    pub fn advance(&mut self, rows: u64, pages: u64, memory: usize) {
-        self.report.rows += rows;
-        self.report.peak_memory = self.report.peak_memory.max(memory);
-        self.progress.set(self.report.rows, pages);
+    pub fn count_rows(&mut self, rows: u64) {
+        self.stats.totals.rows += rows;
+        self.progress.set_rows(self.stats.totals.rows);
     }
 
-    /// Ends the load. `large_rows` were too large for the batch that they came in.
-    pub fn finish(mut self, pages: u64, flushes: u64, large_rows: u64) -> Report {
-        if self.report.writer == WriterKind::Single {
-            self.note(Cause::FewRows);
-        } else if large_rows > 0 {
-            self.note(Cause::LargeRows);
-        }
-        Report { pages, flushes, ..self.report }
+    /// Records the whole pages written so far, and the memory held now.
+    pub fn show_usage(&mut self, pages: u64, memory: usize) {
+        self.stats.peak_memory = self.stats.peak_memory.max(memory);
+        self.progress.set(self.stats.totals.rows, pages);
+    }
+
+    /// Ends the load, given what its writers stored once batching had started.
+    pub fn finish(mut self, batched: Totals) -> LoadStats {
+        self.note(fallback::for_totals(self.stats.writer, batched));
+        LoadStats { totals: Totals { rows: self.stats.totals.rows, ..batched }, ..self.stats }
     }
 }

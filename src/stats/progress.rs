@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
 use super::Command;
+use crate::backend::Hold;
 use crate::page::PAGE_SIZE;
 use crate::pg::sys::{session, shared_memory};
 use crate::pg::{Oid, ServerText, TableName};
@@ -49,29 +50,24 @@ fn entries() -> Option<&'static [Entry]> {
     Some(shared_memory::counters()?[..WORDS].as_chunks().0)
 }
 
-fn release(entry: &Entry) {
-    entry[VERSION].store(entry[VERSION].load(Relaxed).next_multiple_of(2), Relaxed);
-    entry[OWNER].store(0, Release);
-}
+/// The ownership of an entry.
+struct Claim(&'static Entry);
 
-/// Call when the transaction aborts: a backend that is told to exit drops nothing.
-pub fn release_progress_entries() {
-    let pid = session::process_id() as u64;
-    if HAS_CLAIMED.replace(false) {
-        entries()
-            .into_iter()
-            .flatten()
-            .filter(|entry| entry[OWNER].load(Relaxed) == pid)
-            .for_each(release);
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let Self(entry) = self;
+        entry[VERSION].store(entry[VERSION].load(Relaxed).next_multiple_of(2), Relaxed);
+        entry[OWNER].store(0, Release);
     }
 }
-
-thread_local!(static HAS_CLAIMED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) });
 
 /// A load's entry. Without preloading there is none, and every method does nothing.
 pub struct Progress {
     entry: Option<(usize, &'static Entry)>,
-    is_owner: bool,
+    /// `None` in a process that has only joined.
+    claim: Option<Hold>,
+    /// The rows and pages that such a process has added.
+    added: (u64, u64),
 }
 
 impl Progress {
@@ -83,7 +79,6 @@ impl Progress {
             })
         });
         if let Some((_, entry)) = entry {
-            HAS_CLAIMED.set(true);
             fence(Release);
             entry[DATABASE..].iter().for_each(|word| word.store(0, Relaxed));
             entry[DATABASE].store(session::database().to_u32().into(), Relaxed);
@@ -95,53 +90,46 @@ impl Progress {
             store_name(&entry[TABLE_NAME..], &table.table);
             entry[VERSION].fetch_add(1, Release);
         }
-        Self { entry, is_owner: true }
+        Self { entry, claim: entry.map(|(_, entry)| Hold::new(Claim(entry))), added: (0, 0) }
     }
 
-    /// What another process needs to [`Self::join`].
+    /// What another process needs to join it.
     pub fn index(&self) -> Option<usize> {
         self.entry.map(|(index, _)| index)
     }
 
-    /// The entry of a parallel write, for one of its processes to [`Self::add`] to.
-    pub fn join(index: Option<usize>) -> Self {
+    /// The entry of a parallel write, for one of its processes to add to.
+    pub(super) fn join(index: Option<usize>) -> Self {
         let entry = index.zip(entries()).map(|(index, entries)| (index, &entries[index]));
         if let Some((_, entry)) = entry {
             let is_worker = entry[OWNER].load(Relaxed) != session::process_id() as u64;
             entry[WORKERS].fetch_add(is_worker.into(), Relaxed);
         }
-        Self { entry, is_owner: false }
+        Self { entry, claim: None, added: (0, 0) }
     }
 
-    pub fn add(&self, rows: u64, pages: u64) {
-        if let Some((_, entry)) = self.entry {
-            entry[SHARED_ROWS].fetch_add(rows, Relaxed);
-            entry[SHARED_PAGES].fetch_add(pages, Relaxed);
+    /// Does nothing in a process that has joined: they would contend for the counter.
+    #[inline]
+    pub(super) fn set_rows(&self, rows: u64) {
+        if let (Some(_), Some((_, entry))) = (&self.claim, self.entry) {
+            entry[ROWS].store(rows, Relaxed);
         }
     }
 
-    #[inline]
-    pub(super) fn set(&self, rows: u64, pages: u64) {
-        if let Some((_, entry)) = self.entry {
-            entry[ROWS].store(rows, Relaxed);
+    pub(super) fn set(&mut self, rows: u64, pages: u64) {
+        let Some((_, entry)) = self.entry else { return };
+        if self.claim.is_some() {
             entry[PAGES].store(pages, Relaxed);
+        } else {
+            entry[SHARED_ROWS].fetch_add(rows - self.added.0, Relaxed);
+            entry[SHARED_PAGES].fetch_add(pages - self.added.1, Relaxed);
+            self.added = (rows, pages);
         }
     }
 
     pub fn set_phase(&self, phase: Phase) {
         if let Some((_, entry)) = self.entry {
             entry[PHASE].store(phase as u64, Relaxed);
-        }
-    }
-}
-
-impl Drop for Progress {
-    fn drop(&mut self) {
-        if let Some((_, entry)) = self.entry
-            && self.is_owner
-            && entry[OWNER].load(Relaxed) == session::process_id() as u64
-        {
-            release(entry);
         }
     }
 }

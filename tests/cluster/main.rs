@@ -21,6 +21,8 @@ mod neighbours;
 mod on_commit;
 mod parallel;
 mod partitions;
+mod plugged_writer;
 mod regression_suite;
 mod rewrite;
 mod views;
+mod writer_api;

@@ -1,89 +1,16 @@
 //! Writing through heap's own functions, and finding the free space that they would use.
 
-use std::cell::RefCell;
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, InvalidBlockNumber};
 
-use crate::page::{self, Run, Stamp};
+use crate::page::{self, HeapTupleFields, Run};
 use crate::pg::access::tableam;
-use crate::pg::storage::append_queue::AppendQueue;
-use crate::pg::storage::direct_pages::{MAX_DIRECT_PAGES, PrivatePage};
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::{session, version};
-use crate::pg::{Format, InsertOptions, Relation, Slot, SlotPool, Tid};
-
-/// Where a statement's pages are built. In shared buffers it recycles a ring, so that it evicts
-/// little else.
-pub(crate) struct Workspace {
-    pub(in crate::pg) strategy: pg_sys::BufferAccessStrategy,
-    _memory: OwnedContext,
-    /// Where pages that bypass shared buffers are built. Allocated on first use.
-    pub(in crate::pg) staging: RefCell<Vec<PrivatePage>>,
-    pub(in crate::pg) staging_pages: usize,
-    pub(in crate::pg) team: Option<Team>,
-}
-
-/// How one of the processes that fill a new table together adds its pages.
-#[derive(Clone, Copy)]
-pub(crate) struct Team {
-    /// Null if no worker could start. Lives until every process has ended its load.
-    pub(in crate::pg) queue: *const AppendQueue,
-    /// The same in every process: the buffer manager knows nothing of blocks that are chosen and
-    /// not yet written.
-    pub(in crate::pg) bypasses_buffers: bool,
-}
-
-impl Workspace {
-    /// It may use up to `staging_size` bytes of private memory.
-    pub fn new(staging_size: usize, team: Option<Team>) -> Self {
-        let memory = OwnedContext::new(c"bulkheap ring");
-        let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
-        // SAFETY: only allocates. A ring holds no pins.
-        let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
-        let staging_pages = (staging_size / page::PAGE_SIZE).min(MAX_DIRECT_PAGES);
-        Self { strategy, _memory: memory, staging: RefCell::default(), staging_pages, team }
-    }
-
-    /// Whether other processes append too, which rules out heap's own insert path.
-    #[inline]
-    pub fn is_shared(&self) -> bool {
-        self.team.is_some()
-    }
-
-    pub(in crate::pg) fn queue(&self) -> Option<&AppendQueue> {
-        // SAFETY: see `Team::queue`.
-        unsafe { self.team?.queue.as_ref() }
-    }
-
-    /// Whether new pages may go straight to the table's file.
-    pub fn may_bypass_buffers(&self, table: Relation<'_>, options: InsertOptions) -> bool {
-        table.has_own_storage()
-            && self.staging_pages > 0
-            && !table.is_temporary()
-            // Setting a page's visibility map bit takes its buffer.
-            && !options.is_frozen()
-            && !session::zeroes_damaged_pages()
-    }
-
-    /// Lends heap a fresh bulk-insert state. One that lasted would keep heap on its old page, and
-    /// from 16 make it extend ahead, leaving empty pages between ours.
-    fn lend(&self, insert: impl FnOnce(pg_sys::BulkInsertState)) {
-        let mut state = raw::BulkInsertState {
-            strategy: self.strategy,
-            current_buffer: pg_sys::InvalidBuffer as pg_sys::Buffer,
-            next_free: InvalidBlockNumber,
-            last_free: InvalidBlockNumber,
-            already_extended_by: 0,
-        };
-        let state = (&raw mut state).cast();
-        insert(state);
-        // SAFETY: the state has the server's layout.
-        unsafe { pg_sys::ReleaseBulkInsertStatePin(state) }
-    }
-}
+use crate::pg::sys::version;
+use crate::pg::{BulkInsertState, Format, InsertOptions, Relation, Slot, SlotPool, Tid};
 
 impl Relation<'_> {
     /// The routine that stores rows at once. Ours might hold them back.
@@ -100,12 +27,12 @@ impl Relation<'_> {
         self,
         row: &mut Slot<'_>,
         options: InsertOptions,
-        workspace: &Workspace,
+        bulk_state: &BulkInsertState,
     ) {
         let insert = self.storing_routine().tuple_insert.expect("a required callback");
         let (table, row) = (self.as_ptr(), row.as_ptr());
         // SAFETY: the table is open for writing, and the slot holds a row of its type.
-        workspace.lend(|state| unsafe {
+        bulk_state.lend(|state| unsafe {
             guarded(|| insert(table, row, options.command, options.flags, state));
         });
     }
@@ -115,10 +42,10 @@ impl Relation<'_> {
         self,
         rows: &mut SlotPool,
         options: InsertOptions,
-        workspace: &Workspace,
+        bulk_state: &BulkInsertState,
     ) {
         // SAFETY: the pool's slots hold rows of the table's type.
-        rows.with_raw(|slots| unsafe { self.multi_insert(slots, options, workspace) });
+        rows.with_raw(|slots| unsafe { self.multi_insert(slots, options, bulk_state) });
     }
 
     /// # Safety
@@ -127,7 +54,7 @@ impl Relation<'_> {
         self,
         slots: &mut [*mut pg_sys::TupleTableSlot],
         options: InsertOptions,
-        workspace: &Workspace,
+        bulk_state: &BulkInsertState,
     ) {
         let insert = self.storing_routine().multi_insert.expect("a required callback");
         let (table, count, slots) = (self.as_ptr(), slots.len() as c_int, slots.as_mut_ptr());
@@ -135,7 +62,7 @@ impl Relation<'_> {
         let leaks = OwnedContext::new(c"bulkheap multi-insert");
         leaks.enter(|| {
             // SAFETY: the caller's.
-            workspace.lend(|state| unsafe {
+            bulk_state.lend(|state| unsafe {
                 guarded(|| insert(table, slots, count, options.command, options.flags, state));
             })
         });
@@ -146,7 +73,7 @@ impl Relation<'_> {
         self,
         run: Run<'_>,
         options: InsertOptions,
-        workspace: &Workspace,
+        bulk_state: &BulkInsertState,
     ) -> Vec<Tid> {
         assert!(self.format() != Format::Other, "only heap takes tuples in bare slots");
         let words = |row: page::Row<'_>| row.tuple_size().div_ceil(8);
@@ -154,14 +81,14 @@ impl Relation<'_> {
         let mut slots = vec![pg_sys::HeapTupleTableSlot::default(); run.count().into()];
         let mut pointers = Vec::with_capacity(slots.len());
         let mut next = data.as_mut_ptr();
-        let unstamped = Stamp { transaction: 0, command: 0 };
+        let no_fields = HeapTupleFields { transaction: 0, command: 0 };
         // SAFETY: each tuple gets the aligned words counted for it. Heap only fetches the tuple
         // from a slot, and one that claims to own its tuple hands it over as it is. The slots
         // are never cleared, so that claim frees nothing.
         unsafe {
             for (row, slot) in run.rows().zip(&mut slots) {
                 let bytes = std::slice::from_raw_parts_mut(next.cast(), row.tuple_size());
-                row.write_tuple(unstamped, InvalidBlockNumber, 0, bytes);
+                row.write_tuple(no_fields, InvalidBlockNumber, 0, bytes);
                 slot.tupdata.t_len = row.tuple_size() as u32;
                 slot.tupdata.t_data = next.cast();
                 slot.base.type_ = pg_sys::NodeTag::T_TupleTableSlot;
@@ -172,7 +99,7 @@ impl Relation<'_> {
                 pointers.push(slot.cast());
                 next = next.add(words(row));
             }
-            self.multi_insert(&mut pointers, options, workspace);
+            self.multi_insert(&mut pointers, options, bulk_state);
         }
         slots.iter().map(|slot| Tid::from_raw(slot.base.tts_tid)).collect()
     }
@@ -194,7 +121,7 @@ impl Relation<'_> {
         self,
         space: usize,
         options: InsertOptions,
-        workspace: &Workspace,
+        bulk_state: &BulkInsertState,
     ) -> Option<usize> {
         let valid = |block| (block != InvalidBlockNumber).then_some(block);
         let use_map = options.reuses_free_space();
@@ -207,7 +134,7 @@ impl Relation<'_> {
                 .or_else(|| self.block_count().checked_sub(1))?;
             loop {
                 pgrx::check_for_interrupts!();
-                let free = self.free_space_on(block, workspace);
+                let free = self.free_space_on(block, bulk_state);
                 if free >= space {
                     self.set_target_block(block);
                     return Some(free);
@@ -219,12 +146,12 @@ impl Relation<'_> {
         }
     }
 
-    fn free_space_on(self, block: u32, workspace: &Workspace) -> usize {
+    fn free_space_on(self, block: u32, bulk_state: &BulkInsertState) -> usize {
         let (main, mode) = (pg_sys::ForkNumber::MAIN_FORKNUM, pg_sys::ReadBufferMode::RBM_NORMAL);
         // SAFETY: the page is read under a pin and a share lock.
         unsafe {
             let buffer =
-                pg_sys::ReadBufferExtended(self.as_ptr(), main, block, mode, workspace.strategy);
+                pg_sys::ReadBufferExtended(self.as_ptr(), main, block, mode, bulk_state.strategy);
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as c_int);
             let page = pg_sys::BufferGetPage(buffer);
             let is_new = pg_sys::PageIsNew(page);

@@ -5,4 +5,5 @@ pub mod index;
 pub mod options;
 pub mod relation;
 pub mod tableam;
+pub mod totals;
 pub mod xact;

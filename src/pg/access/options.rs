@@ -4,10 +4,11 @@ use std::ffi::c_int;
 
 use pgrx::pg_sys;
 
-use crate::page::Stamp;
+use crate::page::HeapTupleFields;
 
 /// What a command asks of every row that it inserts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct InsertOptions {
     pub(in crate::pg) command: pg_sys::CommandId,
     pub(in crate::pg) flags: c_int,
@@ -24,9 +25,21 @@ impl InsertOptions {
         Self::new(unsafe { pg_sys::GetCurrentCommandId(true) }, 0)
     }
 
+    /// The rows' `cmin`.
     #[inline]
-    pub(crate) fn has_command_of(self, other: Self) -> bool {
-        self.command == other.command
+    pub fn command_id(self) -> u32 {
+        self.command
+    }
+
+    /// The `TABLE_INSERT_` flags.
+    pub fn flags(self) -> i32 {
+        self.flags
+    }
+
+    /// Whether this transaction has not come to the command yet.
+    pub(crate) fn is_of_later_command(self) -> bool {
+        // SAFETY: only reads a variable.
+        self.command > unsafe { pg_sys::GetCurrentCommandId(false) }
     }
 
     /// Whether a new snapshot of this transaction would see the rows.
@@ -57,9 +70,9 @@ impl InsertOptions {
     }
 
     /// Assigns the transaction an id if it has none.
-    pub(crate) fn stamp(self) -> Stamp {
+    pub(crate) fn tuple_fields(self) -> HeapTupleFields {
         // SAFETY: raises an error where no id can be assigned.
         let transaction = unsafe { pg_sys::GetCurrentTransactionId() }.into_inner();
-        Stamp { transaction, command: self.command }
+        HeapTupleFields { transaction, command: self.command }
     }
 }

@@ -26,16 +26,19 @@ pub(crate) enum Format {
 }
 
 impl Relation<'_> {
+    /// Wraps one of the server's relations.
+    ///
     /// # Safety
     /// `relation` stays open and locked for the chosen lifetime.
     #[inline]
-    pub(in crate::pg) unsafe fn from_raw(relation: pg_sys::Relation) -> Self {
+    pub unsafe fn from_raw(relation: pg_sys::Relation) -> Self {
         // SAFETY: an open relation is not null.
         Self(unsafe { NonNull::new_unchecked(relation) }, PhantomData)
     }
 
+    /// The server's relation.
     #[inline]
-    pub(in crate::pg) fn as_ptr(self) -> pg_sys::Relation {
+    pub fn as_ptr(self) -> pg_sys::Relation {
         self.0.as_ptr()
     }
 
@@ -92,6 +95,13 @@ impl Relation<'_> {
         }
     }
 
+    /// `None` for a relation with no storage.
+    pub(crate) fn access_method_name(self) -> Option<ServerText> {
+        // SAFETY: returns a fresh string, or null.
+        self.is_stored_table()
+            .then(|| unsafe { ServerText::from_allocated(pg_sys::get_am_name(self.class().relam)) })
+    }
+
     pub(crate) fn name(self) -> ServerText {
         ServerText::from(&self.class().relname)
     }
@@ -114,7 +124,7 @@ impl Relation<'_> {
         Some(self.class().relrewrite).filter(|&oid| oid != Oid::INVALID)
     }
 
-    fn is_stored_table(self) -> bool {
+    pub(crate) fn is_stored_table(self) -> bool {
         matches!(self.class().relkind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW)
     }
 
@@ -158,7 +168,7 @@ impl Relation<'_> {
     }
 
     /// Whether the current subtransaction created its file, so that a failure would remove it.
-    pub(in crate::pg) fn has_own_storage(self) -> bool {
+    pub(crate) fn has_own_storage(self) -> bool {
         [self.data().rd_createSubid, version::latest_new_storage(self.data())]
             .contains(&xact::subtransaction())
     }

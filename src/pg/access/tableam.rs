@@ -1,12 +1,12 @@
 //! The access method's routine: heap's, with a few callbacks that pass through us first.
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
+use std::rc::Rc;
 use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 
-use crate::pg::access::xact;
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::version;
 use crate::pg::{InsertOptions, Relation, Slot};
@@ -25,6 +25,8 @@ pub trait AccessMethod {
     fn finish_bulk_insert(table: Relation<'_>);
     /// Before anything else that starts to read the table's storage, or changes it.
     fn before_access(table: Relation<'_>);
+    /// Around the scan that builds or validates an index. `table` must not outlast an abort.
+    fn around_index_scan<T>(table: PosingAsHeap, scan: impl FnOnce() -> T) -> T;
 }
 
 static ROUTINE: OnceLock<TableAmRoutine> = OnceLock::new();
@@ -44,7 +46,7 @@ pub(in crate::pg) fn heap() -> &'static TableAmRoutine {
 }
 
 /// Defines a callback that calls [`AccessMethod::before_access`], and then heap's.
-macro_rules! announced {
+macro_rules! forward_to_heap {
     ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
         #[allow(clippy::too_many_arguments)]
         unsafe extern "C-unwind" fn $name<A: AccessMethod>(
@@ -59,8 +61,8 @@ macro_rules! announced {
     )*};
 }
 
-// The other callbacks continue a scan, or take the position of a row that one of these found.
-announced! {
+// The other callbacks continue a scan, or take the TID of a row that one of these found.
+forward_to_heap! {
     scan_begin(
         snapshot: pg_sys::Snapshot, key_count: c_int, keys: *mut pg_sys::ScanKeyData,
         parallel: pg_sys::ParallelTableScanDesc, flags: u32
@@ -94,7 +96,7 @@ pub fn routine<A: AccessMethod>() -> pg_sys::Datum {
             relation_size: Some(relation_size::<A>),
             relation_toast_am: Some(toast_access_method),
             index_build_range_scan: Some(index_build_range_scan::<A>),
-            index_validate_scan: Some(index_validate_scan),
+            index_validate_scan: Some(index_validate_scan::<A>),
             ..*heap()
         };
         *version::new_file_callback(&mut routine) = Some(set_new_file::<A>);
@@ -111,7 +113,7 @@ unsafe extern "C-unwind" fn tuple_insert<A: AccessMethod>(
     state: pg_sys::BulkInsertState,
 ) {
     let options = InsertOptions::new(command, flags);
-    // SAFETY: as in `announced`. The slot holds a row.
+    // SAFETY: as in `forward_to_heap`. The slot holds a row.
     unsafe {
         let insert = || {
             A::insert(
@@ -135,7 +137,7 @@ unsafe extern "C-unwind" fn multi_insert<A: AccessMethod>(
     flags: c_int,
     state: pg_sys::BulkInsertState,
 ) {
-    // SAFETY: as in `announced`. Each slot holds a row.
+    // SAFETY: as in `forward_to_heap`. Each slot holds a row.
     unsafe {
         let is_taken = called_by_server(|| {
             let mut rows: Vec<_> =
@@ -150,7 +152,7 @@ unsafe extern "C-unwind" fn multi_insert<A: AccessMethod>(
 
 /// Heap has nothing to do here.
 unsafe extern "C-unwind" fn finish_bulk_insert<A: AccessMethod>(table: pg_sys::Relation, _: c_int) {
-    // SAFETY: as in `announced`.
+    // SAFETY: as in `forward_to_heap`.
     unsafe { called_by_server(|| A::finish_bulk_insert(Relation::from_raw(table))) }
 }
 
@@ -161,7 +163,7 @@ unsafe extern "C-unwind" fn set_new_file<A: AccessMethod>(
     frozen: *mut pg_sys::TransactionId,
     oldest_multi: *mut pg_sys::MultiXactId,
 ) {
-    // SAFETY: as in `announced`. The table still points at its old file.
+    // SAFETY: as in `forward_to_heap`. The table still points at its old file.
     unsafe {
         called_by_server(|| A::before_access(Relation::from_raw(table)));
         version::new_file_callback(&mut { *heap() }).unwrap_unchecked()(
@@ -179,39 +181,37 @@ extern "C-unwind" fn toast_access_method(_: pg_sys::Relation) -> Oid {
     pg_sys::HEAP_TABLE_AM_OID
 }
 
-thread_local! {
-    /// Each table with the subtransaction that is scanning it.
-    static POSING_AS_HEAP: RefCell<Vec<(pg_sys::Relation, u32)>> = const { RefCell::new(Vec::new()) };
+/// A table that has heap's routine for the length of a scan. Null once that has returned.
+pub struct PosingAsHeap(Rc<Cell<pg_sys::Relation>>);
+
+impl PosingAsHeap {
+    /// Call after each relation cache invalidation, which gives a table its own routine back.
+    pub fn renew(&self) {
+        // SAFETY: the table is open while it is scanned.
+        if let Some(table) = unsafe { self.0.get().as_mut() } {
+            table.rd_tableam = heap();
+        }
+    }
 }
 
 /// Heap's index scans call `heap_getnext`, which rejects any routine but heap's own.
 ///
 /// # Safety
 /// `table` is open, and `scan` is fit for [`guarded`].
-unsafe fn posing_as_heap<T>(table: pg_sys::Relation, scan: impl FnOnce() -> T) -> T {
-    POSING_AS_HEAP.with_borrow_mut(|tables| tables.push((table, xact::subtransaction())));
+unsafe fn posing_as_heap<A: AccessMethod, T>(
+    table: pg_sys::Relation,
+    scan: impl FnOnce() -> T,
+) -> T {
+    let posing = Rc::new(Cell::new(table));
     // SAFETY: the caller's. The table stays open until after an error has unwound this frame.
     unsafe {
         let ours = std::mem::replace(&mut (*table).rd_tableam, heap());
         scopeguard::defer! {
-            POSING_AS_HEAP.with_borrow_mut(Vec::pop);
+            posing.set(std::ptr::null_mut());
             (*table).rd_tableam = ours;
         }
-        guarded(scan)
+        A::around_index_scan(PosingAsHeap(posing.clone()), || guarded(scan))
     }
-}
-
-/// Call after each relation cache invalidation, which gives a table its own routine back.
-pub fn keep_posing_as_heap() {
-    POSING_AS_HEAP.with_borrow(|tables| {
-        // SAFETY: the tables are open.
-        tables.iter().for_each(|&(table, _)| unsafe { (*table).rd_tableam = heap() })
-    });
-}
-
-/// Call when a subtransaction aborts: a backend that is told to exit does not unwind.
-pub fn stop_posing_since(subtransaction: u32) {
-    POSING_AS_HEAP.with_borrow_mut(|tables| tables.retain(|&(_, id)| id < subtransaction));
 }
 
 #[allow(clippy::too_many_arguments)]
@@ -233,7 +233,7 @@ unsafe extern "C-unwind" fn index_build_range_scan<A: AccessMethod>(
         let build = heap().index_build_range_scan.unwrap_unchecked();
         called_by_server(|| {
             A::before_access(Relation::from_raw(table));
-            posing_as_heap(table, || {
+            posing_as_heap::<A, _>(table, || {
                 build(
                     table,
                     index,
@@ -252,7 +252,7 @@ unsafe extern "C-unwind" fn index_build_range_scan<A: AccessMethod>(
     }
 }
 
-unsafe extern "C-unwind" fn index_validate_scan(
+unsafe extern "C-unwind" fn index_validate_scan<A: AccessMethod>(
     table: pg_sys::Relation,
     index: pg_sys::Relation,
     info: *mut pg_sys::IndexInfo,
@@ -263,7 +263,7 @@ unsafe extern "C-unwind" fn index_validate_scan(
     unsafe {
         let validate = heap().index_validate_scan.unwrap_unchecked();
         called_by_server(|| {
-            posing_as_heap(table, || validate(table, index, info, snapshot, state))
+            posing_as_heap::<A, _>(table, || validate(table, index, info, snapshot, state))
         });
     }
 }

@@ -3,6 +3,8 @@
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, errcodes::PgSqlErrorCode};
 
+use crate::pg::sys::version;
+
 /// The id of the outermost subtransaction, which is the transaction itself.
 pub const TOP_SUBTRANSACTION: u32 = 1;
 
@@ -15,6 +17,12 @@ pub fn subtransaction() -> u32 {
     }
     // SAFETY: reads the transaction stack, which always has an entry, and cannot fail.
     unsafe { GetCurrentSubTransactionId() }
+}
+
+/// Tells the current subtransaction from every other in this backend's life.
+#[inline]
+pub fn identity() -> (u32, u32) {
+    (version::local_transaction_id(), subtransaction())
 }
 
 pub fn in_transaction() -> bool {

@@ -5,31 +5,25 @@ use std::ffi::c_int;
 use pgrx::pg_sys::{self, CommandDest, DestReceiver};
 
 use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::receiver::Receiver;
 use crate::pg::sys::raw::{self, called_by_server, guarded};
 use crate::pg::{InsertOptions, Relation, Slot};
 
-/// Takes rows in place of the server's receiver.
-pub trait Sink {
-    /// Returns false to leave the row to the server.
-    fn take(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool;
-    /// After the last row, once any parallel workers have finished.
-    fn finish(self, table: Relation<'_>);
-}
-
 #[repr(C)]
-struct Wrapper<B, S> {
+struct Wrapper<B, R> {
     base: DestReceiver,
     inner: *mut DestReceiver,
     begin: Option<B>,
-    active: Option<(pg_sys::Relation, S)>,
+    active: Option<R>,
 }
 
 /// Runs a query that [fills a table](QueryDesc::fills_table). The table exists only once the run has
-/// started: `begin` is called then, and may return a sink for the rows.
-pub fn run_with_sink<B, S>(query: QueryDesc<'_>, begin: B, run: &mut dyn FnMut())
+/// started: `begin` is called then, and may return a receiver, which must not use the table
+/// after its shutdown.
+pub fn run_with_receiver<'q, B, R>(query: QueryDesc<'q>, begin: B, run: &mut dyn FnMut())
 where
-    B: FnOnce(Relation<'_>, InsertOptions) -> Option<S>,
-    S: Sink,
+    B: FnOnce(Relation<'q>, InsertOptions) -> Option<R>,
+    R: Receiver,
 {
     let inner = query.data().dest;
     // SAFETY: the wrapper is the query's destination only while it is on this stack.
@@ -38,14 +32,14 @@ where
             return run();
         }
         let base = DestReceiver {
-            rStartup: Some(start::<B, S>),
-            receiveSlot: Some(receive::<B, S>),
-            rShutdown: Some(shut_down::<B, S>),
+            rStartup: Some(start::<B, R>),
+            receiveSlot: Some(receive::<B, R>),
+            rShutdown: Some(shut_down::<B, R>),
             rDestroy: None,
             // The real kind would invite a later hook to read this as the server's struct.
             mydest: CommandDest::DestNone,
         };
-        let mut wrapper = Wrapper::<B, S> { base, inner, begin: Some(begin), active: None };
+        let mut wrapper = Wrapper::<B, R> { base, inner, begin: Some(begin), active: None };
         (*query.0).dest = (&raw mut wrapper).cast();
         scopeguard::defer!((*query.0).dest = inner);
         run();
@@ -79,45 +73,46 @@ unsafe fn target_of(receiver: *mut DestReceiver) -> Option<(pg_sys::Relation, In
     }
 }
 
-unsafe extern "C-unwind" fn start<B, S>(
+unsafe extern "C-unwind" fn start<'q, B, R: Receiver>(
     this: *mut DestReceiver,
     operation: c_int,
     row_type: pg_sys::TupleDesc,
 ) where
-    B: FnOnce(Relation<'_>, InsertOptions) -> Option<S>,
+    B: FnOnce(Relation<'q>, InsertOptions) -> Option<R>,
 {
     // SAFETY: `this` is the wrapper. The inner receiver keeps its table open until its shutdown.
     unsafe {
-        let this = &mut *this.cast::<Wrapper<B, S>>();
+        let this = &mut *this.cast::<Wrapper<B, R>>();
         (*this.inner).rStartup.unwrap_unchecked()(this.inner, operation, row_type);
         called_by_server(|| {
             this.active = target_of(this.inner).and_then(|(table, options)| {
-                Some((table, this.begin.take()?(Relation::from_raw(table), options)?))
+                this.begin.take()?(Relation::from_raw(table), options)
             });
+            this.active.iter_mut().for_each(R::startup);
         });
     }
 }
 
-unsafe extern "C-unwind" fn receive<B, S: Sink>(
+unsafe extern "C-unwind" fn receive<B, R: Receiver>(
     slot: *mut pg_sys::TupleTableSlot,
     this: *mut DestReceiver,
 ) -> bool {
     // SAFETY: as for `start`. The slot holds a row.
     unsafe {
-        let this = &mut *this.cast::<Wrapper<B, S>>();
-        this.active.as_mut().is_some_and(|(table, sink)| {
-            called_by_server(|| sink.take(Relation::from_raw(*table), &mut Slot::from_raw(slot)))
+        let this = &mut *this.cast::<Wrapper<B, R>>();
+        this.active.as_mut().is_some_and(|ours| {
+            !ours.is_idle() && called_by_server(|| ours.receive(&mut Slot::from_raw(slot)))
         }) || (*this.inner).receiveSlot.unwrap_unchecked()(slot, this.inner)
     }
 }
 
-unsafe extern "C-unwind" fn shut_down<B, S: Sink>(this: *mut DestReceiver) {
+unsafe extern "C-unwind" fn shut_down<B, R: Receiver>(this: *mut DestReceiver) {
     // SAFETY: as for `start`.
     unsafe {
-        let this = &mut *this.cast::<Wrapper<B, S>>();
+        let this = &mut *this.cast::<Wrapper<B, R>>();
         called_by_server(|| {
-            if let Some((table, sink)) = this.active.take() {
-                sink.finish(Relation::from_raw(table));
+            if let Some(mut ours) = this.active.take() {
+                ours.shutdown();
             }
             let inner = this.inner;
             guarded(|| (*inner).rShutdown.unwrap_unchecked()(inner));

@@ -5,7 +5,9 @@ pub mod dest;
 pub mod modify_input;
 pub mod modify_table;
 pub mod query_desc;
+pub mod receiver;
 pub mod result_rel_info;
+pub mod row_type;
 pub mod slot;
 pub mod slot_pool;
 #[cfg(any(test, feature = "pg_test"))]

@@ -1,4 +1,4 @@
-//! An INSERT's ModifyTable node.
+//! A ModifyTable node.
 
 use std::marker::PhantomData;
 
@@ -9,7 +9,7 @@ use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{InsertOptions, Relation, Slot, nodes};
 
-/// The top node of a running INSERT.
+/// The node that writes for a running statement, or for one of its CTEs.
 #[derive(Clone, Copy)]
 pub struct ModifyTableState<'q>(
     pub(in crate::pg) *mut pg_sys::ModifyTableState,
@@ -17,8 +17,15 @@ pub struct ModifyTableState<'q>(
 );
 
 impl<'q> ModifyTableState<'q> {
+    /// # Safety
+    /// The node is initialized, and its query is not ended within the chosen lifetime.
+    pub(in crate::pg) unsafe fn from_raw(node: *mut pg_sys::ModifyTableState) -> Self {
+        Self(node, PhantomData)
+    }
+
+    /// The top node of an INSERT.
     #[inline]
-    pub fn of(query: QueryDesc<'q>) -> Option<Self> {
+    pub fn of_insert(query: QueryDesc<'q>) -> Option<Self> {
         // SAFETY: the cast follows the node's tag.
         unsafe {
             let state: *mut pg_sys::ModifyTableState =
@@ -48,6 +55,20 @@ impl<'q> ModifyTableState<'q> {
     #[inline]
     pub fn root(self) -> ResultRelInfo<'q> {
         ResultRelInfo { info: self.state().resultRelInfo, node: self }
+    }
+
+    /// The tables that it was planned for, and their root.
+    pub fn tables(self) -> impl Iterator<Item = ResultRelInfo<'q>> {
+        let pg_sys::ModifyTableState { resultRelInfo, mt_nrels, rootResultRelInfo, .. } =
+            *self.state();
+        (0..mt_nrels as usize)
+            .map(move |n| resultRelInfo.wrapping_add(n))
+            .chain((!rootResultRelInfo.is_null()).then_some(rootResultRelInfo))
+            .map(move |info| ResultRelInfo { info, node: self })
+    }
+
+    pub fn is_delete(self) -> bool {
+        self.state().operation == CmdType::CMD_DELETE
     }
 
     /// Whether its input is one row of expressions.

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, CommandDest, Oid};
 
+use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::nodes::tree::PlanState;
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::{memory, version};
@@ -110,12 +111,13 @@ impl<'a> QueryDesc<'a> {
     }
 
     /// Its data-modifying CTEs.
-    pub fn other_writes(self) -> Vec<OtherWrite> {
+    pub fn modifying_ctes(self) -> impl Iterator<Item = ModifyTableState<'a>> {
         let (estate, top) = (self.data().estate, self.data().planstate);
         // SAFETY: the list holds ModifyTable nodes. A rule's statement is on it too, at the top.
         unsafe {
-            let nodes = nodes::pointers::<pg_sys::ModifyTableState>((*estate).es_auxmodifytables);
-            nodes.filter(|&node| node != top.cast()).map(|node| OtherWrite::of(&*node)).collect()
+            nodes::pointers::<pg_sys::ModifyTableState>((*estate).es_auxmodifytables)
+                .filter(move |&node| node != top.cast())
+                .map(|node| ModifyTableState::from_raw(node))
         }
     }
 
@@ -148,45 +150,6 @@ impl<'a> QueryDesc<'a> {
             (*callback).func = Some(run::<F>);
             (*callback).arg = Box::into_raw(Box::new((self.data().estate, then))).cast();
             pg_sys::MemoryContextRegisterResetCallback(context, callback);
-        }
-    }
-}
-
-/// A data-modifying CTE.
-pub struct OtherWrite {
-    pub tables: Vec<Oid>,
-    /// It only deletes, and runs no trigger, WHEN clause or foreign wrapper while the query runs.
-    pub is_plain_delete: bool,
-    pub queues_after_triggers: bool,
-}
-
-impl OtherWrite {
-    /// # Safety
-    /// The node is initialized.
-    unsafe fn of(node: &pg_sys::ModifyTableState) -> Self {
-        // SAFETY: it has `mt_nrels` result tables and a root, each open.
-        unsafe {
-            let leaves = std::slice::from_raw_parts(node.resultRelInfo, node.mt_nrels as usize);
-            let tables = || leaves.iter().chain(node.rootResultRelInfo.as_ref());
-            let on_delete = || {
-                (tables().filter_map(|table| table.ri_TrigDesc.as_ref()))
-                    .flat_map(|all| {
-                        std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
-                    })
-                    .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_DELETE != 0)
-            };
-            let only_queues = |trigger: &pg_sys::Trigger| {
-                trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_TIMING_MASK
-                    == pg_sys::TRIGGER_TYPE_AFTER
-                    && trigger.tgqual.is_null()
-            };
-            Self {
-                tables: tables().map(|table| (*table.ri_RelationDesc).rd_id).collect(),
-                is_plain_delete: node.operation == pg_sys::CmdType::CMD_DELETE
-                    && tables().all(|table| table.ri_FdwRoutine.is_null())
-                    && on_delete().all(only_queues),
-                queues_after_triggers: on_delete().next().is_some(),
-            }
         }
     }
 }

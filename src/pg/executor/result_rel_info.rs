@@ -18,6 +18,12 @@ pub struct ResultRelInfo<'q> {
     pub node: ModifyTableState<'q>,
 }
 
+/// What `pg_trigger` says of when a trigger runs.
+pub struct TriggerTiming {
+    pub is_after: bool,
+    pub has_when_clause: bool,
+}
+
 /// The deferrable indexes in which a row may have a duplicate.
 pub struct Recheck(*mut pg_sys::List);
 
@@ -63,6 +69,21 @@ impl<'q> ResultRelInfo<'q> {
         !self.info().ri_RootResultRelInfo.is_null()
     }
 
+    pub fn is_foreign(self) -> bool {
+        !self.info().ri_FdwRoutine.is_null()
+    }
+
+    pub fn delete_triggers(&self) -> impl Iterator<Item = TriggerTiming> {
+        let timing = |trigger: &pg_sys::Trigger| TriggerTiming {
+            is_after: trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_TIMING_MASK
+                == pg_sys::TRIGGER_TYPE_AFTER,
+            has_when_clause: !trigger.tgqual.is_null(),
+        };
+        (self.trigger_list().iter())
+            .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_DELETE != 0)
+            .map(timing)
+    }
+
     pub fn has_before_row_trigger(self) -> bool {
         self.triggers().is_some_and(|triggers| triggers.trig_insert_before_row)
     }
@@ -95,8 +116,8 @@ impl<'q> ResultRelInfo<'q> {
     pub fn partition_bounds(self) -> Option<Node<'q>> {
         let table = self.table().as_ptr();
         // SAFETY: it returns a copy.
-        (self.must_check_bounds())
-            .then(|| unsafe { Node::from_raw(guarded(|| raw::RelationGetPartitionQual(table))) })?
+        let read = || unsafe { Node::from_raw(guarded(|| raw::RelationGetPartitionQual(table))) };
+        self.must_check_bounds().then(read)?
     }
 
     pub fn open_indexes(self) {

@@ -6,7 +6,7 @@ use std::slice;
 
 use pgrx::{PgTupleDesc, pg_sys};
 
-use crate::page::{self, Column, Layout, Storage, TUPLE_STAMP_SIZE, Values};
+use crate::page::{self, Column, Layout, Storage, TUPLE_FIELDS_SIZE, Values};
 use crate::pg::Relation;
 use crate::pg::sys::raw::guarded;
 
@@ -39,22 +39,25 @@ pub struct Slot<'a>(NonNull<pg_sys::TupleTableSlot>, PhantomData<&'a mut ()>);
 
 /// A row as its slot holds it.
 pub(crate) enum Contents<'a> {
-    /// A formed tuple, without its stamp.
+    /// A formed tuple, without its transaction fields and TID.
     Tuple(&'a [u8]),
     Values(SlotValues<'a>),
 }
 
 impl Slot<'_> {
+    /// Wraps one of the server's slots.
+    ///
     /// # Safety
     /// `slot` holds a row, and is not used otherwise for the chosen lifetime.
     #[inline]
-    pub(in crate::pg) unsafe fn from_raw(slot: *mut pg_sys::TupleTableSlot) -> Self {
+    pub unsafe fn from_raw(slot: *mut pg_sys::TupleTableSlot) -> Self {
         // SAFETY: a slot that holds a row is not null.
         Self(unsafe { NonNull::new_unchecked(slot) }, PhantomData)
     }
 
+    /// The server's slot.
     #[inline]
-    pub(in crate::pg) fn as_ptr(&self) -> *mut pg_sys::TupleTableSlot {
+    pub fn as_ptr(&self) -> *mut pg_sys::TupleTableSlot {
         self.0.as_ptr()
     }
 
@@ -75,24 +78,7 @@ impl Slot<'_> {
         // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
         let descriptor =
             unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) };
-        let columns = descriptor.iter().map(|attribute| {
-            let storage = match attribute.attlen {
-                size if attribute.attbyval => Storage::ByValue(size as u8),
-                size @ 1.. => Storage::Fixed(size as u16),
-                -1 => Storage::Varlena {
-                    packable: attribute.attstorage as u8 != pg_sys::TYPSTORAGE_PLAIN,
-                },
-                _ => return None,
-            };
-            let align = match attribute.attalign as u8 {
-                pg_sys::TYPALIGN_CHAR => 1,
-                pg_sys::TYPALIGN_SHORT => 2,
-                pg_sys::TYPALIGN_INT => 4,
-                _ => 8,
-            };
-            Some(Column { storage, align })
-        });
-        columns.collect::<Option<Vec<_>>>().map(Layout::new)
+        layout_of(&descriptor)
     }
 
     /// The formed tuple if the slot has one, and otherwise its values. `layout` is the
@@ -101,7 +87,7 @@ impl Slot<'_> {
     pub(crate) fn contents<'a>(&'a mut self, layout: &'a Layout) -> Contents<'a> {
         let slot = self.as_ptr();
         // SAFETY: the operations tell which struct the slot is. A minimal tuple has a heap
-        // tuple's layout from the end of the stamp on, and `minhdr` presents it as one.
+        // tuple's layout from the end of the transaction fields and TID on, and `minhdr` presents it as one.
         unsafe {
             let operations = (*slot).tts_ops;
             let tuple = if operations == &raw const pg_sys::TTSOpsBufferHeapTuple
@@ -117,8 +103,8 @@ impl Slot<'_> {
             };
             match tuple.as_ref() {
                 Some(tuple) => Contents::Tuple(slice::from_raw_parts(
-                    tuple.t_data.cast::<u8>().add(TUPLE_STAMP_SIZE),
-                    tuple.t_len as usize - TUPLE_STAMP_SIZE,
+                    tuple.t_data.cast::<u8>().add(TUPLE_FIELDS_SIZE),
+                    tuple.t_len as usize - TUPLE_FIELDS_SIZE,
                 )),
                 None => Contents::Values(self.values(layout)),
             }
@@ -156,6 +142,11 @@ impl Slot<'_> {
         }
     }
 
+    pub(in crate::pg) fn is_null(&mut self, column: usize) -> bool {
+        // SAFETY: the slot has a flag for each column.
+        column < self.deform() && unsafe { *self.0.as_ref().tts_isnull.add(column) }
+    }
+
     /// `ExecMaterializeSlot`, which flattens expanded values.
     pub(crate) fn materialize(&mut self) {
         let slot = self.as_ptr();
@@ -176,6 +167,34 @@ impl Slot<'_> {
             count as usize
         }
     }
+}
+
+impl Relation<'_> {
+    /// As [`Slot::layout`], for the table's own row type.
+    pub(crate) fn layout(self) -> Option<Layout> {
+        layout_of(&self.columns())
+    }
+}
+
+fn layout_of(descriptor: &PgTupleDesc<'_>) -> Option<Layout> {
+    let columns = descriptor.iter().map(|attribute| {
+        let storage = match attribute.attlen {
+            size if attribute.attbyval => Storage::ByValue(size as u8),
+            size @ 1.. => Storage::Fixed(size as u16),
+            -1 => Storage::Varlena {
+                packable: attribute.attstorage as u8 != pg_sys::TYPSTORAGE_PLAIN,
+            },
+            _ => return None,
+        };
+        let align = match attribute.attalign as u8 {
+            pg_sys::TYPALIGN_CHAR => 1,
+            pg_sys::TYPALIGN_SHORT => 2,
+            pg_sys::TYPALIGN_INT => 4,
+            _ => 8,
+        };
+        Some(Column { storage, align })
+    });
+    columns.collect::<Option<Vec<_>>>().map(Layout::new)
 }
 
 /// The numbers of a table's variable-length columns.

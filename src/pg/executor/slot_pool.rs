@@ -4,7 +4,7 @@ use std::slice;
 
 use pgrx::pg_sys;
 
-use crate::page::{self, Stamp};
+use crate::page::{self, HeapTupleFields};
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::guarded;
 use crate::pg::{Relation, Slot, Tid};
@@ -55,7 +55,7 @@ impl SlotPool {
     pub fn decode(
         &mut self,
         row: page::Row<'_>,
-        stamp: Stamp,
+        fields: HeapTupleFields,
         table: Relation<'_>,
         tid: Tid,
     ) -> Slot<'_> {
@@ -69,7 +69,7 @@ impl SlotPool {
             let tuple = self.decoded.as_mut_ptr().cast::<pg_sys::HeapTupleData>();
             let data = self.decoded.as_mut_ptr().add(HEADER_WORDS).cast::<u8>();
             let bytes = slice::from_raw_parts_mut(data, row.tuple_size());
-            row.write_tuple(stamp, tid.block, tid.offset, bytes);
+            row.write_tuple(fields, tid.block, tid.offset, bytes);
             tuple.write(pg_sys::HeapTupleData {
                 t_len: row.tuple_size() as u32,
                 t_self: tid.to_raw(),

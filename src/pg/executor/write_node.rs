@@ -3,18 +3,22 @@
 //! It passes every row through until the leader arms it, so a plan that has it is correct
 //! wherever it runs.
 
-use std::cell::OnceCell;
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
+use std::rc::Rc;
+use std::sync::OnceLock;
 
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{self, CustomScanState, NodeTag, Oid};
 
+use crate::pg::access::totals::Totals;
 use crate::pg::executor::query_desc::{self, QueryDesc};
+use crate::pg::executor::receiver::Receiver;
 use crate::pg::storage::append_queue::AppendQueue;
 use crate::pg::sys::raw::called_by_server;
-use crate::pg::{InsertOptions, Slot, Team, nodes};
+use crate::pg::{InsertOptions, Participant, nodes};
 
 pub(in crate::pg) const NAME: &CStr = c"BulkheapWrite";
 
@@ -30,32 +34,28 @@ pub struct Job {
     pub progress: Option<usize>,
 }
 
-/// What one process wrote.
-#[derive(Clone, Copy, Default)]
-pub struct Outcome {
-    pub rows: u64,
-    pub pages: u64,
-    pub flushes: u64,
-    pub peak_memory: usize,
-}
+/// What one process wrote, and the most memory that its rows took.
+pub type Written = (Totals, usize);
 
-/// One process's share of the writing.
-pub trait Share {
-    /// Returns false to send the row up to the leader's receiver.
-    fn take(&mut self, row: &mut Slot<'_>) -> bool;
-    fn end(self: Box<Self>) -> Outcome;
-}
+/// Where a process leaves what it wrote.
+pub type WrittenCell = Rc<Cell<Option<Written>>>;
+
+/// Starts one process's part. The rows that it passes on go up to the leader's receiver.
+pub type Participate = fn(Job, Participant, WrittenCell) -> Box<dyn Receiver>;
 
 struct Methods {
     plan: pg_sys::CustomScanMethods,
     execution: pg_sys::CustomExecMethods,
-    begin_share: fn(Job, Team) -> Box<dyn Share>,
+    participate: Participate,
 }
 
-thread_local!(static METHODS: OnceCell<&'static Methods> = const { OnceCell::new() });
+// SAFETY: it never changes, and points only at constants.
+unsafe impl Sync for Methods {}
+
+static METHODS: OnceLock<&'static Methods> = OnceLock::new();
 
 fn methods() -> &'static Methods {
-    METHODS.with(|methods| *methods.get().expect("set when the library is loaded"))
+    METHODS.get().expect("set when the library is loaded")
 }
 
 pub(in crate::pg) fn plan_methods() -> *const pg_sys::CustomScanMethods {
@@ -63,7 +63,7 @@ pub(in crate::pg) fn plan_methods() -> *const pg_sys::CustomScanMethods {
 }
 
 /// Call once, when the library is loaded. A worker finds the node by its name.
-pub fn register(begin_share: fn(Job, Team) -> Box<dyn Share>) {
+pub fn register(participate: Participate) {
     let plan = pg_sys::CustomScanMethods {
         CustomName: NAME.as_ptr(),
         CreateCustomScanState: Some(create),
@@ -81,14 +81,12 @@ pub fn register(begin_share: fn(Job, Team) -> Box<dyn Share>) {
         ExplainCustomScan: Some(explain),
         ..Default::default()
     };
-    METHODS.with(|cell| {
-        cell.get_or_init(|| Box::leak(Box::new(Methods { plan, execution, begin_share })));
-    });
+    METHODS.get_or_init(|| Box::leak(Box::new(Methods { plan, execution, participate })));
     // SAFETY: the methods are never freed.
     unsafe { pg_sys::RegisterCustomScanMethods(plan_methods()) }
 }
 
-/// In shared memory, followed by an `Option<Outcome>` for each planned worker.
+/// In shared memory, followed by an `Option<Written>` for each planned worker.
 #[repr(C)]
 struct Shared {
     job: Option<Job>,
@@ -99,11 +97,12 @@ struct Shared {
 #[derive(Default)]
 struct State {
     job: Option<Job>,
-    share: Option<Box<dyn Share>>,
+    receiver: Option<Box<dyn Receiver>>,
+    written: WrittenCell,
     shared: Option<*mut Shared>,
     /// `None` where that process did not write.
-    leader: Option<Outcome>,
-    workers: Vec<Option<Outcome>>,
+    leader: Option<Written>,
+    workers: Vec<Option<Written>>,
 }
 
 #[repr(C)]
@@ -156,11 +155,11 @@ impl<'a> WriteNode<'a> {
     }
 
     /// After the run, what the leader wrote, and what each worker that ran wrote.
-    pub fn outcomes(self) -> (Option<Outcome>, Vec<Outcome>) {
+    pub fn written(self) -> (Option<Written>, Vec<Written>) {
         // SAFETY: as above.
         let state = unsafe { &*self.state };
         assert!(
-            state.share.is_none() && state.shared.is_none(),
+            state.receiver.is_none() && state.shared.is_none(),
             "the parallel write has not ended"
         );
         (state.leader, state.workers.iter().flatten().copied().collect())
@@ -177,9 +176,9 @@ unsafe fn parts<'a>(node: *mut CustomScanState) -> (&'a mut State, *mut pg_sys::
     }
 }
 
-unsafe fn outcome_of(shared: *mut Shared, worker: usize) -> *mut Option<Outcome> {
+unsafe fn written_by(shared: *mut Shared, worker: usize) -> *mut Option<Written> {
     // SAFETY: callers stay below `workers`, for which `estimate_shared` made room.
-    unsafe { shared.add(1).cast::<Option<Outcome>>().add(worker) }
+    unsafe { shared.add(1).cast::<Option<Written>>().add(worker) }
 }
 
 fn worker_number() -> Option<usize> {
@@ -222,25 +221,29 @@ unsafe extern "C-unwind" fn begin(
 }
 
 unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut pg_sys::TupleTableSlot {
-    // SAFETY: see above. Each worker writes only its own outcome.
+    // SAFETY: see above. Each worker writes only its own entry.
     unsafe {
         let (state, child) = parts(node);
         let Some(job) = state.job else { return query_desc::next_row_unguarded(child) };
         called_by_server(|| {
-            let share = state.share.get_or_insert_with(|| {
+            let receiver = state.receiver.get_or_insert_with(|| {
                 let queue = state.shared.map_or(null(), |shared| &raw const (*shared).queue);
-                (methods().begin_share)(job, Team { queue, bypasses_buffers: job.bypasses_buffers })
+                let participant = Participant { queue, bypasses_buffers: job.bypasses_buffers };
+                let mut receiver = (methods().participate)(job, participant, state.written.clone());
+                receiver.startup();
+                receiver
             });
             while let Some(mut row) = query_desc::next_row(child) {
-                if !share.take(&mut row) {
+                if !receiver.receive(&mut row) {
                     return row.as_ptr();
                 }
             }
-            let outcome = state.share.take().map(Share::end);
-            state.job = None;
+            receiver.shutdown();
+            (state.job, state.receiver) = (None, None);
+            let written = state.written.take();
             match worker_number().zip(state.shared) {
-                Some((worker, shared)) => *outcome_of(shared, worker) = outcome,
-                None => state.leader = outcome,
+                Some((worker, shared)) => *written_by(shared, worker) = written,
+                None => state.leader = written,
             }
             null_mut()
         })
@@ -262,7 +265,7 @@ unsafe extern "C-unwind" fn estimate_shared(
     context: *mut pg_sys::ParallelContext,
 ) -> usize {
     // SAFETY: the context is valid.
-    size_of::<Shared>() + unsafe { (*context).nworkers } as usize * size_of::<Option<Outcome>>()
+    size_of::<Shared>() + unsafe { (*context).nworkers } as usize * size_of::<Option<Written>>()
 }
 
 unsafe extern "C-unwind" fn initialize_shared(
@@ -276,7 +279,7 @@ unsafe extern "C-unwind" fn initialize_shared(
         let workers = (*context).nworkers as usize;
         shared.write(Shared { job: state.job, workers, queue: AppendQueue::default() });
         (*shared).queue.initialize();
-        (0..workers).for_each(|worker| outcome_of(shared, worker).write(None));
+        (0..workers).for_each(|worker| written_by(shared, worker).write(None));
         state.shared = Some(shared);
     }
 }
@@ -303,7 +306,7 @@ unsafe extern "C-unwind" fn shut_down(node: *mut CustomScanState) {
             && worker_number().is_none()
         {
             state.workers =
-                (0..(*shared).workers).map(|worker| *outcome_of(shared, worker)).collect();
+                (0..(*shared).workers).map(|worker| *written_by(shared, worker)).collect();
         }
     }
 }
@@ -321,7 +324,7 @@ unsafe extern "C-unwind" fn explain(
                 state.workers.iter().enumerate().map(|(n, wrote)| (format!("Worker {n}"), *wrote));
             for (who, wrote) in std::iter::once(("Leader".to_owned(), state.leader)).chain(workers)
             {
-                let Some(Outcome { rows, pages, .. }) = wrote else { continue };
+                let Some((Totals { rows, pages, .. }, _)) = wrote else { continue };
                 for (what, count) in [("Rows", rows), ("Pages", pages)] {
                     let label =
                         CString::new(format!("{what} Written by {who}")).expect("no zero byte");

@@ -10,9 +10,6 @@ use crate::pg::executor::write_node;
 use crate::pg::nodes;
 use crate::pg::sys::raw::called_by_server;
 
-/// Many rows of a wider result would need TOAST, and so cross the Gather after all.
-const MAX_PLANNED_WIDTH: usize = crate::page::TOAST_THRESHOLD * 3 / 4;
-
 /// Identifies a command's source text. The planner gets the same one for the command's own
 /// query, and others for the queries of triggers and functions.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,30 +40,47 @@ impl FinalStage<'_> {
         Self { root, input, output, lifetime: PhantomData }
     }
 
-    /// Adds Gather over the write node over the cheapest partial path, if any process could
-    /// produce finished rows, in any order.
+    fn query(&self) -> &pg_sys::Query {
+        // SAFETY: the planner's state is valid.
+        unsafe { &*(*self.root).parse }
+    }
+
+    fn cheapest_partial_path(&self) -> Option<*mut pg_sys::Path> {
+        // SAFETY: as above.
+        unsafe {
+            nodes::pointers((*self.input).partial_pathlist)
+                .next()
+                .filter(|_| (*self.output).consider_parallel)
+        }
+    }
+
+    /// The estimated width of a row, if workers can produce the rows.
+    pub fn partial_width(&self) -> Option<usize> {
+        // SAFETY: a path has a target.
+        self.cheapest_partial_path().map(|path| unsafe { (*(*path).pathtarget).width } as usize)
+    }
+
+    pub fn is_sorted_or_limited(&self) -> bool {
+        let query = self.query();
+        !(query.sortClause.is_null() && query.limitCount.is_null() && query.limitOffset.is_null())
+    }
+
+    /// Row locks, a set operation, or junk columns to remove.
+    pub fn has_work_after_scanning(&self) -> bool {
+        // SAFETY: the list holds target entries.
+        let has_junk = unsafe {
+            nodes::pointers::<pg_sys::TargetEntry>((*self.root).processed_tlist)
+                .any(|column| (*column).resjunk)
+        };
+        has_junk || !self.query().rowMarks.is_null() || !self.query().setOperations.is_null()
+    }
+
+    /// Adds Gather over the write node over the cheapest partial path, if there is one.
     pub fn offer_parallel_write(self) {
+        let Some(partial) = self.cheapest_partial_path() else { return };
+        let Self { root, output, .. } = self;
         // SAFETY: the planner's state is valid, and the new paths live in its memory.
         unsafe {
-            let Self { root, input, output, .. } = self;
-            let query = &*(*root).parse;
-            let Some(partial) = nodes::pointers::<pg_sys::Path>((*input).partial_pathlist).next()
-            else {
-                return;
-            };
-            let mut columns = nodes::pointers::<pg_sys::TargetEntry>((*root).processed_tlist);
-            if !(*output).consider_parallel
-                || (*(*partial).pathtarget).width as usize > MAX_PLANNED_WIDTH
-                || !query.sortClause.is_null()
-                || !query.limitCount.is_null()
-                || !query.limitOffset.is_null()
-                || !query.rowMarks.is_null()
-                || !query.setOperations.is_null()
-                || columns.any(|column| (*column).resjunk)
-            {
-                return;
-            }
-
             let path = pg_sys::Path {
                 type_: NodeTag::T_CustomPath,
                 pathtype: NodeTag::T_CustomScan,

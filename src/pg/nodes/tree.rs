@@ -44,6 +44,10 @@ impl<'a> Node<'a> {
         unsafe { Self::from_raw(pg_sys::stringToNode(text)) }
     }
 
+    pub(in crate::pg) fn as_ptr(self) -> *mut pg_sys::Node {
+        self.0.as_ptr()
+    }
+
     pub fn tag(self) -> NodeTag {
         // SAFETY: every node begins with its tag.
         unsafe { self.0.as_ref().type_ }

@@ -11,7 +11,7 @@ use crate::pg::{Format, Relation, ServerText, catalog, nodes};
 
 /// A command that fills a table from a query.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum FillKind {
+pub enum IntoKind {
     CreateTableAs,
     SelectInto,
     CreateView,
@@ -77,18 +77,18 @@ impl UtilityStmt<'_> {
         }
     }
 
-    pub fn fill_kind(self) -> Option<FillKind> {
+    pub fn into_kind(self) -> Option<IntoKind> {
         // SAFETY: the tree is valid.
         unsafe {
             Some(match self.tree {
-                Tree::CreateAs(create) if (*create).is_select_into => FillKind::SelectInto,
+                Tree::CreateAs(create) if (*create).is_select_into => IntoKind::SelectInto,
                 Tree::CreateAs(create)
                     if (*create).objtype == pg_sys::ObjectType::OBJECT_MATVIEW =>
                 {
-                    FillKind::CreateView
+                    IntoKind::CreateView
                 }
-                Tree::CreateAs(_) => FillKind::CreateTableAs,
-                Tree::Refresh(_) => FillKind::RefreshView,
+                Tree::CreateAs(_) => IntoKind::CreateTableAs,
+                Tree::Refresh(_) => IntoKind::RefreshView,
                 _ => return None,
             })
         }
@@ -173,55 +173,47 @@ unsafe fn find_table(name: *mut pg_sys::RangeVar) -> Option<Oid> {
     (found != Oid::INVALID).then_some(found)
 }
 
-/// The tables that a command may read or write, other than through queries.
+/// Any command that is not a query, before it runs.
 #[derive(Clone, Copy)]
-pub enum Scans {
-    Nothing,
-    Table(Oid),
-    AnyTable,
-}
+pub struct AnyUtilityStmt<'a>(pub(in crate::pg) Node<'a>);
 
-impl Scans {
-    /// # Safety
-    /// `tree` is a utility statement.
-    pub(in crate::pg) unsafe fn of(tree: *mut pg_sys::Node) -> Self {
-        use NodeTag::*;
+impl AnyUtilityStmt<'_> {
+    pub fn tag(self) -> NodeTag {
+        self.0.tag()
+    }
+
+    /// For COPY, CREATE INDEX, and VACUUM or ANALYZE of one table: that table, if it exists.
+    pub fn only_table(self) -> Option<Option<Oid>> {
+        let tree = self.0.as_ptr();
         // SAFETY: each cast follows the node's tag.
         unsafe {
-            let named = |name: *mut pg_sys::RangeVar| {
-                let found = (!name.is_null()).then(|| find_table(name)).flatten();
-                found.map_or(Self::Nothing, Self::Table)
-            };
-            match (*tree).type_ {
-                T_CopyStmt => named((*tree.cast::<pg_sys::CopyStmt>()).relation),
-                T_IndexStmt => named((*tree.cast::<pg_sys::IndexStmt>()).relation),
-                T_VacuumStmt => {
+            let name = match self.tag() {
+                NodeTag::T_CopyStmt => (*tree.cast::<pg_sys::CopyStmt>()).relation,
+                NodeTag::T_IndexStmt => (*tree.cast::<pg_sys::IndexStmt>()).relation,
+                NodeTag::T_VacuumStmt => {
                     let listed = (*tree.cast::<pg_sys::VacuumStmt>()).rels;
-                    match nodes::pointers::<pg_sys::VacuumRelation>(listed).collect::<Vec<_>>()[..]
-                    {
-                        [only] => named((*only).relation),
-                        _ => Self::AnyTable,
-                    }
+                    let mut listed = nodes::pointers::<pg_sys::VacuumRelation>(listed);
+                    (*listed.next().filter(|_| listed.len() == 0)?).relation
                 }
-                // Like TRUNCATE, it refuses a table that is being loaded.
-                T_DropStmt
-                    if (*tree.cast::<pg_sys::DropStmt>()).removeType
-                        == pg_sys::ObjectType::OBJECT_TABLE =>
-                {
-                    Self::Nothing
-                }
-                // A new partition has the default one checked.
-                T_CreateStmt if (*tree.cast::<pg_sys::CreateStmt>()).partbound.is_null() => {
-                    Self::Nothing
-                }
-                T_AlterSeqStmt | T_CallStmt | T_CheckPointStmt | T_ClosePortalStmt
-                | T_CommentStmt | T_CreateSeqStmt | T_CreateTableAsStmt | T_DeallocateStmt
-                | T_DeclareCursorStmt | T_DoStmt | T_ExecuteStmt | T_ExplainStmt | T_FetchStmt
-                | T_GrantRoleStmt | T_GrantStmt | T_ListenStmt | T_LockStmt | T_NotifyStmt
-                | T_PrepareStmt | T_TransactionStmt | T_TruncateStmt | T_UnlistenStmt
-                | T_VariableSetStmt | T_VariableShowStmt | T_ViewStmt => Self::Nothing,
-                _ => Self::AnyTable,
-            }
+                _ => return None,
+            };
+            Some((!name.is_null()).then(|| find_table(name)).flatten())
+        }
+    }
+
+    pub fn drops_table(self) -> bool {
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            nodes::cast::<_, pg_sys::DropStmt>(self.0.as_ptr(), NodeTag::T_DropStmt)
+                .is_some_and(|drop| (*drop).removeType == pg_sys::ObjectType::OBJECT_TABLE)
+        }
+    }
+
+    pub fn creates_partition(self) -> bool {
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            nodes::cast::<_, pg_sys::CreateStmt>(self.0.as_ptr(), NodeTag::T_CreateStmt)
+                .is_some_and(|create| !(*create).partbound.is_null())
         }
     }
 }
@@ -236,12 +228,12 @@ pub fn is_caller_copy() -> bool {
 }
 
 /// The client's own command, if it is an EXPLAIN of a command that creates `table` from a query.
-pub struct ExplainedFill {
-    pub kind: FillKind,
+pub struct ExplainedCreateAs {
+    pub kind: IntoKind,
     query: *mut pg_sys::Query,
 }
 
-impl ExplainedFill {
+impl ExplainedCreateAs {
     pub fn of(table: Relation<'_>) -> Option<Self> {
         // SAFETY: the active portal and its statements outlive whatever it is running.
         unsafe {
@@ -252,7 +244,7 @@ impl ExplainedFill {
             let Tree::CreateAs(create) = statement.tree else { return None };
             let name = ServerText::from_ptr((*(*(*create).into).rel).relname);
             (table.was_created_in_this_transaction() && table.name() == name)
-                .then_some(Self { kind: statement.fill_kind()?, query: (*create).query.cast() })
+                .then_some(Self { kind: statement.into_kind()?, query: (*create).query.cast() })
         }
     }
 

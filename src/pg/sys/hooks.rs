@@ -12,7 +12,7 @@ use crate::pg::catalog;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
-use crate::pg::nodes::utility::{Scans, UtilityStmt};
+use crate::pg::nodes::utility::{AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::{session, version};
 
@@ -35,7 +35,7 @@ pub trait Hooks {
     fn watches_readers() -> bool;
     /// Before a query starts, and before each of its runs.
     fn before_query(query: QueryDesc<'_>);
-    fn before_utility(scans: Scans);
+    fn before_utility(statement: AnyUtilityStmt<'_>);
     /// Around the run of a query that writes, and of any query in an apply worker.
     fn executor_run(query: QueryDesc<'_>, run: &mut dyn FnMut());
     /// Around the finish of a query with data-modifying CTEs, which may run them.
@@ -220,8 +220,10 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
                 completion,
             );
         };
-        if H::watches_readers() {
-            called_by_server(|| H::before_utility(Scans::of((*planned).utilityStmt)));
+        if H::watches_readers()
+            && let Some(tree) = Node::from_raw((*planned).utilityStmt)
+        {
+            called_by_server(|| H::before_utility(AnyUtilityStmt(tree)));
         }
         match UtilityStmt::from_raw((*planned).utilityStmt, Some(SourceId::of(source))) {
             Some(statement) => called_by_server(|| H::utility(statement, &mut || guarded(run))),
@@ -301,8 +303,10 @@ unsafe extern "C-unwind" fn transaction<H: Hooks>(event: pg_sys::XactEvent::Type
     let event = match event {
         XACT_EVENT_PRE_COMMIT => TransactionEvent::PreCommit,
         XACT_EVENT_PRE_PREPARE => TransactionEvent::PrePrepare,
-        XACT_EVENT_COMMIT | XACT_EVENT_PREPARE => TransactionEvent::Succeeded,
-        XACT_EVENT_ABORT => TransactionEvent::Aborted,
+        XACT_EVENT_COMMIT | XACT_EVENT_PARALLEL_COMMIT | XACT_EVENT_PREPARE => {
+            TransactionEvent::Succeeded
+        }
+        XACT_EVENT_ABORT | XACT_EVENT_PARALLEL_ABORT => TransactionEvent::Aborted,
         _ => return,
     };
     // SAFETY: the server called us.

@@ -1,9 +1,11 @@
 //! The backend itself: its hooks, its memory, and the versions that it comes in.
 
 pub mod elog;
+pub mod guc;
 pub mod hooks;
 pub mod memory;
 pub mod raw;
+pub mod rendezvous;
 pub mod session;
 pub mod shared_memory;
 pub mod version;

@@ -12,9 +12,9 @@ use pgrx::pg_sys::*;
 /// From `heapam_xlog.h`: `XLOG_HEAP2_MULTI_INSERT | XLOG_HEAP_INIT_PAGE`.
 pub const MULTI_INSERT_ON_NEW_PAGE: u8 = 0x50 | 0x80;
 
-/// `BulkInsertStateData`, from `hio.h`. Before 16 the server uses only the first two fields.
+/// From `hio.h`. Before 16 the server uses only the first two fields.
 #[repr(C)]
-pub struct BulkInsertState {
+pub struct BulkInsertStateData {
     pub strategy: BufferAccessStrategy,
     pub current_buffer: Buffer,
     pub next_free: BlockNumber,
@@ -31,7 +31,7 @@ pub struct IntoReceiver {
     pub address: ObjectAddress,
     pub command: CommandId,
     pub options: c_int,
-    pub bulk_state: *mut BulkInsertState,
+    pub bulk_state: *mut BulkInsertStateData,
 }
 
 /// `DR_transientrel`, private to `matview.c`.
@@ -42,7 +42,7 @@ pub struct TransientReceiver {
     pub relation: Relation,
     pub command: CommandId,
     pub options: c_int,
-    pub bulk_state: *mut BulkInsertState,
+    pub bulk_state: *mut BulkInsertStateData,
 }
 
 unsafe extern "C-unwind" {

@@ -209,6 +209,14 @@ pub unsafe fn set_new_file(relation: Relation, persistence: c_char) {
     }
 }
 
+#[inline]
+pub fn local_transaction_id() -> LocalTransactionId {
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { unsafe { (*MyProc).lxid } }
+        _ => { unsafe { (*MyProc).vxid.lxid } }
+    }
+}
+
 pub fn is_parallel_apply_worker() -> bool {
     by_version! {
         "pg14" | "pg15" => { false }

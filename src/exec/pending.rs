@@ -9,13 +9,14 @@ use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 use std::rc::Rc;
 
-use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys::panic::ErrorReport};
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 
-use crate::fallback;
+use crate::backend::{self, Hold};
+use crate::fallback::{self, Scans};
 use crate::pg::access::xact;
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::nodes::utility::Scans;
-use crate::pg::{InsertOptions, Oid, Relation, catalog};
+use crate::pg::nodes::utility::AnyUtilityStmt;
+use crate::pg::{Error, InsertOptions, Oid, Relation, catalog};
 
 /// What a load has taken, and the table and its indexes do not show yet.
 pub trait PendingRows {
@@ -47,12 +48,11 @@ pub struct Pending<R: ?Sized> {
     rows: RefCell<R>,
 }
 
-/// A load's entry in the list, which it leaves when this is dropped. Never leak one.
-pub struct Registered<R>(Rc<Pending<R>>);
+/// A load that hears of readers.
+struct Listed(Rc<Pending<dyn PendingRows>>);
 
-thread_local! {
-    static LOADS: RefCell<Vec<Rc<Pending<dyn PendingRows>>>> = const { RefCell::new(Vec::new()) };
-}
+/// A load's rows, which are listed no longer than this lives. Never leak one.
+pub struct Registered<R>(Rc<Pending<R>>, Option<Hold>);
 
 impl<R: PendingRows> Registered<R> {
     /// For rows that the current subtransaction adds to `table` or its partitions. Without
@@ -70,18 +70,15 @@ impl<R: PendingRows> Registered<R> {
         });
         let listed: Rc<Pending<dyn PendingRows + '_>> = pending.clone();
         #[allow(unsafe_code)]
-        // SAFETY: only the lifetime changes. `drop` takes it off the list before that ends, and
+        // SAFETY: only the lifetime changes. The hold takes it off the list before that ends, and
         // a reader's copy is gone by then, since readers run inside the load.
         let listed: Rc<Pending<dyn PendingRows>> = unsafe { std::mem::transmute(listed) };
-        LOADS.with_borrow_mut(|loads| loads.push(listed));
-        Self(pending)
+        Self(pending, Some(Hold::new(Listed(listed))))
     }
-}
 
-impl<R> Drop for Registered<R> {
-    fn drop(&mut self) {
-        let is_other = |load: &Rc<_>| !std::ptr::addr_eq(Rc::as_ptr(load), Rc::as_ptr(&self.0));
-        LOADS.with_borrow_mut(|loads| loads.retain(is_other));
+    /// For a load that will hold back no more rows, or whose rows no reader can see.
+    pub fn unlist(&mut self) {
+        self.1 = None;
     }
 }
 
@@ -106,6 +103,11 @@ impl<R: PendingRows + ?Sized> Pending<R> {
 
     pub fn add_partition(&self, partition: Oid) {
         self.partitions.borrow_mut().push(partition);
+    }
+
+    /// Whether a call further up the stack is working on the rows.
+    pub fn is_busy(&self) -> bool {
+        self.rows.try_borrow_mut().is_err()
     }
 
     /// Works on the rows. Code that reads the table from inside `work` is refused.
@@ -166,34 +168,30 @@ impl<R: PendingRows + ?Sized> Pending<R> {
     #[cold]
     fn refuse(&self) -> ! {
         self.state.set(State::Failed);
-        ErrorReport::new(
-            PgSqlErrorCode::ERRCODE_OBJECT_IN_USE,
+        Error::new(
+            ERRCODE_OBJECT_IN_USE,
             "cannot read a table here while bulkheap holds rows for it",
-            pgrx::function_name!(),
         )
-        .set_detail(
+        .detail(
             "A function that a load calls has used the load's table from a subtransaction, \
-             or from an index.",
+                 or from an index.",
         )
-        .set_hint(
-            "Mark the function VOLATILE where the load calls it, or set bulkheap.enabled to off.",
-        )
-        .report(PgLogLevel::ERROR);
-        unreachable!("an error does not return")
+        .hint("Mark the function VOLATILE where the load calls it, or set bulkheap.enabled to off.")
+        .raise()
     }
 }
 
 /// Whether there is any load to tell of a reader.
 #[inline]
 pub fn is_watching() -> bool {
-    LOADS.with_borrow(|loads| !loads.is_empty())
+    backend::has::<Listed>()
 }
 
 fn store_where(is_read: impl Fn(&Pending<dyn PendingRows>) -> bool) {
     // Storing can start and end other loads.
-    for load in LOADS.with_borrow(Clone::clone) {
-        if is_read(&load) {
-            load.store_for_reader();
+    for load in backend::all::<Listed>() {
+        if is_read(&load.0) {
+            load.0.store_for_reader();
         }
     }
 }
@@ -204,15 +202,11 @@ pub fn before_query(query: QueryDesc<'_>) {
 }
 
 /// Call before a command that is not a query.
-pub fn before_utility(scans: Scans) {
+pub fn before_utility(statement: AnyUtilityStmt<'_>) {
+    let scans = Scans::of(statement);
     store_where(|load| match scans {
         Scans::Nothing => false,
         Scans::Table(table) => load.shares_rows_with(table),
         Scans::AnyTable => !load.is_transient,
     });
-}
-
-/// Call when a subtransaction aborts: a backend that is told to exit drops nothing.
-pub fn forget_since(subtransaction: u32) {
-    LOADS.with_borrow_mut(|loads| loads.retain(|load| load.subtransaction < subtransaction));
 }

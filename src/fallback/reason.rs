@@ -1,9 +1,12 @@
 //! Why a load took a slower path.
 
+use strum::{EnumCount, FromRepr};
+
 use crate::pg::ServerText;
 
-#[derive(Clone, Copy, PartialEq, Eq, strum::EnumCount, strum::FromRepr)]
-pub enum Cause {
+/// Private, so that no other module can decide on a reason.
+#[derive(Clone, Copy, PartialEq, Eq, EnumCount, FromRepr)]
+pub(super) enum Kind {
     Disabled,
     WriterSetting,
     FewRows,
@@ -20,7 +23,7 @@ pub enum Cause {
     SmallBatches,
     SerialWrite,
     CopyRowByRow,
-    CopyNeedsPositions,
+    CopyNeedsTids,
     ApplyIndex,
     ApplyTrigger,
     ApplyParallel,
@@ -29,8 +32,8 @@ pub enum Cause {
     LateCheck,
 }
 
-impl Cause {
-    pub fn describe(self) -> &'static str {
+impl Kind {
+    fn describe(self) -> &'static str {
         match self {
             Self::Disabled => "bulkheap.enabled is off",
             Self::WriterSetting => "bulkheap.writer names a slower writer",
@@ -58,9 +61,7 @@ impl Cause {
             Self::CopyRowByRow => {
                 "COPY inserts row by row for a BEFORE trigger or a volatile expression"
             }
-            Self::CopyNeedsPositions => {
-                "COPY keeps its own batches for indexes, triggers or partitions"
-            }
+            Self::CopyNeedsTids => "COPY keeps its own batches for indexes, triggers or partitions",
             Self::ApplyIndex => "logical apply cannot batch into a table with an index",
             Self::ApplyTrigger => "logical apply cannot batch into a table whose triggers fire",
             Self::ApplyParallel => "a parallel apply worker cannot batch",
@@ -73,33 +74,42 @@ impl Cause {
     }
 
     pub fn because_of(self, object: ServerText) -> Reason {
-        Reason { cause: self, object: Some(object) }
+        Reason { kind: self, object: Some(object) }
     }
 }
 
-/// A cause, with the name of the object at fault where that helps.
+/// Why rows took a slower path, with the name of the object at fault where that helps.
 #[derive(Clone)]
 pub struct Reason {
-    pub cause: Cause,
-    object: Option<ServerText>,
+    pub(super) kind: Kind,
+    pub(super) object: Option<ServerText>,
 }
 
 impl Reason {
-    pub fn names_object(&self) -> bool {
-        self.object.is_some()
+    /// How many kinds there are.
+    pub const KINDS: usize = Kind::COUNT;
+
+    /// Below [`Self::KINDS`], and the same for reasons that differ only in their object.
+    pub fn number(&self) -> usize {
+        self.kind as usize
+    }
+
+    /// What all reasons of this [number](Self::number) say.
+    pub fn describe_number(number: usize) -> Option<&'static str> {
+        Kind::from_repr(number).map(Kind::describe)
     }
 
     pub fn describe(&self) -> ServerText {
-        let cause = self.cause.describe().as_bytes();
+        let kind = self.kind.describe().as_bytes();
         ServerText(match &self.object {
-            Some(object) => [cause, b": ", &object.0].concat(),
-            None => cause.to_vec(),
+            Some(object) => [kind, b": ", &object.0].concat(),
+            None => kind.to_vec(),
         })
     }
 }
 
-impl From<Cause> for Reason {
-    fn from(cause: Cause) -> Self {
-        Self { cause, object: None }
+impl From<Kind> for Reason {
+    fn from(kind: Kind) -> Self {
+        Self { kind, object: None }
     }
 }

@@ -3,18 +3,27 @@
 use std::collections::VecDeque;
 
 use super::leaf::Leaf;
+use super::pending::PendingRows;
 use crate::index::{Deferrable, Deferred};
 use crate::modify::Totals;
-use crate::pending::PendingRows;
-use crate::pg::Slot;
 use crate::pg::executor::caller::Caller;
+use crate::pg::{Relation, Slot};
 
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.
 const WAITING_ROW_SIZE: usize = 48;
 
+/// What became of a row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Taken {
+    No,
+    Yes,
+    /// Memory or pages have changed, which few rows do.
+    WithNewSums,
+}
+
 #[derive(Default)]
 pub struct Buffers<'q> {
-    /// Known once batching starts.
+    /// Known once batching starts, if rows have steps that could tell who runs them.
     pub caller: Option<Caller<'q>>,
     leaves: Vec<Leaf<'q>>,
     has_triggers: bool,
@@ -36,20 +45,13 @@ impl PendingRows for Buffers<'_> {
 
     /// Triggers wait: the server would queue them for whichever statement the reader is in.
     fn store(&mut self) {
-        let caller = self.caller.take().expect("only a statement that batches has rows");
-        caller.resume(|| {
-            for (number, leaf) in self.leaves.iter_mut().enumerate() {
-                let (pages, was_ordered) = (leaf.load.totals().pages, leaf.has_ordered_triggers());
-                let waiting = leaf.flush_without_triggers();
-                if !was_ordered {
-                    self.trigger_order.extend(std::iter::repeat_n(number as u32, waiting));
-                }
-                self.pages += leaf.load.totals().pages - pages;
+        match self.caller.take() {
+            Some(caller) => {
+                caller.resume(|| self.store_without_triggers());
+                self.caller = Some(caller);
             }
-            self.memory = 0;
-            self.resume_indexes();
-        });
-        self.caller = Some(caller);
+            None => self.store_without_triggers(),
+        }
     }
 }
 
@@ -67,24 +69,57 @@ impl<'q> Buffers<'q> {
     }
 
     /// Takes a row that has passed its checks.
-    #[inline]
-    pub fn insert(&mut self, leaf: usize, row: &mut Slot<'_>) {
-        self.follow_roles();
-        if self.leaves[leaf].has_ordered_triggers() {
-            self.trigger_order.push_back(leaf as u32);
+    #[inline(always)]
+    pub fn insert(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) -> Taken {
+        if self.has_triggers {
+            self.follow_roles();
+            if self.leaves[number].has_ordered_triggers() {
+                self.trigger_order.push_back(number as u32);
+            }
         }
-        self.with_leaf(leaf, |leaf| leaf.insert(row));
+        let leaf = &mut self.leaves[number];
+        if !leaf.insert(table, row) {
+            Taken::No
+        } else if self.has_triggers
+            || leaf.counted != (leaf.load.memory(), leaf.load.totals().pages)
+        {
+            self.count(number);
+            self.queue_due_triggers();
+            Taken::WithNewSums
+        } else {
+            Taken::Yes
+        }
     }
 
-    /// Runs a step that may store rows, and keeps the sums.
-    #[inline]
-    fn with_leaf(&mut self, number: usize, step: impl FnOnce(&mut Leaf<'q>)) {
+    pub fn insert_unbatched(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.leaves[number].load.insert_unbatched(table, row);
+    }
+
+    /// Brings the sums up to date with a leaf.
+    fn count(&mut self, number: usize) {
         let leaf = &mut self.leaves[number];
         let (memory, pages) = (leaf.load.memory(), leaf.load.totals().pages);
-        step(leaf);
-        self.memory = self.memory + leaf.load.memory() - memory;
-        self.pages += leaf.load.totals().pages - pages;
+        self.memory = self.memory + memory - leaf.counted.0;
+        self.pages += pages - leaf.counted.1;
+        leaf.counted = (memory, pages);
+    }
+
+    fn with_leaf(&mut self, number: usize, step: impl FnOnce(&mut Leaf<'q>)) {
+        step(&mut self.leaves[number]);
+        self.count(number);
         self.queue_due_triggers();
+    }
+
+    fn store_without_triggers(&mut self) {
+        for number in 0..self.leaves.len() {
+            let was_ordered = self.leaves[number].has_ordered_triggers();
+            let waiting = self.leaves[number].flush_without_triggers();
+            if !was_ordered {
+                self.trigger_order.extend(std::iter::repeat_n(number as u32, waiting));
+            }
+            self.count(number);
+        }
+        self.resume_indexes();
     }
 
     #[inline]
@@ -159,11 +194,14 @@ impl<'q> Buffers<'q> {
         self.deferred.take()
     }
 
-    /// What the leaves stored. Fails if the statement ended with rows still buffered.
-    pub fn totals(&self) -> Totals {
-        assert!(self.is_empty(), "the INSERT ended before its input did");
+    /// Stores every row, ends the writers, and returns what they stored.
+    pub fn end(&mut self) -> Totals {
+        self.flush();
         let mut totals = Totals::default();
-        self.leaves.iter().for_each(|leaf| totals += leaf.load.totals());
+        for number in 0..self.leaves.len() {
+            self.with_leaf(number, Leaf::end);
+            totals += self.leaves[number].load.totals();
+        }
         totals
     }
 }

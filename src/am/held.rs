@@ -1,0 +1,151 @@
+//! Rows held between calls to the access method.
+//!
+//! A callback may hold a row back only if its caller will not use the row's TID. Held rows are
+//! stored before anything that could see them touches their table, and before their subtransaction
+//! ends. A load's rows all get the command id of its first: nothing can read them in between.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::{Rc, Weak};
+
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
+
+use crate::backend;
+use crate::exec::{Batching, Inserter};
+use crate::fallback::{self, Reason};
+use crate::modify::WriterId;
+use crate::pg::access::xact;
+use crate::pg::{Error, InsertOptions, Relation, Slot};
+use crate::stats::{Command, Tracker};
+
+/// A table's OID and a command id: a function that one COPY calls can run another, into the same
+/// table. A load that spans commands has none.
+type Key = (u32, Option<u32>);
+
+/// One load. Its subtransaction owns it.
+pub struct Held {
+    key: Key,
+    subtransaction: u32,
+    is_read_directly: bool,
+    /// Borrowed while rows are being stored, which calls the access method too.
+    inserter: RefCell<Option<Inserter<'static>>>,
+}
+
+#[derive(Default)]
+struct ByTable(RefCell<BTreeMap<Key, Weak<Held>>>);
+
+/// How a command holds rows.
+pub struct Holding {
+    pub command: Command,
+    pub batching: Batching,
+    /// One load takes the rows of many command ids.
+    pub spans_commands: bool,
+    /// The command may go on to read the table with no query. Other readers are heard of through
+    /// [`pending`](crate::exec::pending).
+    pub is_read_directly: bool,
+}
+
+impl Holding {
+    pub fn new(command: Command, options: InsertOptions) -> Self {
+        let batching = Batching::new(WriterId::of_setting(), options);
+        Self { command, batching, spans_commands: false, is_read_directly: false }
+    }
+
+    /// Starts holding rows for a table, or with an obstacle just counting them.
+    pub fn begin(self, table: Relation<'_>, obstacle: Option<Reason>) -> Rc<Held> {
+        let options = self.batching.options;
+        let key = (table.oid().to_u32(), (!self.spans_commands).then_some(options.command_id()));
+        let tracker = Tracker::begin(table.public_name(), self.command, None);
+        let obstacle = fallback::for_table(table, options).or(obstacle);
+        let held = backend::keep(Held {
+            key,
+            subtransaction: xact::subtransaction(),
+            is_read_directly: self.is_read_directly,
+            inserter: Some(Inserter::of_table(tracker, table, self.batching, obstacle)).into(),
+        });
+        backend::of_transaction::<ByTable>().0.borrow_mut().insert(key, Rc::downgrade(&held));
+        held
+    }
+}
+
+/// The load of one command, or without `options` the one that spans commands.
+#[inline]
+pub fn find(table: Relation<'_>, options: Option<InsertOptions>) -> Option<Rc<Held>> {
+    let key = (table.oid().to_u32(), options.map(InsertOptions::command_id));
+    backend::find::<ByTable>()?.0.borrow().get(&key)?.upgrade()
+}
+
+/// Call before anything reads or changes a table's storage.
+#[inline]
+pub fn before_access(table: Relation<'_>) {
+    let Some(by_table) = backend::find::<ByTable>() else { return };
+    let table = table.oid().to_u32();
+    let loads: Vec<_> = (by_table.0.borrow().range((table, None)..=(table, Some(u32::MAX))))
+        .filter_map(|(_, held)| held.upgrade().filter(|held| held.is_read_directly))
+        .collect();
+    loads.iter().for_each(|held| held.flush());
+}
+
+/// Stores a table's held rows and reports its load.
+pub fn finish(table: Relation<'_>) {
+    let (table, current) = (table.oid().to_u32(), xact::subtransaction());
+    finish_where(|held| held.key.0 == table && held.subtransaction == current);
+}
+
+/// The same for every load that began in `subtransaction` or within it.
+pub fn finish_since(subtransaction: u32) {
+    finish_where(|held| held.subtransaction >= subtransaction);
+}
+
+fn finish_where(is_ended: impl Fn(&Held) -> bool) {
+    let Some(by_table) = backend::find::<ByTable>() else { return };
+    for held in backend::take(|held: &Held| is_ended(held) && held.inserter.try_borrow().is_ok()) {
+        held.flush();
+        by_table.0.borrow_mut().remove(&held.key);
+        held.inserter.take().into_iter().for_each(|inserter| inserter.finish().publish());
+    }
+}
+
+impl Held {
+    #[inline(always)]
+    fn with<T>(&self, work: impl FnOnce(&mut Inserter<'static>) -> T) -> Option<T> {
+        self.inserter.try_borrow_mut().ok()?.as_mut().map(work)
+    }
+
+    /// Returns false to leave the row to heap.
+    #[inline]
+    pub fn insert(&self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
+        self.check_subtransaction();
+        self.with(|inserter| inserter.insert(table, row)) == Some(true)
+    }
+
+    pub fn flush(&self) {
+        if self.with(|inserter| inserter.has_rows()) == Some(true) {
+            self.check_subtransaction();
+            self.with(Inserter::flush);
+        }
+    }
+
+    /// Stores the held rows, and holds no more.
+    pub fn stop(&self, reason: Reason) {
+        self.with(|inserter| inserter.stop(reason));
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        self.with(|inserter| inserter.memory()).unwrap_or(0)
+    }
+
+    /// Rows stored in a later subtransaction would be lost if that one rolled back. Those who
+    /// hold rows flush them before one can start, so this is only a last defence.
+    #[inline]
+    fn check_subtransaction(&self) {
+        if self.subtransaction != xact::subtransaction() {
+            let message =
+                "cannot access a table in a subtransaction while bulkheap holds rows for it";
+            Error::new(ERRCODE_OBJECT_IN_USE, message)
+                .detail("Setting bulkheap.enabled to off stops rows from being held.")
+                .raise();
+        }
+    }
+}

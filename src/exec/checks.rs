@@ -1,0 +1,98 @@
+//! The steps of `ExecInsert` before a row is stored: routing, generated columns, and checks.
+//!
+//! Defaults are part of the plan. The buffers are free during these steps, so that a constraint
+//! that reads the table can have them stored.
+
+use std::rc::Rc;
+
+use super::buffers::Buffers;
+use super::leaf::Leaf;
+use super::pending::Pending;
+use crate::fallback::{self, InsertRules};
+use crate::modify::{ChosenLoad, Resources};
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::{Relation, Slot, VarlenaColumns};
+use crate::stats::Tracker;
+
+pub struct Checks<'q> {
+    pub insert: ModifyTableState<'q>,
+    rules: InsertRules<'q>,
+    varlenas: VarlenaColumns,
+    pub resources: Rc<Resources>,
+    /// By each table's label. `None` for a table whose rows go to the server.
+    routes: Vec<Option<Route>>,
+}
+
+#[derive(Clone, Copy)]
+struct Route {
+    leaf: usize,
+    needs_formed_rows: bool,
+}
+
+/// A row that is ready to be stored.
+pub struct CheckedRow<'a> {
+    pub leaf: usize,
+    pub table: Relation<'a>,
+    pub row: Slot<'a>,
+}
+
+impl<'q> Checks<'q> {
+    pub fn new(insert: ModifyTableState<'q>, rules: InsertRules<'q>) -> Self {
+        let varlenas = VarlenaColumns::of(insert.root().table());
+        Self { insert, rules, varlenas, resources: Resources::new(), routes: Vec::new() }
+    }
+
+    /// Returns `None`, having checked nothing, for a row that the server must insert.
+    #[inline(always)]
+    pub fn run<'a>(
+        &mut self,
+        row: &'a mut Slot<'_>,
+        buffers: &Pending<Buffers<'q>>,
+        tracker: &mut Tracker,
+    ) -> Option<CheckedRow<'a>>
+    where
+        'q: 'a,
+    {
+        let table = self.insert.route(row);
+        let label = table.label().unwrap_or_else(|| self.add_route(table, buffers, tracker));
+        let route = self.routes[label]?;
+        // A constraint could edit or free an expanded value.
+        let mut row = if route.needs_formed_rows || row.has_expanded_value(&self.varlenas) {
+            table.form(row)
+        } else {
+            table.adapt(row)
+        };
+        table.check_row_security(&mut row);
+        table.check_constraints(&mut row);
+        table.check_partition_bounds(&mut row);
+        Some(CheckedRow { leaf: route.leaf, table: table.table(), row })
+    }
+
+    #[cold]
+    fn add_route(
+        &mut self,
+        result: ResultRelInfo<'q>,
+        buffers: &Pending<Buffers<'q>>,
+        tracker: &mut Tracker,
+    ) -> usize {
+        let writer = self.rules.writer_for(result).map_err(|reason| tracker.note(reason)).ok();
+        let route = writer.map(|(writer, reason)| {
+            match reason {
+                Some(reason) => tracker.note(reason),
+                None => tracker.use_writer(writer),
+            }
+            let (table, options) = (result.table(), self.insert.options());
+            let load = ChosenLoad::begin(writer, table, options, self.resources.clone());
+            buffers.add_partition(table.oid());
+            Route {
+                leaf: buffers.with(|buffers| buffers.add(Leaf::new(load, Some(result)))),
+                needs_formed_rows: result.has_stored_generated_columns()
+                    || fallback::needs_formed_rows(result),
+            }
+        });
+        result.set_label(self.routes.len());
+        self.routes.push(route);
+        self.routes.len() - 1
+    }
+}

@@ -1,0 +1,252 @@
+//! One command's rows, from the first that it offers to the account of them all.
+
+use std::rc::Rc;
+
+use super::buffers::{Buffers, Taken};
+use super::checks::{CheckedRow, Checks};
+use super::leaf::Leaf;
+use super::pending::{PendingRows, Registered};
+use crate::fallback::{self, InsertRules, Reason};
+use crate::index::Deferrable;
+use crate::modify::{ChosenLoad, Resources, WriterId};
+use crate::pg::executor::caller::Caller;
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::{InsertOptions, Relation, Slot};
+use crate::settings;
+use crate::stats::{LoadStats, Phase, Tracker};
+
+/// Takes a command's rows, and does for each what the server would.
+pub struct Inserter<'q> {
+    pub tracker: Tracker,
+    buffers: Registered<Buffers<'q>>,
+    /// `None` where rows need nothing but storing: the table is new, or the server does the rest.
+    checks: Option<Checks<'q>>,
+    deferrable: Option<Deferrable<'q>>,
+    /// Without `checks`: the writer, and how many rows are stored singly before it gets any.
+    writer: Option<WriterId>,
+    unbatched_rows: u64,
+    /// Those that were not left to the server.
+    rows: u64,
+    /// All further rows go to the server.
+    is_stopped: bool,
+}
+
+/// How rows that need nothing but storing are batched.
+pub struct Batching {
+    pub writer: WriterId,
+    pub options: InsertOptions,
+    /// How many rows are stored singly first.
+    pub unbatched_rows: u64,
+    /// In stock, every snapshot would see each row at once.
+    pub is_visible_at_once: bool,
+    /// `None` for resources of its own.
+    pub resources: Option<Rc<Resources>>,
+}
+
+impl Batching {
+    pub fn new(writer: WriterId, options: InsertOptions) -> Self {
+        // A row that heap inserts singly would keep its page from being all-visible.
+        let wants_all_frozen = options.is_frozen() && settings::FREEZE.get();
+        let unbatched_rows = if wants_all_frozen { 0 } else { settings::min_rows() };
+        Self { writer, options, unbatched_rows, is_visible_at_once: false, resources: None }
+    }
+}
+
+/// Learns whether any code reads a statement's table while its first rows go to the server.
+pub struct Watch<'q>(Registered<Buffers<'q>>);
+
+impl<'q> Watch<'q> {
+    pub fn new(insert: ModifyTableState<'q>) -> Self {
+        Self(Registered::new(insert.root().table(), Some(insert.options()), Buffers::default()))
+    }
+
+    pub fn was_read(&self) -> bool {
+        self.0.was_read()
+    }
+}
+
+impl<'q> Inserter<'q> {
+    fn new(tracker: Tracker, buffers: Registered<Buffers<'q>>) -> Self {
+        Self {
+            tracker,
+            buffers,
+            checks: None,
+            deferrable: None,
+            writer: None,
+            unbatched_rows: 0,
+            rows: 0,
+            is_stopped: false,
+        }
+    }
+
+    /// For rows that need every step. Call from the statement's own row loop.
+    pub fn of_statement(
+        tracker: Tracker,
+        insert: ModifyTableState<'q>,
+        rules: InsertRules<'q>,
+        Watch(buffers): Watch<'q>,
+        deferrable: Option<Deferrable<'q>>,
+    ) -> Self {
+        buffers.with(|buffers| buffers.caller = Some(Caller::of(insert)));
+        Self { checks: Some(Checks::new(insert, rules)), deferrable, ..Self::new(tracker, buffers) }
+    }
+
+    /// For rows that need nothing but storing. With an obstacle, it only counts them.
+    pub fn of_table(
+        tracker: Tracker,
+        table: Relation<'_>,
+        batching: Batching,
+        obstacle: Option<Reason>,
+    ) -> Self {
+        let Batching { writer, options, unbatched_rows, is_visible_at_once, resources } = batching;
+        let seen_as = (!is_visible_at_once).then_some(options);
+        let mut inserter = Self::new(tracker, Registered::new(table, seen_as, Buffers::default()));
+        if let Some(reason) = obstacle {
+            inserter.stop(reason);
+            return inserter;
+        }
+        let resources = resources.unwrap_or_else(Resources::new);
+        if resources.bulk_state.is_shared() {
+            // No command starts in parallel mode, so no snapshot comes to see the rows.
+            inserter.buffers.unlist();
+        }
+        let load = ChosenLoad::begin(writer, table, options, resources);
+        inserter.buffers.with(|buffers| buffers.add(Leaf::new(load, None)));
+        Self { writer: Some(writer), unbatched_rows, ..inserter }
+    }
+
+    /// Takes a row for `table`, the one that the command names. Returns false to pass the row on,
+    /// with nothing buffered that it could miss.
+    #[inline(always)]
+    pub fn insert(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
+        if self.buffers.was_read() && !self.is_stopped {
+            self.stop(fallback::for_reader());
+        }
+        if self.is_stopped {
+            self.tracker.count_rows(1);
+            return false;
+        }
+        let checked = match &mut self.checks {
+            Some(checks) => checks.run(row, &self.buffers, &mut self.tracker),
+            None => Some(CheckedRow { leaf: 0, table, row: row.reborrow() }),
+        };
+        let Some(checked) = checked else { return self.leave_to_server() };
+        let taken = self.store(checked);
+        if taken == Taken::No {
+            return false;
+        }
+        self.rows += 1;
+        self.tracker.count_rows(1);
+        if taken == Taken::WithNewSums {
+            self.look_at_sums();
+        }
+        if let Some(&Checks { insert, .. }) = self.checks.as_ref() {
+            insert.count_row();
+            if self.deferrable.is_some() && self.tracker.stats.totals.rows >= Deferrable::MIN_ROWS {
+                self.defer_indexes();
+            }
+            insert.reset_row_memory();
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn store(&mut self, CheckedRow { leaf, table, mut row }: CheckedRow<'_>) -> Taken {
+        if self.rows < self.unbatched_rows {
+            self.buffers.with(|buffers| buffers.insert_unbatched(leaf, table, &mut row));
+            return Taken::Yes;
+        }
+        // The first row shows up code that reads the table for every row. And a statement that
+        // fails then leaves a dead row, as in stock, whose own tests rely on that.
+        let is_due = self.checks.is_some() && (self.rows == 0 || self.buffers.was_read());
+        self.buffers.with_next_row(|buffers| {
+            let taken = buffers.insert(leaf, table, &mut row);
+            if is_due {
+                buffers.flush();
+            }
+            taken
+        })
+    }
+
+    /// The row's triggers may read any table, and come after those of earlier rows.
+    #[inline(never)]
+    fn leave_to_server(&mut self) -> bool {
+        self.buffers.with(Buffers::flush);
+        self.tracker.count_rows(1);
+        self.look_at_sums();
+        self.checks.iter().for_each(|checks| checks.insert.reset_row_memory());
+        false
+    }
+
+    #[inline(never)]
+    fn look_at_sums(&mut self) {
+        let (memory, pages, forced_flushes) =
+            self.buffers.with(|buffers| (buffers.memory(), buffers.pages, buffers.forced_flushes));
+        self.tracker.show_usage(pages, memory);
+        // A single writer keeps to its batch size by itself.
+        let Some(checks) = &self.checks else { return };
+        if memory > checks.resources.memory_limit {
+            self.buffers.with(Buffers::free_memory);
+        }
+        if let Some(reason) = fallback::for_flushes(forced_flushes, self.rows) {
+            self.stop(reason);
+        }
+    }
+
+    #[cold]
+    fn defer_indexes(&mut self) {
+        if let Some(deferrable) = self.deferrable.take()
+            && !self.buffers.was_read()
+        {
+            self.buffers.with(|buffers| buffers.defer_indexes(deferrable));
+        }
+    }
+
+    /// Stores the buffered rows, and leaves all later ones to the server.
+    #[cold]
+    pub fn stop(&mut self, reason: Reason) {
+        self.tracker.note(reason);
+        (self.is_stopped, self.deferrable) = (true, None);
+        self.buffers.with(|buffers| {
+            buffers.flush();
+            buffers.resume_indexes();
+        });
+        self.buffers.unlist();
+    }
+
+    /// Stores the buffered rows.
+    pub fn flush(&mut self) {
+        self.buffers.with(Buffers::flush);
+    }
+
+    /// Whether a flush has anything to do. One that has called the access method has not.
+    #[inline]
+    pub fn has_rows(&self) -> bool {
+        !self.buffers.is_busy() && !self.buffers.with(|buffers| buffers.is_empty())
+    }
+
+    #[inline]
+    pub fn memory(&self) -> usize {
+        self.buffers.with(|buffers| buffers.memory())
+    }
+
+    /// Stores what is left, and completes the indexes.
+    pub fn finish(self) -> LoadStats {
+        let Self { mut tracker, buffers, .. } = self;
+        let mut totals = buffers.with(|buffers| {
+            let totals = buffers.end();
+            tracker.show_usage(totals.pages, 0);
+            if let Some(deferred) = buffers.take_deferred() {
+                tracker.progress.set_phase(Phase::BuildingIndexes);
+                tracker.stats.deferred_indexes = deferred.build();
+            }
+            totals
+        });
+        tracker.note(buffers.was_read().then(fallback::for_reader));
+        if let Some(writer) = self.writer.filter(|_| self.rows > self.unbatched_rows) {
+            tracker.use_writer(writer);
+        }
+        totals.single_rows = totals.single_rows.saturating_sub(self.unbatched_rows);
+        tracker.finish(totals)
+    }
+}

@@ -1,0 +1,41 @@
+//! Commands that call the access method, and use a row's TID as soon as it returns.
+
+use super::reason::{Kind, Reason};
+use super::search::Search;
+use super::volatile::volatile_function;
+use crate::pg::Relation;
+use crate::pg::nodes::tree::Node;
+use crate::pg::sys::session;
+
+/// Ask for each batch: CREATE INDEX CONCURRENTLY does not wait for us before it adds an index.
+pub fn for_copy_batch(table: Relation<'_>) -> Option<Reason> {
+    // A sibling partition's BEFORE trigger expects to see what COPY has handed over.
+    (table.may_have_indexes() || table.may_have_triggers() || table.is_partition())
+        .then(|| Kind::CopyNeedsTids.into())
+}
+
+/// For a COPY that has chosen to insert its rows singly.
+pub fn for_copy_row() -> Reason {
+    Kind::CopyRowByRow.into()
+}
+
+/// Ask for each row, as for [`for_copy_batch`].
+pub fn for_apply(table: Relation<'_>, is_loaded_late: bool) -> Option<Reason> {
+    let kind = if table.may_have_indexes() {
+        Kind::ApplyIndex
+    } else if table.has_replica_insert_trigger() {
+        Kind::ApplyTrigger
+    } else if session::is_parallel_apply_worker() {
+        Kind::ApplyParallel
+    } else if is_loaded_late {
+        Kind::ApplyLoadedLate
+    } else {
+        return None;
+    };
+    Some(kind.into())
+}
+
+/// For a query whose plan we have not seen.
+pub fn for_expressions(query: Option<Node<'_>>) -> Option<Reason> {
+    volatile_function(Search::expressions(query))
+}

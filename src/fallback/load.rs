@@ -1,0 +1,70 @@
+//! The reasons that hold for any command.
+
+use super::reason::{Kind, Reason};
+use super::search::Search;
+use super::volatile::volatile_function;
+use crate::modify::{Totals, WriterId};
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::{InsertOptions, Relation};
+use crate::settings;
+
+/// If forced flushes average fewer rows than this, batching is slower than not.
+const MIN_ROWS_PER_FLUSH: u64 = 4;
+const FLUSHES_BEFORE_JUDGING: u64 = 1000;
+
+/// What rules out batching into this table.
+pub fn for_table(table: Relation<'_>, options: InsertOptions) -> Option<Reason> {
+    if !settings::ENABLED.get() {
+        Some(Kind::Disabled.into())
+    } else if table.is_catalog() {
+        Some(Kind::Catalog.into())
+    } else if !options.is_understood() {
+        Some(Kind::UnknownPlan.into())
+    } else {
+        None
+    }
+}
+
+/// What in a query could read the table that its rows go to.
+pub fn for_query(query: QueryDesc<'_>) -> Option<Reason> {
+    if !query.modifying_ctes().all(is_plain_delete) {
+        return Some(Kind::ModifyingCte.into());
+    }
+    volatile_function(Search::query(query))
+}
+
+/// Whether it only deletes, and runs no trigger, WHEN clause or foreign wrapper meanwhile.
+fn is_plain_delete(cte: ModifyTableState<'_>) -> bool {
+    let only_queues = |table: ResultRelInfo<'_>| {
+        !table.is_foreign()
+            && table.delete_triggers().all(|trigger| trigger.is_after && !trigger.has_when_clause)
+    };
+    cte.is_delete() && cte.tables().all(only_queues)
+}
+
+/// For a load whose table some code has used.
+pub fn for_reader() -> Reason {
+    Kind::TableRead.into()
+}
+
+/// For a load that has had to flush so often, for a lack of memory or before a row for the server.
+pub fn for_flushes(forced_flushes: u64, rows: u64) -> Option<Reason> {
+    (forced_flushes > FLUSHES_BEFORE_JUDGING + rows / MIN_ROWS_PER_FLUSH)
+        .then(|| Kind::SmallBatches.into())
+}
+
+/// For a load that has started to batch.
+pub fn for_writer(writer: WriterId) -> Option<Reason> {
+    (writer != WriterId::PAGES && !writer.has_access_method()).then(|| Kind::WriterSetting.into())
+}
+
+/// For a load that has ended. `batched` leaves out the rows that came before batching started.
+pub fn for_totals(writer: WriterId, batched: Totals) -> Option<Reason> {
+    match writer {
+        WriterId::SINGLE => Some(Kind::FewRows.into()),
+        WriterId::PAGES if batched.single_rows > 0 => Some(Kind::LargeRows.into()),
+        _ => None,
+    }
+}

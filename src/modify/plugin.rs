@@ -1,0 +1,235 @@
+//! Writers in other libraries.
+//!
+//! Such a library has its own copy of this crate, perhaps from another compiler. So it runs its
+//! writer in a [`Load`] of its own, and only C's types cross over. An error crosses as the
+//! server's, never as a panic.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::{null, null_mut};
+
+use pgrx::PgSqlErrorCode::ERRCODE_DUPLICATE_OBJECT;
+use pgrx::pg_sys;
+
+use super::registry::{FIRST_PLUGGED, SETTING};
+use super::{FlushCallback, Load, Resources, Target, Totals, Writer, WrittenRow};
+use crate::pg::sys::raw::{called_by_server, guarded};
+use crate::pg::sys::rendezvous::SharedList;
+use crate::pg::{Error, InsertOptions, Relation, Slot};
+
+/// Offers `W` as a value of `bulkheap.writer`, for heap and bulkheap tables. Call from `_PG_init`.
+pub fn register<W: Writer + 'static>(name: &'static CStr) {
+    if SETTING.has_option(name) {
+        refuse_duplicate("a writer is already registered under the name", name);
+    }
+    SETTING.add_option(name, FIRST_PLUGGED + routines().iter().len() as i32);
+    routines().push(Routine::of::<W>(name, null()));
+}
+
+/// Makes `W` the writer for every table of an access method. `name` is for `bulkheap.last_load`.
+/// Call from `_PG_init`.
+pub fn register_for<W: Writer + 'static>(access_method: &'static CStr, name: &'static CStr) {
+    if [c"heap", c"bulkheap"].contains(&access_method)
+        || routines().iter().any(|routine| routine.access_method() == Some(access_method))
+    {
+        refuse_duplicate("a writer is already registered for access method", access_method);
+    }
+    routines().push(Routine::of::<W>(name, access_method.as_ptr()));
+}
+
+fn refuse_duplicate(what: &str, name: &CStr) -> ! {
+    let message = [what.as_bytes(), b" \"", name.to_bytes(), b"\""].concat();
+    Error::new(ERRCODE_DUPLICATE_OBJECT, &message).raise()
+}
+
+fn routines() -> &'static SharedList<Routine> {
+    // SAFETY: any change to the structs below needs a list with the next number, beside this one.
+    unsafe { SharedList::named(c"bulkheap writers 1") }
+}
+
+pub(super) fn routine(number: usize) -> Option<&'static Routine> {
+    routines().iter().nth(number)
+}
+
+/// The number of the writer for a table's access method.
+pub(super) fn find_for(table: Relation<'_>) -> Option<i32> {
+    let mut routines = Some(routines().iter()).filter(|routines| routines.len() > 0)?;
+    let name = table.access_method_name()?;
+    let is_its = |routine: &Routine| routine.access_method().map(CStr::to_bytes) == Some(&name.0);
+    routines.position(is_its).map(|number| number as i32)
+}
+
+#[repr(C)]
+pub(super) struct Routine {
+    name: *const c_char,
+    /// Null for a value of `bulkheap.writer`.
+    access_method: *const c_char,
+    /// Takes the table, the options and the batch size, and returns the load.
+    begin: unsafe extern "C-unwind" fn(pg_sys::Relation, InsertOptions, usize) -> *mut c_void,
+    run: unsafe extern "C-unwind" fn(*mut c_void, *const Call) -> Reply,
+    free: unsafe extern "C-unwind" fn(*mut c_void),
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+enum Step {
+    Insert,
+    Flush,
+    End,
+}
+
+#[repr(C)]
+struct Call {
+    step: Step,
+    table: pg_sys::Relation,
+    /// Only for an insert.
+    row: *mut pg_sys::TupleTableSlot,
+    /// Gets `target`, and each stored row.
+    row_written: Option<unsafe extern "C-unwind" fn(*mut c_void, *mut pg_sys::TupleTableSlot)>,
+    target: *mut c_void,
+}
+
+#[repr(C)]
+struct Reply {
+    totals: Totals,
+    memory: usize,
+}
+
+impl Routine {
+    fn of<W: Writer + 'static>(name: &'static CStr, access_method: *const c_char) -> Self {
+        Self { name: name.as_ptr(), access_method, begin: begin::<W>, run, free }
+    }
+
+    pub fn name(&self) -> &'static CStr {
+        // SAFETY: it is a constant of a library, and none is ever unloaded.
+        unsafe { CStr::from_ptr(self.name) }
+    }
+
+    pub fn access_method(&self) -> Option<&'static CStr> {
+        // SAFETY: as above.
+        (!self.access_method.is_null()).then(|| unsafe { CStr::from_ptr(self.access_method) })
+    }
+}
+
+// The other library's side. The load is a `Box<Option<Load>>`, which is `None` once it has ended
+// or failed.
+
+unsafe extern "C-unwind" fn begin<W: Writer + 'static>(
+    table: pg_sys::Relation,
+    options: InsertOptions,
+    batch_size: usize,
+) -> *mut c_void {
+    // SAFETY: `Plugged` has the table open.
+    unsafe {
+        called_by_server(|| {
+            let resources = Resources::for_batches_of(batch_size);
+            let load = Load::within::<W>(Relation::from_raw(table), options, resources);
+            Box::into_raw(Box::new(Some(load))).cast()
+        })
+    }
+}
+
+unsafe extern "C-unwind" fn run(load: *mut c_void, call: *const Call) -> Reply {
+    // SAFETY: `Plugged` passes the load that `begin` made, and a call that is valid throughout.
+    unsafe {
+        called_by_server(|| {
+            let (kept, call) = (&mut *load.cast::<Option<Load>>(), &*call);
+            let mut on_flush = call.row_written.map(|row_written| {
+                move |row: &mut WrittenRow<'_>| {
+                    let row = row.slot().as_ptr();
+                    guarded(|| row_written(call.target, row));
+                }
+            });
+            let table = Relation::from_raw(call.table);
+            let mut load = kept.take().expect("a writer that has ended or failed is not used");
+            match call.step {
+                Step::Insert => {
+                    load.insert(table, &mut Slot::from_raw(call.row), as_callback(&mut on_flush))
+                }
+                Step::Flush => load.flush(table, as_callback(&mut on_flush)),
+                Step::End => {
+                    return Reply {
+                        totals: load.end(table, as_callback(&mut on_flush)),
+                        memory: 0,
+                    };
+                }
+            }
+            let load = kept.insert(load);
+            Reply { totals: load.totals(), memory: load.memory() }
+        })
+    }
+}
+
+fn as_callback(callback: &mut Option<impl FlushCallback>) -> Option<&mut dyn FlushCallback> {
+    callback.as_mut().map(|callback| callback as _)
+}
+
+unsafe extern "C-unwind" fn free(load: *mut c_void) {
+    // SAFETY: `Plugged` frees its load once.
+    unsafe { called_by_server(|| drop(Box::from_raw(load.cast::<Option<Load>>()))) }
+}
+
+/// Our side: it passes each call on.
+pub(super) struct Plugged {
+    routine: &'static Routine,
+    load: *mut c_void,
+    memory: usize,
+    /// What the other side has stored so far.
+    totals: Totals,
+}
+
+impl Plugged {
+    pub fn new(routine: &'static Routine, target: &Target<'_>) -> Self {
+        let (table, options, size) = (target.table.as_ptr(), target.options(), target.batch_size());
+        // SAFETY: the table is open.
+        let load = unsafe { guarded(|| (routine.begin)(table, options, size)) };
+        Self { routine, load, memory: 0, totals: Totals::default() }
+    }
+
+    pub fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        self.call(Step::Insert, target, row.as_ptr());
+    }
+
+    pub fn flush(&mut self, target: &mut Target<'_>) {
+        self.call(Step::Flush, target, null_mut());
+    }
+
+    pub fn end(&mut self, target: &mut Target<'_>) {
+        self.call(Step::End, target, null_mut());
+    }
+
+    pub fn memory(&self) -> usize {
+        self.memory
+    }
+
+    fn call(&mut self, step: Step, target: &mut Target<'_>, row: *mut pg_sys::TupleTableSlot) {
+        unsafe extern "C-unwind" fn row_written(
+            target: *mut c_void,
+            row: *mut pg_sys::TupleTableSlot,
+        ) {
+            // SAFETY: `run` passes the target back, with a stored row.
+            unsafe {
+                called_by_server(|| (*target.cast::<Target<'_>>()).call_back(Slot::from_raw(row)))
+            }
+        }
+        let call = Call {
+            step,
+            table: target.table.as_ptr(),
+            row,
+            row_written: target.on_flush.is_some().then_some(row_written),
+            target: std::ptr::from_mut(target).cast(),
+        };
+        // SAFETY: see `run`.
+        let reply = unsafe { guarded(|| (self.routine.run)(self.load, &call)) };
+        target.load.totals += reply.totals.since(self.totals);
+        (self.totals, self.memory) = (reply.totals, reply.memory);
+    }
+}
+
+impl Drop for Plugged {
+    fn drop(&mut self) {
+        // SAFETY: see `free`.
+        unsafe { guarded(|| (self.routine.free)(self.load)) }
+    }
+}

@@ -1,0 +1,54 @@
+//! Getting a plan in which each process can write.
+
+use std::cell::Cell;
+
+use crate::backend::{self, Hold};
+use crate::fallback;
+use crate::pg::nodes::planner::{FinalStage, SourceId};
+use crate::pg::nodes::tree::Node;
+
+/// A command's wish for such a plan. The innermost command's counts.
+pub struct Request {
+    /// Until its query is planned, whether workers could write its rows.
+    is_open: Cell<bool>,
+    /// `None` for whichever query is planned next.
+    source: Option<SourceId>,
+}
+
+impl Request {
+    pub fn new(is_wanted: bool, source: Option<SourceId>) -> Self {
+        Self { is_open: Cell::new(is_wanted && fallback::may_use_workers()), source }
+    }
+
+    pub fn is_for_any_source(&self) -> bool {
+        self.source.is_none()
+    }
+}
+
+/// A run of the planner, which can call functions that plan other queries.
+struct Planning {
+    may_write: bool,
+}
+
+#[inline]
+pub fn watches_planner() -> bool {
+    backend::find::<Request>().is_some_and(|request| request.is_open.get())
+        || backend::has::<Planning>()
+}
+
+pub fn around_planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {
+    let is_requested = backend::find::<Request>().is_some_and(|request| {
+        request.source.is_none_or(|own| own == source) && request.is_open.replace(false)
+    });
+    let _planning =
+        Hold::new(Planning { may_write: is_requested && fallback::may_plan_workers(query) });
+    run();
+}
+
+pub fn add_path(stage: FinalStage<'_>) {
+    if backend::find::<Planning>().is_some_and(|planning| planning.may_write)
+        && fallback::suits_workers(&stage)
+    {
+        stage.offer_parallel_write();
+    }
+}

@@ -1,0 +1,76 @@
+//! Where a statement's pages are built.
+
+use std::cell::RefCell;
+
+use pgrx::pg_sys::{self, InvalidBlockNumber};
+
+use crate::page::PAGE_SIZE;
+use crate::pg::storage::append_queue::AppendQueue;
+use crate::pg::storage::direct_pages::{MAX_DIRECT_PAGES, PrivatePage};
+use crate::pg::sys::memory::OwnedContext;
+use crate::pg::sys::raw;
+
+/// A ring of shared buffers, so that a load evicts little else, and private pages that bypass them.
+pub(crate) struct BulkInsertState {
+    pub(in crate::pg) strategy: pg_sys::BufferAccessStrategy,
+    _memory: OwnedContext,
+    /// Allocated on first use.
+    pub(in crate::pg) private: RefCell<Vec<PrivatePage>>,
+    pub private_pages: usize,
+    pub participant: Option<Participant>,
+}
+
+/// How one of the processes that fill a new table together adds its pages.
+#[derive(Clone, Copy)]
+pub(crate) struct Participant {
+    /// Null if no worker could start. Lives until every process has ended its load.
+    pub(in crate::pg) queue: *const AppendQueue,
+    /// The same in every process: the buffer manager knows nothing of blocks that are chosen and
+    /// not yet written.
+    pub(in crate::pg) bypasses_buffers: bool,
+}
+
+impl Participant {
+    pub fn bypasses_buffers(self) -> bool {
+        self.bypasses_buffers
+    }
+}
+
+impl BulkInsertState {
+    /// It may use up to `private_size` bytes of private memory.
+    pub fn new(private_size: usize, participant: Option<Participant>) -> Self {
+        let memory = OwnedContext::new(c"bulkheap ring");
+        let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
+        // SAFETY: only allocates. A ring holds no pins.
+        let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
+        let private_pages = (private_size / PAGE_SIZE).min(MAX_DIRECT_PAGES);
+        Self { strategy, _memory: memory, private: RefCell::default(), private_pages, participant }
+    }
+
+    /// Whether other processes append too, which rules out heap's own insert path.
+    #[inline]
+    pub fn is_shared(&self) -> bool {
+        self.participant.is_some()
+    }
+
+    pub(in crate::pg) fn queue(&self) -> Option<&AppendQueue> {
+        // SAFETY: see `Participant::queue`.
+        unsafe { self.participant?.queue.as_ref() }
+    }
+
+    /// Lends heap a fresh state of its own kind. One that lasted would keep heap on its old page,
+    /// and from 16 make it extend ahead, leaving empty pages between ours.
+    pub(in crate::pg) fn lend(&self, insert: impl FnOnce(pg_sys::BulkInsertState)) {
+        let mut state = raw::BulkInsertStateData {
+            strategy: self.strategy,
+            current_buffer: pg_sys::InvalidBuffer as pg_sys::Buffer,
+            next_free: InvalidBlockNumber,
+            last_free: InvalidBlockNumber,
+            already_extended_by: 0,
+        };
+        let state = (&raw mut state).cast();
+        insert(state);
+        // SAFETY: the state has the server's layout.
+        unsafe { pg_sys::ReleaseBulkInsertStatePin(state) }
+    }
+}

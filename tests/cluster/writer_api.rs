@@ -1,0 +1,94 @@
+//! The public Rust API, driven from another extension: `tests/extension`.
+
+use harness::{Cluster, Session};
+
+const ROWS: &str = "SELECT n, 'row ' || n FROM generate_series(1, 1005) AS n";
+const WRITERS: [&str; 3] = ["pages", "multi", "single"];
+
+fn connect(cluster: &Cluster) -> Session {
+    let mut session = cluster.connect();
+    for (name, signature) in [
+        ("load_begin", "(regclass, text) RETURNS void"),
+        ("load_insert", "(regclass, text) RETURNS void"),
+        ("load_end", "(regclass) RETURNS bigint"),
+        ("load_as_released", "(regclass, text) RETURNS bigint"),
+    ] {
+        session.run(&format!(
+            "CREATE FUNCTION {name}{signature} LANGUAGE c AS 'probe', '{name}_wrapper'"
+        ));
+    }
+    session.run(&format!(
+        "CREATE TABLE t (id int, v text); CREATE TABLE twin (LIKE t); CREATE TABLE other (v text, id int);
+         CREATE TABLE expected (LIKE t); INSERT INTO expected {ROWS}"
+    ));
+    session
+}
+
+#[test]
+fn the_example_of_the_first_release_stores_its_rows() {
+    let cluster = Cluster::start(&[]);
+    let mut session = connect(&cluster);
+    assert_eq!(session.number(&format!("SELECT load_as_released('t', $${ROWS}$$)")), 101);
+    assert_eq!(session.digest("t"), session.digest("expected"));
+}
+
+#[test]
+fn a_load_spans_statements_and_takes_a_null_of_any_type() {
+    let cluster = Cluster::start(&[]);
+    let mut session = connect(&cluster);
+    session.run("INSERT INTO expected VALUES (0, NULL)");
+    for writer in WRITERS {
+        session.run(&format!("TRUNCATE t; BEGIN; SELECT load_begin('t', '{writer}')"));
+        session.run("SELECT load_insert('t', 'SELECT 0, NULL::float8')");
+        session.run(&format!("SELECT load_insert('t', $${ROWS}$$)"));
+        assert_eq!(session.number("SELECT load_end('t')"), 1006);
+        session.run("COMMIT");
+        assert_eq!(session.digest("t"), session.digest("expected"));
+    }
+}
+
+#[test]
+fn each_misuse_is_a_clear_error() {
+    let cluster = Cluster::start(&[]);
+    let mut session = connect(&cluster);
+    let row = "SELECT load_insert('t', $$SELECT 1, 'one'$$)";
+    let (of_type, elsewhere) = ("not of the type", "outside the subtransaction");
+    for writer in WRITERS {
+        for (misuse, code, words) in [
+            ("SELECT load_insert('t', 'SELECT ''one'', 1')", "42804", of_type),
+            ("SELECT load_insert('t', 'SELECT 1, 2')", "42804", of_type),
+            ("SELECT load_insert('t', 'SELECT 1')", "42804", of_type),
+            ("SELECT load_insert('twin', 'TABLE expected')", "22023", "another table"),
+            ("SELECT load_end('other')", "22023", "another table"),
+            ("ALTER TABLE t ALTER id TYPE bigint; SELECT load_end('t')", "42804", "have changed"),
+            ("ALTER TABLE t DROP v; SELECT load_end('t')", "42804", "have changed"),
+            ("SAVEPOINT s; SELECT load_end('t')", "25000", elsewhere),
+            (&format!("SAVEPOINT s; {row}"), "25000", elsewhere),
+            ("ROLLBACK; BEGIN; SELECT load_end('t')", "25000", elsewhere),
+        ] {
+            session.run(&format!("BEGIN; SELECT load_begin('t', '{writer}'); {row}"));
+            let failure = session.failure(misuse);
+            assert!(
+                failure.code == code && failure.message.contains(words),
+                "{misuse}: {failure:?}"
+            );
+            session.run("ROLLBACK");
+        }
+    }
+    for writer in ["kept batch", "kept pages"] {
+        let failure = session.failure(&format!(
+            "SELECT load_begin('t', '{writer}'); {row};
+             SELECT load_begin('other', '{writer}'), load_end('other')"
+        ));
+        assert_eq!(failure.message, "the rows were buffered for another load");
+    }
+    session
+        .run("CREATE VIEW view AS TABLE t; CREATE EXTENSION tens; CREATE TABLE tens () USING tens");
+    for (table, writer) in [("view", "single"), ("pg_class", "pages"), ("tens", "pages")] {
+        assert_eq!(
+            session.failure(&format!("SELECT load_begin('{table}', '{writer}')")).code,
+            "42809"
+        );
+    }
+    assert_eq!(session.number("SELECT count(*) FROM (TABLE t UNION ALL TABLE twin) AS rows"), 0);
+}
