@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use pgrx::PgSqlErrorCode::ERRCODE_INVALID_TRANSACTION_STATE;
+use pgrx::PgSqlErrorCode::{ERRCODE_INTERNAL_ERROR, ERRCODE_INVALID_TRANSACTION_STATE};
 
 use super::binding::{self, Binding};
 use super::chosen::Chosen;
@@ -154,6 +154,7 @@ impl<W: Writer + ?Sized> Load<W> {
     pub fn end(mut self, table: Relation<'_>, on_flush: Option<&mut dyn FlushCallback>) -> Totals {
         let on_flush = on_flush.map(|callback| callback as &mut dyn FlushCallback);
         self.writer.end(&mut self.state.checked_target(table, on_flush));
+        table.finish_bulk_insert(self.state.options);
         self.state.totals
     }
 }
@@ -163,6 +164,8 @@ impl<W: Writer + ?Sized> Load<W> {
 pub(crate) struct ChosenLoad {
     state: State,
     writer: Chosen,
+    /// Any writer but `pages` is held to storing just so many rows.
+    taken: u64,
 }
 
 impl ChosenLoad {
@@ -173,7 +176,7 @@ impl ChosenLoad {
         resources: Rc<Resources>,
     ) -> Self {
         let mut state = State::new(table, options, resources);
-        Self { writer: writer.begin(&state.target(table, None)), state }
+        Self { writer: writer.begin(&state.target(table, None)), state, taken: 0 }
     }
 
     /// Returns false for a row that needs TOAST, in one of the processes of a parallel load.
@@ -184,11 +187,13 @@ impl ChosenLoad {
         row: &mut Slot<'_>,
         on_flush: Option<&'a mut dyn FlushCallback>,
     ) -> bool {
+        self.taken += 1;
         self.writer.insert(&mut self.state.target(table, on_flush), row)
     }
 
     /// Stores a row at once, as the server would. Only for rows before the first `insert`.
     pub fn insert_unbatched(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.taken += 1;
         self.state.target(table, None).store_row(row);
     }
 
@@ -202,7 +207,17 @@ impl ChosenLoad {
         table: Relation<'a>,
         on_flush: Option<&'a mut dyn FlushCallback>,
     ) {
-        self.writer.flush(&mut self.state.checked_target(table, on_flush));
+        self.writer.flush(&mut self.state.target(table, on_flush.map(|callback| callback as _)));
+        self.check_all_stored();
+    }
+
+    fn check_all_stored(&self) {
+        if self.needs_end() && self.taken != self.state.totals.rows {
+            binding::refuse(
+                ERRCODE_INTERNAL_ERROR,
+                "the writer has not stored the rows that it took",
+            );
+        }
     }
 
     /// Whether [`Self::end`] has anything to do once the load is flushed.
@@ -212,12 +227,18 @@ impl ChosenLoad {
 
     /// Call once, and take no row afterwards.
     pub fn end<'a>(&'a mut self, table: Relation<'a>, on_flush: Option<&'a mut dyn FlushCallback>) {
-        self.writer.end(&mut self.state.checked_target(table, on_flush));
+        self.writer.end(&mut self.state.target(table, on_flush.map(|callback| callback as _)));
+        self.check_all_stored();
     }
 
+    /// More than 0 while any row waits, and 0 after a flush.
     #[inline]
     pub fn memory(&self) -> usize {
-        self.writer.memory()
+        match &self.writer {
+            Chosen::Pages(pages) => pages.memory(),
+            _ if self.taken == self.state.totals.rows => 0,
+            other => other.memory().max(1),
+        }
     }
 
     pub fn table(&self) -> Oid {

@@ -12,7 +12,7 @@ use std::ptr::{null, null_mut};
 use pgrx::PgSqlErrorCode::ERRCODE_DUPLICATE_OBJECT;
 use pgrx::pg_sys;
 
-use super::registry::{FIRST_PLUGGED, SETTING};
+use super::registry::{FIRST_PLUGGED, SETTING, is_built_in};
 use super::{FlushCallback, Load, Resources, Target, Totals, Writer, WrittenRow};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::rendezvous::SharedList;
@@ -20,7 +20,7 @@ use crate::pg::{Error, InsertOptions, Relation, Slot};
 
 /// Offers `W` as a value of `bulkheap.writer`, for heap and bulkheap tables. Call from `_PG_init`.
 pub fn register<W: Writer + 'static>(name: &'static CStr) {
-    if SETTING.has_option(name) {
+    if SETTING.has_option(name) || is_built_in(name) {
         refuse_duplicate("a writer is already registered under the name", name);
     }
     SETTING.add_option(name, FIRST_PLUGGED + routines().iter().len() as i32);

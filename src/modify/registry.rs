@@ -23,6 +23,10 @@ pub(super) const FIRST_PLUGGED: i32 = 1000;
 
 pub(super) static SETTING: OpenEnum = OpenEnum::new(c"bulkheap.writer", WriterId::PAGES.0);
 
+pub(super) fn is_built_in(name: &CStr) -> bool {
+    BUILT_IN.iter().any(|(ours, _)| ours.to_bytes().eq_ignore_ascii_case(name.to_bytes()))
+}
+
 /// Call when the library is loaded.
 pub(crate) fn define_setting() {
     BUILT_IN.iter().zip(0..).for_each(|(&(name, _), number)| SETTING.add_option(name, number));

@@ -92,3 +92,31 @@ fn each_misuse_is_a_clear_error() {
     }
     assert_eq!(session.number("SELECT count(*) FROM (TABLE t UNION ALL TABLE twin) AS rows"), 0);
 }
+
+#[test]
+fn another_library_knows_a_bulkheap_table() {
+    let cluster = Cluster::start(&[]);
+    let mut session = connect(&cluster);
+    session.run(
+        "CREATE EXTENSION bulkheap; SELECT bulkheap.adopt('t'); SET bulkheap.writer = our_pages",
+    );
+    session.run(&format!("INSERT INTO t {ROWS}"));
+    assert!(session.last_load().pages > 0);
+    assert_eq!(session.digest("t"), session.digest("expected"));
+
+    // Its batches are not those of the COPY that calls it.
+    session.run("BEGIN; CREATE TABLE copied (id int, n bigint DEFAULT load_as_released('t', 'TABLE expected'))");
+    session.copy_in("COPY copied (id) FROM STDIN", b"1\n2\n").unwrap();
+    assert_eq!(session.number("SAVEPOINT s; SELECT count(*) FROM t"), 3 * 1005);
+}
+
+#[test]
+fn a_writer_that_loses_rows_fails_its_command() {
+    let cluster = Cluster::start(&[]);
+    let mut session = connect(&cluster);
+    session.run("LOAD 'bulkheap'; SET bulkheap.tables = 'all'; SET bulkheap.writer = forgetful");
+    for load in ["INSERT INTO t", "CREATE TABLE new AS"] {
+        let failure = session.failure(&format!("{load} TABLE expected"));
+        assert_eq!(failure.message, "the writer has not stored the rows that it took");
+    }
+}

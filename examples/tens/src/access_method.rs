@@ -1,4 +1,5 @@
 //! A stand-in for a real access method: heap, counting the batches that it is given.
+//! It lacks concurrent index builds.
 
 use std::ffi::{c_int, c_void};
 use std::sync::OnceLock;

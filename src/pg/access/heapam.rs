@@ -37,6 +37,14 @@ impl Relation<'_> {
         });
     }
 
+    /// `table_finish_bulk_insert`, for which heap has no use.
+    pub(crate) fn finish_bulk_insert(self, options: InsertOptions) {
+        if let Some(finish) = self.storing_routine().finish_bulk_insert {
+            // SAFETY: the table is open for writing.
+            unsafe { guarded(|| finish(self.as_ptr(), options.flags)) }
+        }
+    }
+
     /// `table_multi_insert`.
     pub(crate) fn insert_many(
         self,

@@ -89,8 +89,8 @@ impl Relation<'_> {
     pub(crate) fn format(self) -> Format {
         match self.data().rd_tableam {
             routine if routine.is_null() => Format::Other,
-            routine if tableam::is_ours(routine) => Format::Bulkheap,
             routine if std::ptr::eq(routine, tableam::heap()) => Format::Heap,
+            routine if tableam::is_ours(routine) => Format::Bulkheap,
             _ => Format::Other,
         }
     }

@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 
 use crate::pg::sys::raw::{called_by_server, guarded};
+use crate::pg::sys::rendezvous::SharedList;
 use crate::pg::sys::version;
 use crate::pg::{InsertOptions, Relation, Slot};
 
@@ -31,9 +32,18 @@ pub trait AccessMethod {
 
 static ROUTINE: OnceLock<TableAmRoutine> = OnceLock::new();
 
+/// Where another library's copy of this crate finds it.
+fn published() -> &'static SharedList<*const TableAmRoutine> {
+    // SAFETY: the name is used for no other list.
+    unsafe { SharedList::named(c"bulkheap access method") }
+}
+
 #[inline]
 pub(in crate::pg) fn is_ours(routine: *const TableAmRoutine) -> bool {
-    ROUTINE.get().is_some_and(|ours| std::ptr::eq(routine, ours))
+    match ROUTINE.get() {
+        Some(ours) => std::ptr::eq(routine, ours),
+        None => published().iter().any(|&ours| routine == ours),
+    }
 }
 
 #[inline]
@@ -102,6 +112,9 @@ pub fn routine<A: AccessMethod>() -> pg_sys::Datum {
         *version::new_file_callback(&mut routine) = Some(set_new_file::<A>);
         routine
     });
+    if published().iter().len() == 0 {
+        published().push(routine);
+    }
     std::ptr::from_ref(routine).into()
 }
 
