@@ -33,6 +33,7 @@ mod settings;
 pub mod pg;
 
 pub mod bloom;
+mod btree;
 pub mod page;
 
 #[cfg(any(test, feature = "pg_test"))]

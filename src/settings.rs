@@ -24,6 +24,8 @@ pub static TABLES: GucSetting<Tables> = GucSetting::<Tables>::new(Tables::Bulkhe
 pub static PARALLEL: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static FREEZE: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static DEFER_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static BATCH_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static BATCH_FOREIGN_KEYS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
 static BUFFER_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(16 * 1024);
 static ON_COMMIT_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(2);
@@ -62,6 +64,12 @@ pub fn define() {
             c"bulkheap.defer_indexes",
             c"Builds an empty table's indexes once, after a large load.",
             &DEFER_INDEXES,
+        ),
+        (c"bulkheap.batch_indexes", c"Sorts B-tree entries and merges them in.", &BATCH_INDEXES),
+        (
+            c"bulkheap.batch_foreign_keys",
+            c"Checks each distinct foreign key of a batch once.",
+            &BATCH_FOREIGN_KEYS,
         ),
     ] {
         GucRegistry::define_bool_guc(name, description, c"", setting, Userset, plain());

@@ -30,3 +30,46 @@ pub fn run(bench: &mut Bench<'_>) {
         println!("{title:<44}{stock:>12}{ours:>12}{:>8.3}", ours as f64 / stock as f64);
     }
 }
+
+/// Each key's index after a first load, and after more. The row number is `n`.
+pub fn run_index_sizes(bench: &mut Bench<'_>) {
+    let variants =
+        [Variant::stock("stock", ""), Variant::ours("pages", "SET bulkheap.defer_indexes = off")];
+    let ends = [20, 30, 45, 60, 80, 100].map(|percent| bench.options.rows / 1000 * percent);
+    println!("\nIndex size against stock's, after loads up to {ends:?} rows");
+    for (title, key) in [
+        ("ascending", "n"),
+        ("descending", "-n"),
+        ("nearly ascending", "n * 10 + abs(hashint4(n)) % 2000"),
+        ("random", "hashint4(n)"),
+        ("random uuid", "md5(n::text)::uuid"),
+        ("random text", "md5(n::text)"),
+        ("ascending text", "n::text"),
+        ("2 values", "hashint4(n) % 2 = 0"),
+        ("100 values", "abs(hashint4(n)) % 100"),
+        ("2,500 values", "abs(hashint4(n)) % 2500"),
+        ("50,000 values", "abs(hashint4(n)) % 50000"),
+        ("50 series", "abs(hashint4(n)) % 50, n"),
+        ("1,000 series", "abs(hashint4(n)) % 1000, n"),
+    ] {
+        let [stock, ours] = variants.each_ref().map(|variant| {
+            let mut session = bench.session(variant);
+            let columns = if key.contains(", ") { "a, b" } else { "a" };
+            session.run(&format!(
+                "BEGIN; CREATE TABLE t ({columns}) AS SELECT {key} FROM generate_series(1, 0) AS n;
+                 CREATE INDEX ON t ({columns})"
+            ));
+            let mut start = 1;
+            ends.map(|end| {
+                session.run(&format!(
+                    "INSERT INTO t SELECT {key} FROM generate_series({start}, {end}) AS n"
+                ));
+                start = end + 1;
+                session.number("SELECT pg_indexes_size('t')") as f64
+            })
+        });
+        let ratios: String =
+            ours.iter().zip(stock).map(|(ours, stock)| format!("{:>7.2}", ours / stock)).collect();
+        println!("{title:<20}{ratios}");
+    }
+}

@@ -109,6 +109,7 @@ fn describe(bench: &Bench<'_>, scenario: Scenario) -> Load {
         | Scenario::Small
         | Scenario::OnCommit
         | Scenario::Bystanders
+        | Scenario::IndexSizes
         | Scenario::Bloat => {
             unreachable!("these are not single loads")
         }
@@ -161,9 +162,15 @@ pub fn run_small(bench: &mut Bench<'_>, shape: Shape) {
         Variant::ours("", ""),
         Variant::ours("", "SET bulkheap.min_rows = 0"),
     ];
-    for (title, statement, most) in [
-        ("INSERT ... SELECT", "INSERT INTO t SELECT * FROM few", 10_000),
-        ("CREATE TABLE AS", "EXECUTE format('CREATE TABLE t_%s AS SELECT * FROM few', n)", 200),
+    let keys = "ALTER TABLE t ADD batch int, ADD PRIMARY KEY (batch, id); CREATE INDEX ON t (v)";
+    let parent =
+        "ALTER TABLE few ADD PRIMARY KEY (id); ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES few";
+    let insert = "INSERT INTO t SELECT * FROM few";
+    for (title, prepare, statement, most) in [
+        ("INSERT ... SELECT", "", insert, 10_000),
+        ("The same with two indexes", keys, "INSERT INTO t SELECT id, random(), n FROM few", 2_000),
+        ("The same with a foreign key", parent, insert, 2_000),
+        ("CREATE TABLE AS", "", "EXECUTE format('CREATE TABLE t_%s AS SELECT * FROM few', n)", 200),
     ] {
         println!("\n{title}, {}: speed against stock", shape.title());
         println!("{:>8}{:>12}{:>10}{:>14}", "rows", "stock µs", "default", "min_rows = 0");
@@ -173,7 +180,7 @@ pub fn run_small(bench: &mut Bench<'_>, shape: Shape) {
                 let session = &mut bench.session(&variants[n]);
                 session.run(&format!(
                     "BEGIN; CREATE TABLE few USING heap AS SELECT {} FROM generate_series(1, {rows}) AS n;
-                     CREATE TABLE t (LIKE few)",
+                     CREATE TABLE t (LIKE few); {prepare}",
                     shape.columns()
                 ));
                 let repeated =

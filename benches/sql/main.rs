@@ -2,6 +2,8 @@
 
 mod apply;
 mod chart;
+mod datasets;
+mod everyday;
 mod footprint;
 mod loads;
 mod measure;
@@ -10,14 +12,18 @@ mod transactions;
 
 use std::path::PathBuf;
 
+use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Parser, ValueEnum};
 
+use crate::everyday::Everyday;
 use crate::measure::Bench;
 use crate::shape::Shape;
 
+/// Those with generated rows of one shape, in tables USING bulkheap.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Scenario {
     /// CREATE TABLE AS
+    #[value(name = "narrow-ctas")]
     Ctas,
     /// CREATE MATERIALIZED VIEW
     Matview,
@@ -28,6 +34,7 @@ pub enum Scenario {
     /// CREATE TABLE AS, its first scan and its first VACUUM
     Freeze,
     /// INSERT ... SELECT into a table with no index
+    #[value(name = "narrow-insert")]
     Insert,
     /// The same over 64 hash partitions
     Partitions,
@@ -40,8 +47,10 @@ pub enum Scenario {
     /// The same with an index on the second column
     ReloadRandom,
     /// ALTER COLUMN TYPE
+    #[value(name = "narrow-rewrite")]
     Rewrite,
     /// COPY FROM a text file
+    #[value(name = "narrow-copy")]
     Copy,
     /// One transaction applied by a subscriber
     Apply,
@@ -53,13 +62,19 @@ pub enum Scenario {
     Bystanders,
     /// Table size after many loads
     Bloat,
+    /// B-tree size after loads with keys in many orders
+    IndexSizes,
 }
 
 #[derive(Parser)]
 #[command(name = "scripts/bench", about)]
 pub struct Options {
-    #[arg(value_enum, default_value = "ctas")]
-    scenarios: Vec<Scenario>,
+    #[arg(value_parser = scenario_names(), default_value = "narrow-ctas")]
+    scenarios: Vec<String>,
+    /// The size of the everyday workloads' data: 1 is 1.5 million line items
+    #[arg(long, default_value_t = 1.0)]
+    scale: f64,
+    /// For the other scenarios
     #[arg(long, default_value_t = 10_000_000, value_parser = clap::value_parser!(u32).range(1..1_000_000_000))]
     rows: u32,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "narrow")]
@@ -81,22 +96,53 @@ pub struct Options {
     chart: Option<PathBuf>,
 }
 
-fn main() {
-    let options = Options::parse();
-    let mut bench = Bench::start(&options);
+fn scenario_names() -> PossibleValuesParser {
+    let all = PossibleValue::new("everyday").help("Every workload from here to rewrite");
+    let everyday = everyday::WORKLOADS.iter().map(|workload| PossibleValue::new(workload.name));
+    let narrow = Scenario::value_variants().iter().filter_map(Scenario::to_possible_value);
+    PossibleValuesParser::new([all].into_iter().chain(everyday).chain(narrow))
+}
+
+fn run_everyday(options: &Options) -> Vec<(String, f64)> {
+    let mut server = None;
+    for name in &options.scenarios {
+        for workload in
+            everyday::WORKLOADS.iter().filter(|it| [it.name, "everyday"].contains(&name.as_str()))
+        {
+            server.get_or_insert_with(|| Everyday::start(options)).run(workload);
+        }
+    }
+    server.map(|server| server.bench.speedups).unwrap_or_default()
+}
+
+fn run_narrow(options: &Options) -> Vec<(String, f64)> {
+    let scenarios: Vec<_> =
+        options.scenarios.iter().flat_map(|name| Scenario::from_str(name, false)).collect();
+    if scenarios.is_empty() {
+        return Vec::new();
+    }
+    let mut bench = Bench::start(options, measure::SETTINGS);
+    bench.cluster.with_extension();
     for &shape in &options.shape {
-        for &scenario in &options.scenarios {
+        for &scenario in &scenarios {
             match scenario {
                 Scenario::Apply => apply::run(&mut bench, shape),
                 Scenario::Small => loads::run_small(&mut bench, shape),
                 Scenario::OnCommit => transactions::run_on_commit(&mut bench),
                 Scenario::Bystanders => transactions::run_bystanders(),
                 Scenario::Bloat => footprint::run(&mut bench),
+                Scenario::IndexSizes => footprint::run_index_sizes(&mut bench),
                 _ => loads::run(&mut bench, scenario, shape),
             }
         }
     }
+    bench.speedups
+}
+
+fn main() {
+    let options = Options::parse();
+    let speedups = [run_everyday(&options), run_narrow(&options)].concat();
     if let Some(path) = &options.chart {
-        chart::draw(path, &bench.speedups).expect("the chart can be written");
+        chart::draw(path, &speedups).expect("the chart can be written");
     }
 }

@@ -8,7 +8,7 @@ use crate::Options;
 use crate::shape::Shape;
 
 /// Durable commits, and no checkpoint or new WAL file in the middle of a run.
-const SETTINGS: &[&str] = &[
+pub const SETTINGS: &[&str] = &[
     "fsync = on",
     "shared_buffers = 2GB",
     "min_wal_size = 16GB",
@@ -63,9 +63,10 @@ pub struct Bench<'a> {
 }
 
 impl<'a> Bench<'a> {
-    pub fn start(options: &'a Options) -> Self {
-        let cluster = Self::server(options, &[]);
-        let version = cluster.with_extension().text("SHOW server_version");
+    pub fn start(options: &'a Options, settings: &[&str]) -> Self {
+        let own: Vec<&str> = options.settings.iter().map(String::as_str).collect();
+        let cluster = Cluster::start(&[settings, &own].concat());
+        let version = cluster.connect().text("SHOW server_version");
         let cores = std::thread::available_parallelism().map_or(0, usize::from);
         println!("PostgreSQL {version}, {cores} cores, median of {}", options.runs);
         Self { options, cluster, source: None, speedups: Vec::new() }

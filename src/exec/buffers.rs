@@ -4,10 +4,12 @@ use std::collections::VecDeque;
 
 use super::leaf::Leaf;
 use super::pending::PendingRows;
+use super::schedule::Schedule;
 use crate::index::{Deferrable, Deferred};
 use crate::modify::Totals;
 use crate::pg::executor::caller::Caller;
 use crate::pg::{Relation, Slot};
+use crate::stats::PhaseCell;
 
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.
 const WAITING_ROW_SIZE: usize = 48;
@@ -27,6 +29,7 @@ pub struct Buffers<'q> {
     pub caller: Option<Caller<'q>>,
     leaves: Vec<Leaf<'q>>,
     has_triggers: bool,
+    orders_triggers: bool,
     /// For each row whose AFTER ROW triggers are not queued yet, its leaf, in input order.
     trigger_order: VecDeque<u32>,
     /// Sums over the leaves.
@@ -34,13 +37,15 @@ pub struct Buffers<'q> {
     pub pages: u64,
     /// Flushes for a lack of memory, or before a row for the server.
     pub forced_flushes: u64,
+    schedule: Schedule,
+    pub phase: PhaseCell,
     deferred: Option<Deferred<'q>>,
 }
 
 impl PendingRows for Buffers<'_> {
     #[inline]
     fn is_empty(&self) -> bool {
-        self.memory == 0 && self.deferred.is_none()
+        self.memory == 0 && self.schedule.is_empty() && self.deferred.is_none()
     }
 
     /// Triggers wait: the server would queue them for whichever statement the reader is in.
@@ -59,6 +64,9 @@ impl<'q> Buffers<'q> {
     /// Returns the leaf's number.
     pub fn add(&mut self, leaf: Leaf<'q>) -> usize {
         self.has_triggers |= leaf.has_triggers();
+        if leaf.spooled_row_size > 0 {
+            self.schedule.add_table(leaf.merge_checks_rows());
+        }
         self.leaves.push(leaf);
         self.leaves.len() - 1
     }
@@ -79,9 +87,17 @@ impl<'q> Buffers<'q> {
         }
         let leaf = &mut self.leaves[number];
         if !leaf.insert(table, row) {
-            Taken::No
-        } else if self.has_triggers
-            || leaf.counted != (leaf.load.memory(), leaf.load.totals().pages)
+            return Taken::No;
+        }
+        if leaf.spooled_row_size > 0 {
+            self.schedule.add_row(leaf.spooled_row_size);
+            if self.schedule.is_due() {
+                self.merge();
+                return Taken::WithNewSums;
+            }
+        }
+        if leaf.counted != (leaf.load.memory(), leaf.load.totals().pages)
+            || !self.trigger_order.is_empty()
         {
             self.count(number);
             self.queue_due_triggers();
@@ -110,16 +126,65 @@ impl<'q> Buffers<'q> {
         self.queue_due_triggers();
     }
 
+    /// Stores the rows that wait for index entries or foreign keys, and takes those steps.
+    #[cold]
+    fn merge(&mut self) {
+        if !self.schedule.is_empty() {
+            let (memory, phase) = (self.schedule.take(), self.phase);
+            (0..self.leaves.len())
+                .for_each(|number| self.with_leaf(number, |leaf| leaf.merge(memory, phase)));
+        }
+    }
+
     fn store_without_triggers(&mut self) {
+        let memory = self.schedule.take();
         for number in 0..self.leaves.len() {
-            let was_ordered = self.leaves[number].has_ordered_triggers();
-            let waiting = self.leaves[number].flush_without_triggers();
+            let leaf = &mut self.leaves[number];
+            let was_ordered = leaf.has_ordered_triggers();
+            leaf.hold_triggers();
+            leaf.flush();
+            leaf.merge(memory, self.phase);
+            leaf.stop_batching_foreign_keys();
             if !was_ordered {
-                self.trigger_order.extend(std::iter::repeat_n(number as u32, waiting));
+                self.trigger_order
+                    .extend(std::iter::repeat_n(number as u32, leaf.waiting_triggers()));
             }
             self.count(number);
         }
         self.resume_indexes();
+    }
+
+    /// Whether triggers are being queued in the order of their rows, over all partitions.
+    pub fn orders_triggers(&self) -> bool {
+        self.orders_triggers
+    }
+
+    /// Call before adding a leaf whose triggers are. Returns whether any had batched keys.
+    pub fn start_ordering_triggers(&mut self) -> bool {
+        if std::mem::replace(&mut self.orders_triggers, true) {
+            return false;
+        }
+        self.flush();
+        let stop = |leaf: &mut Leaf<'_>| {
+            leaf.hold_triggers();
+            leaf.stop_batching_foreign_keys()
+        };
+        self.leaves.iter_mut().map(stop).filter(|&had_keys| had_keys).count() > 0
+    }
+
+    fn indexes_changed(&mut self) {
+        for leaf in &mut self.leaves {
+            leaf.indexes_changed();
+            self.schedule.add_table(leaf.merge_checks_rows());
+        }
+    }
+
+    /// How many indexes, and how many foreign keys.
+    pub fn batched(&self) -> (usize, usize) {
+        self.leaves
+            .iter()
+            .map(Leaf::batched)
+            .fold((0, 0), |sum, leaf| (sum.0 + leaf.0, sum.1 + leaf.1))
     }
 
     #[inline]
@@ -133,9 +198,12 @@ impl<'q> Buffers<'q> {
 
     #[cold]
     pub fn free_memory(&mut self) {
-        // One small buffer can keep every later row's triggers waiting.
-        let half_the_average = self.memory / self.leaves.len() / 2;
-        self.flush_larger_than(if self.trigger_order.is_empty() { half_the_average } else { 0 });
+        if self.trigger_order.is_empty() {
+            self.flush_larger_than(self.memory / self.leaves.len() / 2);
+        } else {
+            // One small buffer can keep every later row's triggers waiting.
+            self.flush_all();
+        }
     }
 
     /// Stores every row, and queues its triggers.
@@ -159,6 +227,7 @@ impl<'q> Buffers<'q> {
     #[cold]
     fn flush_all(&mut self) {
         self.flush_larger_than(0);
+        self.merge();
         self.queue_due_triggers();
         assert!(self.trigger_order.is_empty(), "a stored row's triggers were not queued");
     }
@@ -179,14 +248,14 @@ impl<'q> Buffers<'q> {
     pub fn defer_indexes(&mut self, deferrable: Deferrable<'q>) {
         self.flush();
         self.deferred = deferrable.defer();
-        self.leaves.iter_mut().for_each(Leaf::indexes_changed);
+        self.indexes_changed();
     }
 
     /// Adds the entries that were left for a build. No row may be buffered.
     pub fn resume_indexes(&mut self) {
         if let Some(deferred) = self.deferred.take() {
             deferred.resume();
-            self.leaves.iter_mut().for_each(Leaf::indexes_changed);
+            self.indexes_changed();
         }
     }
 

@@ -6,6 +6,7 @@
 use std::rc::Rc;
 
 use super::buffers::Buffers;
+use super::foreign_keys::ForeignKeys;
 use super::leaf::Leaf;
 use super::pending::Pending;
 use crate::fallback::{self, InsertRules};
@@ -78,6 +79,7 @@ impl<'q> Checks<'q> {
     ) -> usize {
         let writer = self.rules.writer_for(result).map_err(|reason| tracker.note(reason)).ok();
         let route = writer.map(|(writer, reason)| {
+            let is_covered = reason.is_none();
             match reason {
                 Some(reason) => tracker.note(reason),
                 None => tracker.use_writer(writer),
@@ -85,8 +87,11 @@ impl<'q> Checks<'q> {
             let (table, options) = (result.table(), self.insert.options());
             let load = ChosenLoad::begin(writer, table, options, self.resources.clone());
             buffers.add_partition(table.oid());
+            let keys = foreign_keys_of(result, is_covered, buffers, tracker);
+            let (leaf, reason) = Leaf::new(load, result, keys, is_covered);
+            tracker.note_of_index(reason);
             Route {
-                leaf: buffers.with(|buffers| buffers.add(Leaf::new(load, Some(result)))),
+                leaf: buffers.with(|buffers| buffers.add(leaf)),
                 needs_formed_rows: result.has_stored_generated_columns()
                     || fallback::needs_formed_rows(result),
             }
@@ -95,4 +100,28 @@ impl<'q> Checks<'q> {
         self.routes.push(route);
         self.routes.len() - 1
     }
+}
+
+/// The keys to batch. Once any partition queues triggers for every row, all do.
+fn foreign_keys_of(
+    result: ResultRelInfo<'_>,
+    is_covered: bool,
+    buffers: &Pending<Buffers<'_>>,
+    tracker: &mut Tracker,
+) -> Option<ForeignKeys> {
+    let keys = if is_covered { fallback::for_foreign_keys(result) } else { Ok(Vec::new()) };
+    let mut keys =
+        keys.map_err(|reason| tracker.note_of_foreign_key(reason)).ok().and_then(ForeignKeys::new);
+    let has_lost_keys = buffers.with(|buffers| match keys {
+        Some(_) => buffers.orders_triggers() && keys.take().is_some(),
+        None => {
+            result.is_routed()
+                && result.has_after_row_trigger()
+                && buffers.start_ordering_triggers()
+        }
+    });
+    if has_lost_keys {
+        tracker.note_of_foreign_key(fallback::for_trigger_order());
+    }
+    keys
 }

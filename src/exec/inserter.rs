@@ -87,7 +87,9 @@ impl<'q> Inserter<'q> {
         Watch(buffers): Watch<'q>,
         deferrable: Option<Deferrable<'q>>,
     ) -> Self {
-        buffers.with(|buffers| buffers.caller = Some(Caller::of(insert)));
+        buffers.with(|buffers| {
+            (buffers.caller, buffers.phase) = (Some(Caller::of(insert)), tracker.progress.phase());
+        });
         Self { checks: Some(Checks::new(insert, rules)), deferrable, ..Self::new(tracker, buffers) }
     }
 
@@ -111,7 +113,7 @@ impl<'q> Inserter<'q> {
             inserter.buffers.unlist();
         }
         let load = ChosenLoad::begin(writer, table, options, resources);
-        inserter.buffers.with(|buffers| buffers.add(Leaf::new(load, None)));
+        inserter.buffers.with(|buffers| buffers.add(Leaf::bare(load)));
         Self { writer: Some(writer), unbatched_rows, ..inserter }
     }
 
@@ -156,14 +158,22 @@ impl<'q> Inserter<'q> {
             self.buffers.with(|buffers| buffers.insert_unbatched(leaf, table, &mut row));
             return Taken::Yes;
         }
-        // The first row shows up code that reads the table for every row. And a statement that
-        // fails then leaves a dead row, as in stock, whose own tests rely on that.
-        let is_due = self.checks.is_some() && (self.rows == 0 || self.buffers.was_read());
+        if self.checks.is_some() && (self.rows == 0 || self.buffers.was_read()) {
+            return self.store_at_once(leaf, table, &mut row);
+        }
+        self.buffers.with(
+            #[inline(always)]
+            |buffers| buffers.insert(leaf, table, &mut row),
+        )
+    }
+
+    /// The first row shows up code that reads the table for every row. And a statement that fails
+    /// then leaves a dead row, as in stock, whose own tests rely on that.
+    #[cold]
+    fn store_at_once(&mut self, leaf: usize, table: Relation<'_>, row: &mut Slot<'_>) -> Taken {
         self.buffers.with_next_row(|buffers| {
-            let taken = buffers.insert(leaf, table, &mut row);
-            if is_due {
-                buffers.flush();
-            }
+            let taken = buffers.insert(leaf, table, row);
+            buffers.flush();
             taken
         })
     }
@@ -236,8 +246,9 @@ impl<'q> Inserter<'q> {
         let mut totals = buffers.with(|buffers| {
             let totals = buffers.end();
             tracker.show_usage(totals.pages, 0);
+            (tracker.stats.batched_indexes, tracker.stats.batched_foreign_keys) = buffers.batched();
             if let Some(deferred) = buffers.take_deferred() {
-                tracker.progress.set_phase(Phase::BuildingIndexes);
+                tracker.progress.phase().set(Phase::BuildingIndexes);
                 tracker.stats.deferred_indexes = deferred.build();
             }
             totals

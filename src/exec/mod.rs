@@ -6,8 +6,10 @@
 
 mod buffers;
 mod checks;
+mod foreign_keys;
 mod inserter;
 mod leaf;
 pub mod pending;
+mod schedule;
 
 pub use inserter::{Batching, Inserter, Watch};

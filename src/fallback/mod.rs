@@ -3,7 +3,9 @@
 //! Only this module makes a [`Reason`]. The search cannot find code that no plan shows:
 //! [`pending`](crate::exec::pending) answers for that.
 
+mod foreign_keys;
 mod held;
+mod indexes;
 mod inert;
 mod insert;
 mod load;
@@ -13,7 +15,9 @@ mod search;
 mod utility;
 mod volatile;
 
+pub use foreign_keys::{BatchedKey, for_foreign_keys, for_trigger_order};
 pub use held::{for_apply, for_copy_batch, for_copy_row, for_expressions};
+pub use indexes::{BatchedIndexes, for_indexes};
 pub use inert::{may_run_user_code, needs_formed_rows};
 pub use insert::{InsertRules, for_insert};
 pub use load::{for_flushes, for_query, for_reader, for_table, for_totals, for_writer};

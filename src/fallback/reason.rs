@@ -30,6 +30,16 @@ pub(super) enum Kind {
     ApplyLoadedLate,
     TableRead,
     LateCheck,
+    IndexSetting,
+    IndexKind,
+    IndexConstraint,
+    IndexFunction,
+    IndexOrder,
+    KeySetting,
+    KeyDeferrable,
+    KeyTriggers,
+    KeyLookup,
+    OtherAccessMethod,
 }
 
 impl Kind {
@@ -67,6 +77,18 @@ impl Kind {
             Self::ApplyParallel => "a parallel apply worker cannot batch",
             Self::ApplyLoadedLate => "the library was loaded during the apply worker's transaction",
             Self::TableRead => "a function used the table while it was being loaded",
+            Self::IndexSetting => "bulkheap.batch_indexes is off",
+            Self::IndexKind => "an index is not a B-tree, or was built before PostgreSQL 12",
+            Self::IndexConstraint => "an index has an exclusion or deferrable constraint",
+            Self::IndexFunction => "an index compares its keys with a function that is not in C",
+            Self::IndexOrder => "an index could fail for a row before an unbatched one has seen it",
+            Self::KeySetting => "bulkheap.batch_foreign_keys is off",
+            Self::KeyDeferrable => "a foreign key is deferrable",
+            Self::KeyTriggers => {
+                "an AFTER ROW trigger or a transition table needs every row queued"
+            }
+            Self::KeyLookup => "a foreign key needs a cast, a period or another collation",
+            Self::OtherAccessMethod => "the table is not stored as heap",
             Self::LateCheck => {
                 "a trigger's WHEN clause or a view's check option could notice the delay"
             }

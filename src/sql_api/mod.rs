@@ -74,6 +74,27 @@ fn last_load() -> TableIterator<
     }))
 }
 
+/// The columns that came after 0.1.0. A function's result cannot grow while users' views depend on it.
+#[pg_extern(sql = false)]
+fn last_load_keys() -> TableIterator<
+    'static,
+    (
+        name!(batched_indexes, i32),
+        name!(index_reason, Option<ServerText>),
+        name!(batched_foreign_keys, i32),
+        name!(foreign_key_reason, Option<ServerText>),
+    ),
+> {
+    TableIterator::new(stats::last_load().map(|load| {
+        (
+            load.batched_indexes as i32,
+            load.index_reason.map(|reason| reason.describe()),
+            load.batched_foreign_keys as i32,
+            load.foreign_key_reason.map(|reason| reason.describe()),
+        )
+    }))
+}
+
 #[pg_extern(sql = false)]
 fn on_commit_counts()
 -> TableIterator<'static, (name!(tracked, i64), name!(truncated, i64), name!(skipped, i64))> {

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 pub use cumulative::{reset_totals, totals};
 use progress::Progress;
-pub use progress::{Phase, running_loads};
+pub use progress::{Phase, PhaseCell, running_loads};
 
 use crate::backend;
 use crate::fallback::{self, Reason};
@@ -63,6 +63,11 @@ pub struct LoadStats {
     pub deferred_indexes: usize,
     /// Why some or all rows took a slower path.
     pub reason: Option<Reason>,
+    pub batched_indexes: usize,
+    pub batched_foreign_keys: usize,
+    /// Why an index or a foreign key of a batched load was not batched itself.
+    pub index_reason: Option<Reason>,
+    pub foreign_key_reason: Option<Reason>,
 }
 
 #[derive(Default)]
@@ -107,6 +112,10 @@ impl Tracker {
             peak_memory: 0,
             deferred_indexes: 0,
             reason: None,
+            batched_indexes: 0,
+            batched_foreign_keys: 0,
+            index_reason: None,
+            foreign_key_reason: None,
         };
         Self { stats, progress }
     }
@@ -116,6 +125,14 @@ impl Tracker {
         if self.stats.reason.is_none() {
             self.stats.reason = reason.into();
         }
+    }
+
+    pub fn note_of_index(&mut self, reason: Option<Reason>) {
+        self.stats.index_reason = self.stats.index_reason.take().or(reason);
+    }
+
+    pub fn note_of_foreign_key(&mut self, reason: Reason) {
+        self.stats.foreign_key_reason.get_or_insert(reason);
     }
 
     /// Records that batching has started with `writer`.

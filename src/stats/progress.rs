@@ -44,6 +44,20 @@ pub enum Phase {
     Loading,
     #[strum(to_string = "building indexes")]
     BuildingIndexes,
+    #[strum(to_string = "merging indexes")]
+    MergingIndexes,
+    #[strum(to_string = "checking foreign keys")]
+    CheckingForeignKeys,
+}
+
+/// Where a running load shows its phase.
+#[derive(Clone, Copy, Default)]
+pub struct PhaseCell(Option<&'static AtomicU64>);
+
+impl PhaseCell {
+    pub fn set(self, phase: Phase) {
+        self.0.inspect(|word| word.store(phase as u64, Relaxed));
+    }
 }
 
 fn entries() -> Option<&'static [Entry]> {
@@ -127,10 +141,8 @@ impl Progress {
         }
     }
 
-    pub fn set_phase(&self, phase: Phase) {
-        if let Some((_, entry)) = self.entry {
-            entry[PHASE].store(phase as u64, Relaxed);
-        }
+    pub fn phase(&self) -> PhaseCell {
+        PhaseCell(self.entry.map(|(_, entry)| &entry[PHASE]))
     }
 }
 

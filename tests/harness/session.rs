@@ -69,6 +69,10 @@ pub struct LastLoad {
     pub peak_memory: i64,
     /// Empty for none.
     pub reason: String,
+    pub batched_indexes: i32,
+    pub index_reason: String,
+    pub batched_foreign_keys: i32,
+    pub foreign_key_reason: String,
 }
 
 impl Session {
@@ -151,6 +155,7 @@ impl Session {
     pub fn last_load(&mut self) -> LastLoad {
         let row =
             self.client.query_one("SELECT * FROM bulkheap.last_load", &[]).expect("a load has run");
+        let text = |column| row.get::<_, Option<String>>(column).unwrap_or_default();
         LastLoad {
             table: row.get("table_name"),
             command: row.get("command"),
@@ -161,7 +166,11 @@ impl Session {
             workers: row.get("workers"),
             deferred_indexes: row.get("deferred_indexes"),
             peak_memory: row.get("peak_memory"),
-            reason: row.get::<_, Option<String>>("reason").unwrap_or_default(),
+            reason: text("reason"),
+            batched_indexes: row.get("batched_indexes"),
+            index_reason: text("index_reason"),
+            batched_foreign_keys: row.get("batched_foreign_keys"),
+            foreign_key_reason: text("foreign_key_reason"),
         }
     }
 
@@ -213,7 +222,7 @@ pub fn integrity_script(table: &str) -> String {
              FOR leaf IN SELECT oid FROM pg_class WHERE relkind IN ('r', 'm') AND (oid = '{table}'::regclass
                  OR oid IN (SELECT relid FROM pg_partition_tree('{table}')))
              LOOP
-                 PERFORM bt_index_check(indexrelid, true) FROM pg_index JOIN pg_class ON oid = indexrelid
+                 PERFORM bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true) FROM pg_index JOIN pg_class ON oid = indexrelid
                      WHERE indrelid = leaf AND relam = 403 AND indisvalid;
                  IF (SELECT relam <> 2 FROM pg_class WHERE oid = leaf) THEN PERFORM bulkheap.release(leaf); END IF;
                  SELECT msg INTO problem FROM verify_heapam(leaf, check_toast => true);

@@ -5,16 +5,16 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
-use crate::pg::Relation;
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
+use crate::pg::{Relation, ServerText};
 
 /// An open index, with the query's own `IndexInfo` for it.
 #[derive(Clone, Copy)]
 pub struct OpenIndex<'q> {
-    relation: pg_sys::Relation,
-    info: *mut pg_sys::IndexInfo,
+    pub(in crate::pg) relation: pg_sys::Relation,
+    pub(in crate::pg) info: *mut pg_sys::IndexInfo,
     lifetime: PhantomData<&'q ()>,
 }
 
@@ -28,7 +28,7 @@ impl<'q> OpenIndex<'q> {
         Self { relation, info, lifetime: PhantomData }
     }
 
-    fn data(&self) -> &pg_sys::RelationData {
+    pub(in crate::pg) fn data(&self) -> &pg_sys::RelationData {
         // SAFETY: see `from_raw`.
         unsafe { &*self.relation }
     }
@@ -38,13 +38,28 @@ impl<'q> OpenIndex<'q> {
         unsafe { &*self.info }
     }
 
-    fn definition(&self) -> &pg_sys::FormData_pg_index {
+    pub(in crate::pg) fn definition(&self) -> &pg_sys::FormData_pg_index {
         // SAFETY: an open index has its catalog rows.
         unsafe { &*self.data().rd_index }
     }
 
     pub fn oid(self) -> Oid {
         self.data().rd_id
+    }
+
+    pub fn name(self) -> ServerText {
+        // SAFETY: an open index has its catalog rows.
+        ServerText::from(unsafe { &(*self.data().rd_rel).relname })
+    }
+
+    pub fn is_btree(self) -> bool {
+        self.access_method() == pg_sys::BTREE_AM_OID
+    }
+
+    /// For each of its columns, INCLUDE too, the table's column from 0, or `None` for an expression.
+    pub fn table_columns(self) -> Vec<Option<usize>> {
+        let columns = &self.info().ii_IndexAttrNumbers[..self.info().ii_NumIndexAttrs as usize];
+        columns.iter().map(|&number| usize::try_from(number - 1).ok()).collect()
     }
 
     pub fn access_method(self) -> Oid {

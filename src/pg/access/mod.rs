@@ -2,8 +2,12 @@
 
 pub mod heapam;
 pub mod index;
+pub mod nbtree;
 pub mod options;
+pub mod referenced;
 pub mod relation;
+pub mod stored_rows;
 pub mod tableam;
 pub mod totals;
+pub mod tuplesort;
 pub mod xact;

@@ -1,6 +1,7 @@
 //! Names and rows from the system catalogs.
 
 pub mod class;
+pub mod foreign_key;
 pub mod functions;
 pub mod temp_tables;
 mod text;

@@ -2,6 +2,7 @@
 
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
+use super::foreign_key::PG_CONSTRAINT;
 use super::{class_of, is_built_in, read_row};
 use crate::pg::nodes::tree::Node;
 
@@ -63,9 +64,8 @@ pub fn has_built_in_functions(mut type_id: Oid) -> bool {
 
 /// A domain's own CHECK expressions. The type cache would simplify them, which can fail.
 pub fn domain_checks<'a>(domain: Oid) -> Vec<Node<'a>> {
-    const CONSTRAINTS: u32 = 2606;
     const BY_TYPE: u32 = 2666;
-    let (constraints, lock) = (CONSTRAINTS.into(), pg_sys::AccessShareLock as pg_sys::LOCKMODE);
+    let (constraints, lock) = (PG_CONSTRAINT.into(), pg_sys::AccessShareLock as pg_sys::LOCKMODE);
     let mut checks = Vec::new();
     // SAFETY: a scan of pg_constraint by its index on `contypid`. `conbin` is a tree, or null.
     unsafe {

@@ -8,8 +8,8 @@ use crate::pg::access::index::OpenIndex;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{Relation, Slot, Tid};
+use crate::pg::sys::{memory, session, version};
+use crate::pg::{Oid, Relation, ServerText, Slot, Tid};
 
 /// A table or partition that an INSERT writes to.
 #[derive(Clone, Copy)]
@@ -24,8 +24,33 @@ pub struct TriggerTiming {
     pub has_when_clause: bool,
 }
 
+pub struct RowTrigger {
+    pub name: ServerText,
+    /// The constraint, if the trigger checks that a row's parent exists.
+    pub foreign_key: Option<Oid>,
+    pub is_deferrable: bool,
+    pub has_when_clause: bool,
+    enabled: u8,
+}
+
+impl RowTrigger {
+    /// Under the present `session_replication_role`.
+    pub fn fires(&self) -> bool {
+        let silent = if session::acts_as_replica() {
+            pg_sys::TRIGGER_FIRES_ON_ORIGIN
+        } else {
+            pg_sys::TRIGGER_FIRES_ON_REPLICA
+        };
+        self.enabled != silent
+    }
+}
+
 /// The deferrable indexes in which a row may have a duplicate.
 pub struct Recheck(*mut pg_sys::List);
+
+impl Recheck {
+    pub const NONE: Self = Self(null_mut());
+}
 
 impl<'q> ResultRelInfo<'q> {
     #[inline]
@@ -82,6 +107,24 @@ impl<'q> ResultRelInfo<'q> {
         (self.trigger_list().iter())
             .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_DELETE != 0)
             .map(timing)
+    }
+
+    /// Its AFTER ROW triggers for INSERT that are not disabled.
+    pub fn after_insert_triggers(&self) -> impl Iterator<Item = RowTrigger> {
+        let kind = pg_sys::TRIGGER_TYPE_INSERT | pg_sys::TRIGGER_TYPE_ROW;
+        let is_one = move |trigger: &&pg_sys::Trigger| {
+            trigger.tgtype as u32 & (kind | pg_sys::TRIGGER_TYPE_TIMING_MASK) == kind
+                && trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
+        };
+        self.trigger_list().iter().filter(is_one).map(|trigger| RowTrigger {
+            // SAFETY: a trigger has a name.
+            name: unsafe { ServerText::from_ptr(trigger.tgname) },
+            foreign_key: (trigger.tgfoid == pg_sys::F_RI_FKEY_CHECK_INS.into())
+                .then_some(trigger.tgconstraint),
+            is_deferrable: trigger.tgdeferrable,
+            has_when_clause: !trigger.tgqual.is_null(),
+            enabled: trigger.tgenabled as u8,
+        })
     }
 
     pub fn has_before_row_trigger(self) -> bool {
@@ -148,10 +191,15 @@ impl<'q> ResultRelInfo<'q> {
 
     /// Whether anything is left to do for a row once it is stored.
     pub fn has_work_after_storing(self) -> bool {
-        self.indexes().any(OpenIndex::is_ready)
-            || self.has_after_row_trigger()
-            || self.node.has_transition_table()
-            || self.has_check_options()
+        self.indexes().any(OpenIndex::is_ready) || self.has_work_after_indexes()
+    }
+
+    pub fn has_work_after_indexes(self) -> bool {
+        self.has_after_row_trigger() || self.node.has_transition_table() || self.has_view_options()
+    }
+
+    pub fn has_view_options(self) -> bool {
+        self.check_options(WCOKind::WCO_VIEW_CHECK).next().is_some()
     }
 
     /// Row security policies count.
@@ -264,6 +312,51 @@ impl<'q> ResultRelInfo<'q> {
         Recheck(unsafe {
             version::insert_index_tuples(self.info, stored.as_ptr(), self.node.estate())
         })
+    }
+
+    /// Runs `work` on a row's values for one index, unless its predicate leaves the row out.
+    pub(in crate::pg) fn with_index_values(
+        self,
+        index: OpenIndex<'_>,
+        row: &mut Slot<'_>,
+        work: impl FnOnce(*mut pg_sys::Datum, *mut bool),
+    ) {
+        const MOST: usize = pg_sys::INDEX_MAX_KEYS as usize;
+        let (estate, info) = (self.node.estate(), index.info);
+        let (mut values, mut nulls) = ([pg_sys::Datum::null(); MOST], [false; MOST]);
+        // SAFETY: the steps of `ExecInsertIndexTuples`, for a row of this table's type.
+        unsafe {
+            let mut context = (*estate).es_per_tuple_exprcontext;
+            if context.is_null() {
+                context = pg_sys::MakePerTupleExprContext(estate);
+            }
+            (*context).ecxt_scantuple = row.as_ptr();
+            if !(*info).ii_Predicate.is_null() {
+                if (*info).ii_PredicateState.is_null() {
+                    (*info).ii_PredicateState =
+                        pg_sys::ExecPrepareQual((*info).ii_Predicate, estate);
+                }
+                let predicate = (*info).ii_PredicateState;
+                let holds = || {
+                    guarded(|| {
+                        (*predicate).evalfunc.unwrap_unchecked()(predicate, context, &mut false)
+                    })
+                };
+                if !predicate.is_null()
+                    && memory::within((*context).ecxt_per_tuple_memory, holds).value() as u8 == 0
+                {
+                    return;
+                }
+            }
+            pg_sys::FormIndexDatum(
+                info,
+                row.as_ptr(),
+                estate,
+                values.as_mut_ptr(),
+                nulls.as_mut_ptr(),
+            );
+        }
+        work(values.as_mut_ptr(), nulls.as_mut_ptr());
     }
 
     /// Also adds the row to the transition table.

@@ -142,6 +142,22 @@ impl Slot<'_> {
         }
     }
 
+    /// The values of its first `count` columns.
+    #[inline(always)]
+    pub(crate) fn first_columns(&mut self, count: usize) -> Columns<'_> {
+        let slot = self.as_ptr();
+        // SAFETY: the slot holds a row, whose values last until it is next changed.
+        unsafe {
+            if ((*slot).tts_nvalid as usize) < count {
+                pg_sys::slot_getsomeattrs_int(slot, count as i32);
+            }
+            Columns {
+                nulls: slice::from_raw_parts((*slot).tts_isnull, count),
+                datums: slice::from_raw_parts((*slot).tts_values.cast(), count),
+            }
+        }
+    }
+
     pub(in crate::pg) fn is_null(&mut self, column: usize) -> bool {
         // SAFETY: the slot has a flag for each column.
         column < self.deform() && unsafe { *self.0.as_ref().tts_isnull.add(column) }
@@ -195,6 +211,27 @@ fn layout_of(descriptor: &PgTupleDesc<'_>) -> Option<Layout> {
         Some(Column { storage, align })
     });
     columns.collect::<Option<Vec<_>>>().map(Layout::new)
+}
+
+/// Some columns of a row.
+pub(crate) struct Columns<'a> {
+    nulls: &'a [bool],
+    datums: &'a [usize],
+}
+
+impl Columns<'_> {
+    #[inline(always)]
+    pub fn datum(&self, column: usize) -> Option<usize> {
+        (!self.nulls[column]).then(|| self.datums[column])
+    }
+
+    /// One half of a column that the caller knows to be a uuid.
+    #[inline(always)]
+    pub fn half_of_uuid(&self, column: usize, half: usize) -> Option<u64> {
+        // SAFETY: a uuid's datum points at 16 bytes.
+        self.datum(column)
+            .map(|uuid| unsafe { (uuid as *const u64).add(half & 1).read_unaligned() })
+    }
 }
 
 /// The numbers of a table's variable-length columns.

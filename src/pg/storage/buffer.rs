@@ -9,6 +9,7 @@ use pgrx::pg_sys;
 
 use crate::page::PAGE_SIZE;
 use crate::pg::Relation;
+use crate::pg::storage::wal;
 use crate::pg::sys::version;
 
 /// A buffer that this backend has pinned.
@@ -71,10 +72,10 @@ impl NewPage<'_> {
         // SAFETY: it is locked. The server checks that `map` is pinned for this block, and with no
         // LSN given writes a record for the map.
         unsafe {
-            pg_sys::CritSectionCount += 1;
-            pg_sys::MarkBufferDirty(buffer);
-            seal(self.bytes(), buffer);
-            pg_sys::CritSectionCount -= 1;
+            wal::in_critical_section(|| {
+                wal::MarkBufferDirty(buffer);
+                seal(self.bytes(), buffer);
+            });
             if let Some(map) = map {
                 let bits = pg_sys::VISIBILITYMAP_ALL_VISIBLE | pg_sys::VISIBILITYMAP_ALL_FROZEN;
                 let no_cutoff = pg_sys::InvalidTransactionId;

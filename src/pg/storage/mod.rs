@@ -5,3 +5,4 @@ pub mod buffer;
 pub mod bulk_state;
 pub mod direct_pages;
 pub mod new_pages;
+pub mod wal;

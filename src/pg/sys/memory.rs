@@ -29,6 +29,12 @@ impl OwnedContext {
         // SAFETY: the context is alive.
         unsafe { (*self.0).mem_allocated }
     }
+
+    /// The same with the contexts below it.
+    pub fn total_size(&self) -> usize {
+        // SAFETY: the context is alive.
+        unsafe { pg_sys::MemoryContextMemAllocated(self.0, true) }
+    }
 }
 
 impl Drop for OwnedContext {

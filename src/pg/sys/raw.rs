@@ -45,13 +45,70 @@ pub struct TransientReceiver {
     pub bulk_state: *mut BulkInsertStateData,
 }
 
+/// The start of `BTScanInsertData`, from `nbtree.h`. Only the server makes one.
+#[repr(C)]
+pub struct BTScanInsertData {
+    /// From `heapkeyspace` to the flag for a backward or pivot search.
+    pub flags: [bool; 5],
+    pub scantid: ItemPointer,
+}
+
+/// From `nbtree.h`.
+#[repr(C)]
+pub struct BTOptions {
+    pub header: i32,
+    pub fillfactor: c_int,
+    pub deprecated: f64,
+    pub deduplicate_items: bool,
+}
+
+/// The start of the struct in `partcache.h`.
+#[repr(C)]
+pub struct PartitionKeyData {
+    pub strategy: super::version::PartitionStrategy,
+    pub partnatts: i16,
+    pub partattrs: *mut AttrNumber,
+    pub partexprs: *mut List,
+    pub partopfamily: *mut Oid,
+    pub partopcintype: *mut Oid,
+    pub partsupfunc: *mut FmgrInfo,
+    pub partcollation: *mut Oid,
+}
+
+pub type BTStack = *mut std::ffi::c_void;
+
+/// From `nbtxlog.h`.
+pub const XLOG_BTREE_INSERT_LEAF: u8 = 0x00;
+pub const XLOG_BTREE_SPLIT_R: u8 = 0x40;
+
 unsafe extern "C-unwind" {
+    // nbtree.h
+    pub fn _bt_metaversion(index: Relation, heapkeyspace: *mut bool, allequalimage: *mut bool);
+    pub fn _bt_mkscankey(index: Relation, tuple: IndexTuple) -> *mut BTScanInsertData;
+    pub fn _bt_freestack(stack: BTStack);
+    pub fn _bt_relbuf(index: Relation, buffer: Buffer);
+    pub fn _bt_getbuf(index: Relation, block: BlockNumber, access: c_int) -> Buffer;
+    pub fn _bt_vacuum_cycleid(index: Relation) -> u16;
+    pub fn _bt_truncate(
+        index: Relation,
+        last_left: IndexTuple,
+        first_right: IndexTuple,
+        key: *mut BTScanInsertData,
+    ) -> IndexTuple;
+    pub fn _bt_doinsert(
+        index: Relation,
+        tuple: IndexTuple,
+        check: IndexUniqueCheck::Type,
+        is_unchanged: bool,
+        table: Relation,
+    ) -> bool;
     // worker_internal.h
     pub static MyLogicalRepWorker: *const std::ffi::c_void;
     // copy.h, where `pg_sys` has only a guarded wrapper with another address
     pub fn CopyFromErrorCallback(state: *mut std::ffi::c_void);
     // predicate.h
     pub fn CheckForSerializableConflictIn(relation: Relation, tid: ItemPointer, block: BlockNumber);
+    pub fn PredicateLockPageSplit(index: Relation, old: BlockNumber, new: BlockNumber);
     pub fn TransferPredicateLocksToHeapRelation(index: Relation);
     // execPartition.h
     pub fn ExecFindPartition(
@@ -70,7 +127,9 @@ unsafe extern "C-unwind" {
     );
     // partition.h
     pub fn get_partition_ancestors(partition: Oid) -> *mut List;
+    pub fn index_get_partition(partition: Relation, parent_index: Oid) -> Oid;
     // partcache.h
+    pub fn RelationGetPartitionKey(table: Relation) -> *const PartitionKeyData;
     pub fn RelationGetPartitionQual(partition: Relation) -> *mut List;
     // pg_inherits.h
     pub fn find_inheritance_children(parent: Oid, lock: LOCKMODE) -> *mut List;

@@ -45,6 +45,12 @@ pub(in crate::pg) fn acts_as_replica() -> bool {
     unsafe { pg_sys::SessionReplicationRole as u32 == pg_sys::SESSION_REPLICATION_ROLE_REPLICA }
 }
 
+/// In bytes.
+pub fn maintenance_work_mem() -> usize {
+    // SAFETY: a setting, read on the backend's only thread.
+    unsafe { pg_sys::maintenance_work_mem as usize * 1024 }
+}
+
 pub fn has_replication_origin() -> bool {
     // SAFETY: as above.
     unsafe { pg_sys::replorigin_session_origin != 0 }

@@ -6,7 +6,7 @@ use pgrx::prelude::*;
 use pgrx::{PgAtomic, pg_shmem_init};
 
 /// How many counters there are.
-pub const WORDS: usize = 48 * 1024;
+pub const WORDS: usize = 64 * 1024;
 
 // SAFETY: the name is ours alone.
 static COUNTERS: PgAtomic<[AtomicU64; WORDS]> = unsafe { PgAtomic::new(c"bulkheap counters") };

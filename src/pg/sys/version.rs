@@ -9,6 +9,8 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, *};
 
+use super::raw::{self, BTScanInsertData, BTStack};
+
 /// Keeps the first block on the named versions, and the second on the others.
 macro_rules! by_version {
     ($($version:literal)|+ => { $($old:tt)* } _ => { $($new:tt)* }) => {{
@@ -38,6 +40,11 @@ pub(in crate::pg) use with_executor_run_arguments;
 pub type FileLocator = RelFileNode;
 #[cfg(not(any(feature = "pg14", feature = "pg15")))]
 pub type FileLocator = RelFileLocator;
+
+#[cfg(any(feature = "pg14", feature = "pg15"))]
+pub type PartitionStrategy = c_char;
+#[cfg(not(any(feature = "pg14", feature = "pg15")))]
+pub type PartitionStrategy = pg_sys::PartitionStrategy::Type;
 
 pub type NewFileCallback = Option<
     unsafe extern "C-unwind" fn(
@@ -206,6 +213,103 @@ pub unsafe fn set_new_file(relation: Relation, persistence: c_char) {
     by_version! {
         "pg14" | "pg15" => { unsafe { RelationSetNewRelfilenode(relation, persistence) } }
         _ => { unsafe { RelationSetNewRelfilenumber(relation, persistence) } }
+    }
+}
+
+const BT_WRITE: i32 = BUFFER_LOCK_EXCLUSIVE as i32;
+
+/// `_bt_search` for an insertion. Needs a guard.
+pub unsafe fn search_btree(
+    index: Relation,
+    _table: Relation,
+    key: *mut BTScanInsertData,
+    leaf: *mut Buffer,
+) -> BTStack {
+    type Key = *mut BTScanInsertData;
+    by_version! {
+        "pg14" | "pg15" => {
+            unsafe extern "C-unwind" {
+                fn _bt_search(_: Relation, _: Key, _: *mut Buffer, _: i32, _: Snapshot) -> BTStack;
+            }
+            unsafe { _bt_search(index, key, leaf, BT_WRITE, null_mut()) }
+        }
+        _ => { by_version! {
+            "pg16" => {
+                unsafe extern "C-unwind" {
+                    fn _bt_search(_: Relation, _: Relation, _: Key, _: *mut Buffer, _: i32, _: Snapshot) -> BTStack;
+                }
+                unsafe { _bt_search(index, _table, key, leaf, BT_WRITE, null_mut()) }
+            }
+            _ => {
+                unsafe extern "C-unwind" {
+                    fn _bt_search(_: Relation, _: Relation, _: Key, _: *mut Buffer, _: i32) -> BTStack;
+                }
+                unsafe { _bt_search(index, _table, key, leaf, BT_WRITE) }
+            }
+        } }
+    }
+}
+
+/// A new or recycled page of a B-tree, locked. Needs a guard.
+pub unsafe fn allocate_btree_page(index: Relation, _table: Relation) -> Buffer {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { raw::_bt_getbuf(index, InvalidBlockNumber, BT_WRITE) } }
+        _ => {
+            unsafe extern "C-unwind" {
+                fn _bt_allocbuf(_: Relation, _: Relation) -> Buffer;
+            }
+            unsafe { _bt_allocbuf(index, _table) }
+        }
+    }
+}
+
+/// `_bt_finish_split`, which releases `left`. Needs a guard.
+pub unsafe fn finish_btree_split(
+    index: Relation,
+    _table: Relation,
+    left: Buffer,
+    stack: raw::BTStack,
+) {
+    by_version! {
+        "pg14" | "pg15" => {
+            unsafe extern "C-unwind" {
+                fn _bt_finish_split(_: Relation, _: Buffer, _: BTStack);
+            }
+            unsafe { _bt_finish_split(index, left, stack) }
+        }
+        _ => {
+            unsafe extern "C-unwind" {
+                fn _bt_finish_split(_: Relation, _: Relation, _: Buffer, _: BTStack);
+            }
+            unsafe { _bt_finish_split(index, _table, left, stack) }
+        }
+    }
+}
+
+pub fn has_distinct_nulls(_index: &FormData_pg_index) -> bool {
+    by_version! {
+        "pg14" => { true }
+        _ => { !_index.indnullsnotdistinct }
+    }
+}
+
+/// A sort of B-tree tuples that checks no uniqueness, and stays in memory.
+pub unsafe fn begin_btree_sort(table: Relation, index: Relation) -> *mut Tuplesortstate {
+    by_version! {
+        "pg14" => { unsafe { tuplesort_begin_index_btree(table, index, false, i32::MAX, null_mut(), false) } }
+        _ => { unsafe { tuplesort_begin_index_btree(table, index, false, false, i32::MAX, null_mut(), 0) } }
+    }
+}
+
+pub unsafe fn begin_index_scan(
+    table: Relation,
+    index: Relation,
+    snapshot: Snapshot,
+    keys: i32,
+) -> IndexScanDesc {
+    by_version! {
+        "pg18" => { unsafe { index_beginscan(table, index, snapshot, null_mut(), keys, 0) } }
+        _ => { unsafe { index_beginscan(table, index, snapshot, keys, 0) } }
     }
 }
 

@@ -1,0 +1,105 @@
+//! The tables and files that the everyday workloads read.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::Path;
+
+use harness::Session;
+use tpchgen::csv::{LineItemCsv, OrderCsv};
+use tpchgen::generators::{LineItemGenerator, OrderGenerator};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dataset {
+    /// TPC-H's, with `later`, whose orders all follow its own, and `overlapping`, half of each.
+    Lineitem,
+    Orders,
+    /// With `earlier_events`.
+    Events,
+    Documents,
+}
+
+const LINEITEM: &str = "orderkey bigint, partkey int, suppkey int, linenumber int,
+    quantity numeric(15, 2), extendedprice numeric(15, 2), discount numeric(15, 2), tax numeric(15, 2),
+    returnflag char(1), linestatus char(1), shipdate date, commitdate date, receiptdate date,
+    shipinstruct char(25), shipmode char(10), comment varchar(44)";
+const ORDERS: &str = "orderkey bigint, custkey int, orderstatus char(1), totalprice numeric(15, 2),
+    orderdate date, orderpriority char(15), clerk char(15), shippriority int, comment varchar(79)";
+const AFTER_ORDERKEY: &str = "partkey, suppkey, linenumber, quantity, extendedprice, discount, tax,
+    returnflag, linestatus, shipdate, commitdate, receiptdate, shipinstruct, shipmode, comment";
+
+fn write_lines(path: &Path, lines: impl Iterator<Item = impl Display>) {
+    let mut file = BufWriter::new(File::create(path).unwrap());
+    lines.for_each(|line| writeln!(file, "{line}").unwrap());
+    file.flush().unwrap();
+}
+
+impl Dataset {
+    /// Makes its tables, frozen, in the server's directory `files`. Returns their names.
+    pub fn create(
+        self,
+        session: &mut Session,
+        files: &Path,
+        scale: f64,
+    ) -> &'static [&'static str] {
+        let (tpch_scale, directory) =
+            (0.25 * scale, files.display().to_string().replace('\'', "''"));
+        let from_csv = |table: &str, columns: &str| {
+            format!(
+                "CREATE TABLE {table} ({columns}); COPY {table} FROM '{directory}/{table}.csv' CSV"
+            )
+        };
+        let (sql, tables): (_, &[_]) = match self {
+            Self::Lineitem => {
+                let rows = LineItemGenerator::new(tpch_scale, 1, 1).into_iter();
+                write_lines(&files.join("lineitem.csv"), rows.map(LineItemCsv::new));
+                let last = "(SELECT max(orderkey) FROM lineitem)";
+                let sql = format!(
+                    "{};
+                     CREATE TABLE later AS SELECT orderkey + {last} AS orderkey, {AFTER_ORDERKEY} FROM lineitem;
+                     CREATE TABLE overlapping AS SELECT * FROM lineitem WHERE orderkey > {last} / 2
+                         UNION ALL SELECT * FROM later WHERE orderkey <= {last} * 3 / 2;
+                     COPY later TO '{directory}/later.csv' CSV",
+                    from_csv("lineitem", LINEITEM)
+                );
+                (sql, &["lineitem", "later", "overlapping"])
+            }
+            Self::Orders => {
+                let rows = OrderGenerator::new(tpch_scale, 1, 1).into_iter();
+                write_lines(&files.join("orders.csv"), rows.map(OrderCsv::new));
+                (from_csv("orders", ORDERS), &["orders"])
+            }
+            Self::Events => {
+                let events = |from: &str| {
+                    format!(
+                        "SELECT gen_random_uuid() AS id, timestamptz '{from}' + n * interval '1.234567 seconds' AS at,
+                            (random() * 100000)::int AS device, random() * 1000 AS value,
+                            CASE WHEN random() < 0.7 THEN left(md5(n::text), 5 + n % 25) END AS note
+                         FROM generate_series(1, {}) AS n",
+                        (2e6 * scale) as u64
+                    )
+                };
+                let sql = format!(
+                    "CREATE TABLE earlier_events AS {}; CREATE TABLE events AS {};
+                     COPY events TO '{directory}/events.txt'; COPY events TO '{directory}/events.bin' BINARY",
+                    events("2023-01-01"),
+                    events("2024-01-01")
+                );
+                (sql, &["events", "earlier_events"])
+            }
+            Self::Documents => {
+                let sql = format!(
+                    "CREATE TABLE documents AS SELECT n AS id, (SELECT jsonb_object_agg('field_' || k, md5(n || '.' || k))
+                         FROM generate_series(1, 20 + n % 101) AS k) AS body FROM generate_series(1, {}) AS n",
+                    (4e4 * scale) as u64
+                );
+                (sql, &["documents"])
+            }
+        };
+        session.run(&sql);
+        tables
+            .iter()
+            .for_each(|table| drop(session.run(&format!("VACUUM (FREEZE, ANALYZE) {table}"))));
+        tables
+    }
+}

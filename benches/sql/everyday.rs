@@ -1,0 +1,219 @@
+//! The work that people really run, on plain heap tables under `bulkheap.tables = 'all'`.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use harness::{Cluster, Session, succeed};
+
+use crate::Options;
+use crate::datasets::Dataset::{self, *};
+use crate::measure::{Bench, Sample, Variant};
+
+/// Every other setting is PostgreSQL's default.
+const SETTINGS: &[&str] = &[
+    "fsync = on",
+    "wal_level = replica",
+    "shared_buffers = 2GB",
+    "max_parallel_workers_per_gather = 0",
+    "max_parallel_maintenance_workers = 0",
+];
+
+const EMPTY: &str = "CREATE TABLE t (LIKE lineitem)";
+const EMPTY_EVENTS: &str = "CREATE TABLE t (LIKE events)";
+const WITH_KEY: &str =
+    "CREATE TABLE t AS TABLE lineitem; ALTER TABLE t ADD PRIMARY KEY (orderkey, linenumber)";
+const FILLED: &str =
+    "CREATE TABLE t AS TABLE lineitem; ALTER TABLE t ADD PRIMARY KEY (orderkey, linenumber);
+    CREATE INDEX ON t (partkey); CREATE INDEX ON t (shipdate)";
+const MONTHLY: &str = "CREATE TABLE t (LIKE lineitem) PARTITION BY RANGE (shipdate);
+    DO $$ DECLARE month date; BEGIN
+        FOR month IN SELECT generate_series(date '1992-01-01', '1998-12-01', '1 month') LOOP
+            EXECUTE format('CREATE TABLE %I PARTITION OF t FOR VALUES FROM (%L) TO (%L)',
+                't_' || month, month, month + interval '1 month');
+        END LOOP;
+    END $$";
+const CTAS: &str = "CREATE TABLE t AS SELECT * FROM lineitem";
+const INSERT: &str = "INSERT INTO t SELECT * FROM lineitem";
+const APPEND: &str = "INSERT INTO t SELECT * FROM later";
+const COPY: &str = "COPY t FROM '{files}/lineitem.csv' CSV";
+
+pub struct Workload {
+    pub name: &'static str,
+    datasets: &'static [Dataset],
+    prepare: &'static str,
+    /// `{files}` is the datasets' directory. A backslash command is run by psql.
+    statement: &'static str,
+}
+
+const fn workload(
+    name: &'static str,
+    datasets: &'static [Dataset],
+    prepare: &'static str,
+    statement: &'static str,
+) -> Workload {
+    Workload { name, datasets, prepare, statement }
+}
+
+pub const WORKLOADS: &[Workload] = &[
+    workload("ctas", &[Lineitem], "", CTAS),
+    workload("ctas-2-cores", &[Lineitem], "", CTAS),
+    workload("ctas-documents", &[Documents], "", "CREATE TABLE t AS SELECT * FROM documents"),
+    workload("insert", &[Lineitem], EMPTY, INSERT),
+    workload("insert-2-cores", &[Lineitem], EMPTY, INSERT),
+    workload("insert-key", &[Lineitem], WITH_KEY, APPEND),
+    workload("insert-indexed", &[Lineitem], FILLED, APPEND),
+    workload(
+        "insert-uuid",
+        &[Events],
+        "CREATE TABLE t AS TABLE earlier_events; ALTER TABLE t ADD PRIMARY KEY (id)",
+        "INSERT INTO t SELECT * FROM events",
+    ),
+    workload(
+        "insert-foreign-key",
+        &[Lineitem, Orders],
+        "CREATE TABLE parent AS TABLE orders; ALTER TABLE parent ADD PRIMARY KEY (orderkey);
+         CREATE TABLE t (LIKE lineitem, FOREIGN KEY (orderkey) REFERENCES parent)",
+        INSERT,
+    ),
+    workload(
+        "insert-returning",
+        &[Lineitem],
+        EMPTY,
+        "WITH new AS (INSERT INTO t SELECT * FROM lineitem RETURNING orderkey) SELECT count(*) FROM new",
+    ),
+    workload("copy", &[Lineitem], EMPTY, COPY),
+    workload("copy-client", &[Lineitem], EMPTY, "\\copy t FROM '{files}/lineitem.csv' CSV"),
+    workload("copy-2-cores", &[Lineitem], EMPTY, COPY),
+    workload("copy-text", &[Events], EMPTY_EVENTS, "COPY t FROM '{files}/events.txt'"),
+    workload("copy-binary", &[Events], EMPTY_EVENTS, "COPY t FROM '{files}/events.bin' BINARY"),
+    workload("copy-partitions", &[Lineitem], MONTHLY, COPY),
+    workload("copy-indexed", &[Lineitem], FILLED, "COPY t FROM '{files}/later.csv' CSV"),
+    workload(
+        "upsert-nothing",
+        &[Lineitem],
+        FILLED,
+        "INSERT INTO t SELECT * FROM overlapping ON CONFLICT DO NOTHING",
+    ),
+    workload(
+        "upsert-update",
+        &[Lineitem],
+        FILLED,
+        "INSERT INTO t SELECT * FROM overlapping ON CONFLICT (orderkey, linenumber)
+         DO UPDATE SET quantity = excluded.quantity + 1, comment = excluded.comment",
+    ),
+    workload(
+        "merge",
+        &[Lineitem],
+        FILLED,
+        "MERGE INTO t USING overlapping AS new ON (t.orderkey, t.linenumber) = (new.orderkey, new.linenumber)
+         WHEN MATCHED THEN UPDATE SET quantity = new.quantity + 1, comment = new.comment
+         WHEN NOT MATCHED THEN INSERT VALUES (new.*)",
+    ),
+    workload("update", &[Lineitem], FILLED, "UPDATE t SET quantity = quantity + 1"),
+    workload("delete", &[Lineitem], FILLED, "DELETE FROM t WHERE suppkey % 3 > 0"),
+    workload("rewrite", &[Lineitem], CTAS, "ALTER TABLE t ALTER partkey TYPE bigint"),
+];
+
+/// A server with the datasets that have been asked for so far.
+pub struct Everyday<'a> {
+    pub bench: Bench<'a>,
+    made: Vec<(Dataset, &'static [&'static str])>,
+}
+
+impl<'a> Everyday<'a> {
+    pub fn start(options: &'a Options) -> Self {
+        let bench = Bench::start(options, SETTINGS);
+        bench.cluster.connect().run("CREATE EXTENSION pg_prewarm");
+        Self { bench, made: Vec::new() }
+    }
+
+    pub fn run(&mut self, workload: &Workload) {
+        let (mut session, scale) = (self.bench.cluster.connect(), self.bench.options.scale);
+        let mut sources: Vec<&str> = Vec::new();
+        for &dataset in workload.datasets {
+            if self.made.iter().all(|(made, _)| *made != dataset) {
+                self.made.push((
+                    dataset,
+                    dataset.create(&mut session, self.bench.cluster.directory(), scale),
+                ));
+            }
+            sources.extend(
+                self.made.iter().filter(|(made, _)| *made == dataset).flat_map(|made| made.1),
+            );
+        }
+        let rows = session.number(&format!("SELECT count(*) FROM {}", sources[0]));
+        let workers = format!(
+            "SET max_parallel_workers_per_gather = {}",
+            u8::from(workload.name.ends_with("-2-cores"))
+        );
+        let ours = format!("{workers}; LOAD 'bulkheap'; SET bulkheap.tables = 'all'");
+        let variants = [Variant::stock("stock", &workers), Variant::stock("bulkheap", &ours)];
+        self.bench.compare(workload.name.to_owned(), rows as u32, &variants, |bench, variant| {
+            let mut setup = bench.cluster.connect();
+            setup.run(workload.prepare);
+            setup.run("VACUUM (FREEZE, ANALYZE)");
+            for table in sources.iter().filter(|&&table| workload.statement.contains(table)) {
+                setup.run(&format!("SELECT pg_prewarm('{table}')"));
+            }
+            setup.run("SELECT pg_prewarm(oid) FROM pg_class WHERE relkind IN ('r', 'i') AND relname ~ '^(t|parent)(_|$)'");
+            setup.run("CHECKPOINT");
+            let sample = measure(&bench.cluster, &mut bench.session(variant), variant, workload.statement);
+            setup.run("DROP TABLE IF EXISTS t, parent");
+            sample
+        });
+    }
+}
+
+fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statement: &str) -> Sample {
+    let statement = statement
+        .replace("{files}", &cluster.directory().display().to_string().replace('\'', "''"));
+    let (pid, is_done) = (session.pid(), AtomicBool::new(false));
+    let (mut sample, memory) = std::thread::scope(|scope| {
+        let watcher = scope.spawn(|| watch_memory(pid, &is_done));
+        let stop = StopOnDrop(&is_done);
+        let sample = Sample::of(session, |session| {
+            if statement.starts_with('\\') {
+                let commands = ["-c", &variant.settings, "-c", &statement];
+                succeed(
+                    cluster
+                        .tool("psql")
+                        .args(["--no-psqlrc", "--set=ON_ERROR_STOP=1"])
+                        .args(commands),
+                );
+            } else {
+                session.run(&statement);
+            }
+        });
+        drop(stop);
+        (sample, watcher.join().unwrap())
+    });
+    let indexes = session.number("SELECT pg_indexes_size('t')");
+    sample.note = format!(
+        "{:.0} MB of memory, {:.1} MB of indexes",
+        memory as f64 / 1e3,
+        indexes as f64 / 1e6
+    );
+    sample
+}
+
+struct StopOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// The most kilobytes that a backend's own memory grows by.
+fn watch_memory(pid: i64, is_done: &AtomicBool) -> u64 {
+    let read = || -> Option<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok()
+    };
+    let (before, mut most) = (read().unwrap_or(0), 0);
+    while !is_done.load(Relaxed) {
+        most = most.max(read().unwrap_or(0));
+        std::thread::sleep(Duration::from_millis(20));
+    }
+    most.saturating_sub(before)
+}

@@ -1,0 +1,126 @@
+//! A leaf's old and new tuples in one sequence, which may be too long for a page.
+
+use super::IndexTuple;
+use super::leaf::LINE_POINTER_SIZE;
+use super::tuple::{TID_SIZE, write_posting_header};
+
+/// Ten of these fill a page as far as stock fills one that holds a single key.
+const MAX_POSTING_SIZE: usize = 784;
+
+/// For a short tuple, calling `memcpy` costs more than the copy.
+#[inline(always)]
+pub(super) fn copy_words(to: &mut [u8], from: &[u8]) {
+    match from.len() {
+        16 => to[..16].copy_from_slice(&from[..16]),
+        24 => to[..24].copy_from_slice(&from[..24]),
+        _ => to.copy_from_slice(from),
+    }
+}
+
+/// How far the two inputs have been read.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Cursor {
+    /// The offset of the next old tuple.
+    pub old: u16,
+    /// How many new entries have been taken.
+    pub new: u32,
+}
+
+#[derive(Clone, Copy)]
+struct Item {
+    start: u32,
+    /// Once it is complete.
+    after: Cursor,
+}
+
+#[derive(Default)]
+pub(super) struct Items {
+    bytes: Vec<u8>,
+    items: Vec<Item>,
+    pub deduplicates: bool,
+}
+
+impl Items {
+    pub fn clear(&mut self) {
+        self.bytes.clear();
+        self.items.clear();
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.items.len()
+    }
+
+    #[inline]
+    fn start(&self, item: usize) -> usize {
+        self.items.get(item).map_or(self.bytes.len(), |item| item.start as usize)
+    }
+
+    #[inline]
+    pub fn tuple(&self, item: usize) -> IndexTuple<'_> {
+        IndexTuple::first_of(&self.bytes[self.start(item)..])
+    }
+
+    pub fn after(&self, item: usize) -> Cursor {
+        self.items[item].after
+    }
+
+    /// The space that the first `count` take on a page.
+    #[inline]
+    pub fn size_of_first(&self, count: usize) -> usize {
+        self.start(count) + count * LINE_POINTER_SIZE
+    }
+
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.bytes.len() + self.len() * LINE_POINTER_SIZE
+    }
+
+    /// How many of the first take no more than `size`.
+    pub fn count_within(&self, size: usize) -> usize {
+        super::plan::partition_point(0..self.len(), |item| self.size_of_first(item + 1) <= size)
+    }
+
+    /// Adds a tuple that sorts after all the others.
+    #[inline(always)]
+    pub fn push(&mut self, tuple: IndexTuple<'_>, after: Cursor) {
+        if self.deduplicates && self.add_to_last(tuple, after) {
+            return;
+        }
+        self.items.push(Item { start: self.bytes.len() as u32, after });
+        match tuple.0.len() {
+            16 => self.bytes.extend_from_slice(&tuple.0[..16]),
+            24 => self.bytes.extend_from_slice(&tuple.0[..24]),
+            _ => self.bytes.extend_from_slice(tuple.0),
+        }
+    }
+
+    #[inline(always)]
+    fn add_to_last(&mut self, tuple: IndexTuple<'_>, after: Cursor) -> bool {
+        let Some(item) = self.items.last_mut() else { return false };
+        let start = item.start as usize;
+        let last = IndexTuple(&self.bytes[start..]);
+        if !last.has_bytes_of(tuple) {
+            return false;
+        }
+        let (key_size, held, added) = (last.key_size(), last.tids().len(), tuple.tids());
+        let size = (key_size + held + added.len()).next_multiple_of(8);
+        if size > MAX_POSTING_SIZE {
+            return false;
+        }
+        let list = start + key_size;
+        if held == TID_SIZE {
+            self.bytes.extend_from_within(start..start + TID_SIZE);
+        }
+        self.bytes.truncate(list + held);
+        match added.len() {
+            TID_SIZE => self.bytes.extend_from_slice(&added[..TID_SIZE]),
+            _ => self.bytes.extend_from_slice(added),
+        }
+        self.bytes.extend_from_slice(&[0; 8]);
+        self.bytes.truncate(start + size);
+        write_posting_header(&mut self.bytes[start..], key_size, (held + added.len()) / TID_SIZE);
+        item.after = after;
+        true
+    }
+}

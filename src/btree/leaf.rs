@@ -1,0 +1,147 @@
+//! Reading a leaf page, and building one.
+
+use super::IndexTuple;
+use crate::page::{PAGE_HEADER_SIZE, PAGE_SIZE};
+
+pub(super) const LINE_POINTER_SIZE: usize = 4;
+const SPECIAL: usize = PAGE_SIZE - 16;
+/// The bytes of a page for its tuples and their line pointers.
+pub(super) const CAPACITY: usize = SPECIAL - PAGE_HEADER_SIZE;
+/// `BTMaxItemSize`.
+pub const MAX_TUPLE_SIZE: usize = 2704;
+
+const LAYOUT_VERSION: u16 = 4;
+const LINE_POINTER_NORMAL: u32 = 1;
+const LINE_POINTER_DEAD: u32 = 3;
+
+const LEAF: u16 = 1 << 0;
+pub const SPLIT_END: u16 = 1 << 5;
+const HAS_GARBAGE: u16 = 1 << 6;
+const INCOMPLETE_SPLIT: u16 = 1 << 7;
+
+/// `BTPageOpaqueData` of a leaf, whose level is 0. A sibling of 0 is none.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opaque {
+    pub previous: u32,
+    pub next: u32,
+    pub flags: u16,
+    pub vacuum_cycle: u16,
+}
+
+impl Opaque {
+    pub fn of(page: &[u8; PAGE_SIZE]) -> Self {
+        Self {
+            previous: u32_at(page, SPECIAL),
+            next: u32_at(page, SPECIAL + 4),
+            flags: u16_at(page, SPECIAL + 12),
+            vacuum_cycle: u16_at(page, SPECIAL + 14),
+        }
+    }
+
+    /// Those of the halves of the page `left`, which is not the root, until `right` has a downlink.
+    pub fn split(self, left: u32, right: u32, vacuum_cycle: u16) -> [Self; 2] {
+        [
+            Self { next: right, flags: LEAF | INCOMPLETE_SPLIT, vacuum_cycle, ..self },
+            Self { previous: left, flags: LEAF, vacuum_cycle, ..self },
+        ]
+    }
+
+    pub fn write(self, page: &mut [u8; PAGE_SIZE]) {
+        page[SPECIAL..][..4].copy_from_slice(&self.previous.to_le_bytes());
+        page[SPECIAL + 4..][..4].copy_from_slice(&self.next.to_le_bytes());
+        page[SPECIAL + 12..][..2].copy_from_slice(&self.flags.to_le_bytes());
+        page[SPECIAL + 14..][..2].copy_from_slice(&self.vacuum_cycle.to_le_bytes());
+    }
+}
+
+#[inline]
+fn u16_at(page: &[u8; PAGE_SIZE], at: usize) -> u16 {
+    u16::from_le_bytes([page[at], page[at + 1]])
+}
+
+#[inline]
+fn u32_at(page: &[u8; PAGE_SIZE], at: usize) -> u32 {
+    u32::from_le_bytes(page[at..at + 4].try_into().expect("four bytes"))
+}
+
+/// A leaf that nobody is changing. Offsets count from 1.
+#[derive(Clone, Copy)]
+pub struct LeafPage<'a>(pub &'a [u8; PAGE_SIZE]);
+
+impl<'a> LeafPage<'a> {
+    #[inline]
+    fn line_pointer(self, offset: usize) -> u32 {
+        u32_at(self.0, PAGE_HEADER_SIZE + (offset - 1) * LINE_POINTER_SIZE)
+    }
+
+    #[inline]
+    pub fn tuple(self, offset: usize) -> IndexTuple<'a> {
+        IndexTuple::first_of(&self.0[self.line_pointer(offset) as usize & 0x7FFF..])
+    }
+
+    /// `None` on the rightmost leaf.
+    pub fn high_key(self) -> Option<IndexTuple<'a>> {
+        (Opaque::of(self.0).next != 0).then(|| self.tuple(1))
+    }
+
+    /// The offsets of all but its high key.
+    pub fn offsets(self) -> std::ops::Range<usize> {
+        let count = (usize::from(u16_at(self.0, 12)) - PAGE_HEADER_SIZE) / LINE_POINTER_SIZE;
+        1 + usize::from(self.high_key().is_some())..count + 1
+    }
+
+    pub fn free_space(self) -> usize {
+        usize::from(u16_at(self.0, 14) - u16_at(self.0, 12))
+    }
+
+    /// Whether a scan has marked any tuple as safe to delete.
+    pub(super) fn has_dead_tuples(self) -> bool {
+        self.offsets().any(|offset| self.line_pointer(offset) >> 15 & 3 == LINE_POINTER_DEAD)
+    }
+}
+
+/// A leaf's next contents, laid out as adding its tuples in order would lay them out.
+#[repr(C, align(8))]
+pub struct LeafImage {
+    page: [u8; PAGE_SIZE],
+    lower: usize,
+    upper: usize,
+}
+
+impl LeafImage {
+    pub fn new() -> Box<Self> {
+        Box::new(Self { page: [0; PAGE_SIZE], lower: PAGE_HEADER_SIZE, upper: SPECIAL })
+    }
+
+    pub(super) fn fill<'t>(&mut self, tuples: impl Iterator<Item = IndexTuple<'t>>) {
+        let (mut lower, mut upper) = (PAGE_HEADER_SIZE, SPECIAL);
+        for IndexTuple(tuple) in tuples {
+            upper -= tuple.len();
+            super::items::copy_words(&mut self.page[upper..][..tuple.len()], tuple);
+            let pointer = upper as u32 | LINE_POINTER_NORMAL << 15 | (tuple.len() as u32) << 17;
+            self.page[lower..][..LINE_POINTER_SIZE].copy_from_slice(&pointer.to_le_bytes());
+            lower += LINE_POINTER_SIZE;
+        }
+        assert!(lower <= upper, "the tuples were chosen for a larger page");
+        (self.lower, self.upper) = (lower, upper);
+    }
+
+    /// Its tuples, last first: what a split's record holds of the right half.
+    pub fn tuple_bytes(&self) -> &[u8] {
+        &self.page[self.upper..SPECIAL]
+    }
+
+    /// Replaces all of `page` but its LSN. Cannot fail.
+    pub fn write(&self, page: &mut [u8; PAGE_SIZE], opaque: Opaque) {
+        let fields = [self.lower, self.upper, SPECIAL, PAGE_SIZE | usize::from(LAYOUT_VERSION)];
+        page[8..PAGE_HEADER_SIZE].fill(0);
+        for (bytes, field) in page[12..20].chunks_exact_mut(2).zip(fields) {
+            bytes.copy_from_slice(&(field as u16).to_le_bytes());
+        }
+        page[PAGE_HEADER_SIZE..self.lower]
+            .copy_from_slice(&self.page[PAGE_HEADER_SIZE..self.lower]);
+        page[self.lower..self.upper].fill(0);
+        page[self.upper..].copy_from_slice(&self.page[self.upper..]);
+        Opaque { flags: opaque.flags & !HAS_GARBAGE, ..opaque }.write(page);
+    }
+}

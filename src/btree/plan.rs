@@ -1,0 +1,400 @@
+//! What the next sorted entries do to the leaf on which the first of them belongs.
+//!
+//! A run of entries ends before any that stock must look at: one whose key a unique index has
+//! already, one that falls inside a posting list, or one that is too large.
+
+use std::cmp::Ordering::{self, Equal, Greater, Less};
+use std::ops::Range;
+
+use super::items::{Cursor, Items};
+use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
+use super::{HeapTid, IndexTuple, LeafImage, LeafPage, MAX_TUPLE_SIZE, Position, SortedEntries};
+
+/// What an `XLOG_BTREE_INSERT_LEAF` record takes besides its tuple.
+const RECORD_OVERHEAD: usize = 48;
+/// For fewer entries than this a full leaf is left to stock, which knows more ways to avoid a split.
+const MIN_ENTRIES_TO_SPLIT: usize = 8;
+/// `BTREE_SINGLEVAL_FILLFACTOR`.
+const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
+
+/// What an index's definition says.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub key_columns: usize,
+    pub is_unique: bool,
+    pub has_distinct_nulls: bool,
+    pub deduplicates: bool,
+    pub fill_percent: usize,
+}
+
+impl Options {
+    /// Whether no other live row may have this tuple's key.
+    pub fn must_be_unique(&self, tuple: IndexTuple<'_>) -> bool {
+        self.is_unique
+            && !(self.has_distinct_nulls
+                && tuple.has_nulls()
+                && (0..self.key_columns).any(|column| tuple.is_null(column)))
+    }
+}
+
+/// Sorted entries, with their rows.
+pub struct Batch<'a, E> {
+    pub entries: &'a E,
+    /// By position.
+    pub tids: &'a [HeapTid],
+    /// A run ends before an entry of this position or a later one.
+    pub limit: Position,
+}
+
+impl<E: SortedEntries> Batch<'_, E> {
+    #[inline(always)]
+    fn tid(&self, entry: usize) -> HeapTid {
+        self.tids[self.entries.position(entry) as usize]
+    }
+
+    /// Appends an entry's finished tuple.
+    #[inline(always)]
+    pub fn write(&self, entry: usize, out: &mut Vec<u8>) {
+        let start = out.len();
+        self.entries.write(entry, out);
+        self.tid(entry).write(&mut out[start..]);
+    }
+}
+
+/// A change that stores so many entries.
+pub enum Change<'a> {
+    /// The first entry is stock's to insert. It has the key of this tuple, if any.
+    None(Option<usize>),
+    /// These tuples, each at its offset once those before it are in.
+    Insert(Vec<(u16, IndexTuple<'a>)>),
+    Replace(usize, &'a LeafImage),
+    Split(usize, Split<'a>),
+}
+
+/// Two pages, of which the left one lacks its high key.
+pub struct Split<'a> {
+    items: &'a Items,
+    count: usize,
+    left: &'a mut LeafImage,
+    pub right: &'a LeafImage,
+}
+
+impl<'a> Split<'a> {
+    /// The last tuple on the left, and the first on the right.
+    pub fn neighbours(&self) -> [IndexTuple<'a>; 2] {
+        [self.items.tuple(self.count - 1), self.items.tuple(self.count)]
+    }
+
+    /// `high_key` is at most a word longer than the key of the first tuple on the right.
+    pub fn left(self, high_key: IndexTuple<'_>) -> &'a LeafImage {
+        let tuples = (0..self.count).map(|item| self.items.tuple(item));
+        self.left.fill(std::iter::once(high_key).chain(tuples));
+        self.left
+    }
+}
+
+/// The first of `range` that is not `is_before`. The answer is usually near the start.
+#[inline(always)]
+pub(super) fn partition_point(
+    range: Range<usize>,
+    mut is_before: impl FnMut(usize) -> bool,
+) -> usize {
+    let (Range { start: mut low, end: mut high }, mut step) = (range, 1);
+    while low + step <= high {
+        if !is_before(low + step - 1) {
+            high = low + step - 1;
+            break;
+        }
+        low += step;
+        step *= 2;
+    }
+    while low < high {
+        let middle = low + (high - low) / 2;
+        if is_before(middle) { low = middle + 1 } else { high = middle }
+    }
+    low
+}
+
+/// The entries of a run that have found their places.
+#[derive(Default)]
+struct Placed {
+    tuples: Vec<u8>,
+    /// Where each one's tuple starts, and the offset of the old tuple that it comes before.
+    places: Vec<(u32, u16)>,
+}
+
+impl Placed {
+    #[inline]
+    fn get(&self, number: usize) -> (IndexTuple<'_>, usize) {
+        let (start, before) = self.places[number];
+        (IndexTuple::first_of(&self.tuples[start as usize..]), before.into())
+    }
+
+    fn size(&self) -> usize {
+        self.tuples.len() + self.places.len() * LINE_POINTER_SIZE
+    }
+}
+
+struct Run<'a, E> {
+    batch: &'a Batch<'a, E>,
+    options: Options,
+    page: LeafPage<'a>,
+    placed: &'a mut Placed,
+    first: usize,
+    /// The entries before this are below the high key.
+    below_high_key: usize,
+    /// No later entry belongs here. It comes down when the run ends early.
+    end: usize,
+    /// The old tuples after the last place.
+    later: Range<usize>,
+    /// The old tuple that has the next entry's key, if that ended the run.
+    equal: Option<usize>,
+}
+
+impl<E: SortedEntries> Run<'_, E> {
+    #[inline(always)]
+    fn compare(&self, entry: usize, tuple: IndexTuple<'_>, offset: usize) -> Ordering {
+        let old = self.page.tuple(offset);
+        self.batch.entries.compare(entry, old).then_with(|| {
+            let (tid, mut tids) = (self.batch.tid(entry), old.heap_tids());
+            let first = tids.next().expect("a leaf tuple has a TID");
+            match tids.next_back().unwrap_or(first) {
+                _ if self.options.must_be_unique(tuple) => Equal,
+                last if tid > last => Greater,
+                _ if tid < first => Less,
+                _ => Equal,
+            }
+        })
+    }
+
+    /// Finds the place of an entry whose tuple is written, unless the run must end before it.
+    #[inline(always)]
+    fn find_place(&mut self, entry: usize, start: usize) -> Option<usize> {
+        let (batch, tuple) = (self.batch, IndexTuple(&self.placed.tuples[start..]));
+        let is_out_of_turn = entry > self.first
+            && (self.options.is_unique || batch.tid(entry) < batch.tid(entry - 1))
+            && batch.entries.has_key_of_previous(entry)
+            && (self.options.must_be_unique(tuple) || batch.tid(entry) < batch.tid(entry - 1));
+        if is_out_of_turn || tuple.0.len() > MAX_TUPLE_SIZE {
+            return None;
+        }
+        if entry >= self.below_high_key {
+            // A unique key that equals the high key may be on the next leaf too.
+            let last_here = self.page.high_key()?.heap_tids().next()?;
+            if self.options.must_be_unique(tuple) || batch.tid(entry) > last_here {
+                return None;
+            }
+        }
+        let mut equal = None;
+        let before = partition_point(self.later.clone(), |offset| {
+            let order = self.compare(entry, tuple, offset);
+            if order == Equal {
+                equal = Some(offset);
+            }
+            order == Greater
+        });
+        self.equal = equal;
+        equal.is_none().then_some(before)
+    }
+
+    /// Returns false once the run has ended.
+    #[inline(always)]
+    fn place_next(&mut self) -> bool {
+        let (entry, start) = (self.first + self.placed.places.len(), self.placed.tuples.len());
+        if entry < self.end && self.batch.entries.position(entry) < self.batch.limit {
+            self.batch.write(entry, &mut self.placed.tuples);
+            if let Some(before) = self.find_place(entry, start) {
+                self.placed.places.push((start as u32, before as u16));
+                self.later.start = before;
+                return true;
+            }
+            self.placed.tuples.truncate(start);
+        }
+        self.end = entry;
+        false
+    }
+
+    /// Adds old and new tuples to `items` until they take more than `size`. Returns whether that
+    /// was all of them.
+    fn merge_into(&mut self, items: &mut Items, cursor: &mut Cursor, size: usize) -> bool {
+        while items.size() <= size {
+            let has_new = (cursor.new as usize) < self.placed.places.len() || self.place_next();
+            let new = has_new.then(|| self.placed.get(cursor.new as usize));
+            let before = new.map_or(self.later.end, |(_, before)| before);
+            while usize::from(cursor.old) < before {
+                cursor.old += 1;
+                items.push(self.page.tuple(usize::from(cursor.old) - 1), *cursor);
+            }
+            let Some((tuple, _)) = new else { return true };
+            cursor.new += 1;
+            items.push(tuple, *cursor);
+        }
+        false
+    }
+
+    /// Whether rows came in the order of their keys, going by a sample of `entries`.
+    fn is_ascending(&self, entries: Range<usize>) -> bool {
+        let step = (entries.len() / MIN_ENTRIES_TO_SPLIT).max(1);
+        entries.step_by(step).map(|entry| self.batch.entries.position(entry)).is_sorted()
+    }
+}
+
+/// Plans the changes of one merge into one index, in order.
+pub struct Planner {
+    options: Options,
+    placed: Placed,
+    items: Items,
+    images: [Box<LeafImage>; 2],
+    /// The end of the entries that overfilled one leaf, and how many pages are left for them.
+    dividing: (usize, usize),
+}
+
+impl Planner {
+    pub fn new(options: Options) -> Self {
+        let mut items = Items::default();
+        items.deduplicates = options.deduplicates;
+        let images = [LeafImage::new(), LeafImage::new()];
+        Self { options, placed: Placed::default(), items, images, dividing: (0, 0) }
+    }
+
+    /// `page` is the first leaf on which the entry `first` could be. With `is_image_due`, its next
+    /// record will hold an image of it anyway.
+    pub fn plan<E: SortedEntries>(
+        &mut self,
+        batch: &Batch<'_, E>,
+        first: usize,
+        page: LeafPage<'_>,
+        may_split: bool,
+        is_image_due: bool,
+    ) -> Change<'_> {
+        let Self { options, placed, items, images: [left, right], dividing } = self;
+        placed.tuples.clear();
+        placed.places.clear();
+        let (entries, count) = (batch.entries, batch.entries.len());
+        let (below_high_key, end) = page.high_key().map_or((count, count), |high_key| {
+            let below = partition_point(first..count, |n| entries.compare(n, high_key) == Less);
+            (below, partition_point(below..count, |n| entries.compare(n, high_key) == Equal))
+        });
+        let (options, later) = (*options, page.offsets());
+        let mut run =
+            Run { batch, options, page, placed, first, below_high_key, end, later, equal: None };
+
+        let mut fitting = 0;
+        while run.place_next() && run.placed.size() <= page.free_space() {
+            fitting += 1;
+        }
+        let is_full = fitting < run.placed.places.len();
+        let records = run.placed.size() + fitting * RECORD_OVERHEAD;
+        let wants_image = if is_full {
+            run.end - first >= MIN_ENTRIES_TO_SPLIT
+        } else {
+            fitting > 1
+                && (is_image_due || records > CAPACITY - page.free_space() + run.placed.size())
+        };
+        // Stock deletes dead tuples before it splits, and an image would lose their marks.
+        if wants_image && !page.has_dead_tuples() {
+            let high_key = page.high_key();
+            let room = CAPACITY - high_key.map_or(0, |key| key.0.len() + LINE_POINTER_SIZE);
+            let mut cursor = Cursor { old: page.offsets().start as u16, new: 0 };
+            items.clear();
+            if run.merge_into(items, &mut cursor, room) && items.size() <= room {
+                left.fill(
+                    high_key.into_iter().chain((0..items.len()).map(|item| items.tuple(item))),
+                );
+                return Change::Replace(cursor.new as usize, left);
+            }
+            if may_split
+                && let Some((count, on_right)) = divide(&mut run, items, cursor, room, dividing)
+            {
+                let Cursor { old, new } = items.after(on_right.end - 1);
+                let old = (old.into()..page.offsets().end).map(|offset| page.tuple(offset));
+                right.fill(
+                    high_key.into_iter().chain(on_right.map(|item| items.tuple(item))).chain(old),
+                );
+                return Change::Split(new as usize, Split { items, count, left, right });
+            }
+        }
+        if fitting == 0 {
+            return Change::None(run.equal.filter(|_| !is_full));
+        }
+        let placed = &self.placed;
+        let at_offset = |number| {
+            let (tuple, before) = placed.get(number);
+            ((before + number) as u16, tuple)
+        };
+        Change::Insert((0..fitting).map(at_offset).collect())
+    }
+}
+
+/// Chooses how many items stay on the left, and which go to the right with the old tuples that
+/// follow them. `room` is what the right page has for those.
+///
+/// Sizes must end as stock's would. Rows that come in key order leave full pages behind them. In
+/// any other order stock halves a page again and again, which leaves room for the next rows.
+fn divide<E: SortedEntries>(
+    run: &mut Run<'_, E>,
+    items: &mut Items,
+    mut cursor: Cursor,
+    room: usize,
+    dividing: &mut (usize, usize),
+) -> Option<(usize, Range<usize>)> {
+    let page = run.page;
+    let size_from = |old: u16| -> usize {
+        let later = usize::from(old)..page.offsets().end;
+        later.map(|offset| page.tuple(offset).0.len() + LINE_POINTER_SIZE).sum()
+    };
+    let (taken, old_size) = (cursor.new as usize, size_from(page.offsets().start as u16));
+    let untaken_size = size_from(cursor.old);
+    let new_size = items.size().saturating_sub(old_size - untaken_size).max(taken * 6);
+    let mut total =
+        items.size() + untaken_size + new_size * (run.end - run.first - taken) / taken.max(1);
+    if total <= 2 * CAPACITY {
+        run.merge_into(items, &mut cursor, 2 * CAPACITY);
+        total = items.size() + size_from(cursor.old);
+    }
+
+    let is_ascending =
+        run.is_ascending(run.first..run.first + taken) || run.is_ascending(run.first..run.end);
+    let wanted = if is_ascending {
+        // More rows will follow the last new one, so it should end its page.
+        let up_to_last_new = partition_point(0..items.len(), |item| {
+            (items.after(item).new as usize) < run.end - run.first
+        });
+        let full = CAPACITY * run.options.fill_percent / 100;
+        items.size_of_first((up_to_last_new + 1).min(items.len())).max(total / 2).min(full)
+    } else {
+        if dividing.0 != run.end || dividing.1 * room < total {
+            *dividing = (run.end, total.div_ceil(room).next_power_of_two());
+        }
+        let pages = dividing.1.max(2);
+        dividing.1 -= 1;
+        total / pages
+    };
+
+    // The left page's high key is made from the first tuple on the right.
+    let fits = |count: usize| {
+        items.size_of_first(count) + items.tuple(count).key_size() + 8 + LINE_POINTER_SIZE
+            <= CAPACITY
+    };
+    let most =
+        (1..=items.count_within(CAPACITY).min(items.len() - 1)).rev().find(|&count| fits(count))?;
+    let mut count = items.count_within(wanted).clamp(1, most);
+    // As stock does, keep equal keys together: a page that ends amid them is never filled up.
+    let is_amid = |count: usize| items.tuple(count - 1).has_bytes_of(items.tuple(count));
+    if is_amid(count) {
+        let least = items.count_within(CAPACITY / 4).max(1);
+        count = ((least..=most).filter(|&count| !is_amid(count)))
+            .min_by_key(|other| other.abs_diff(count))
+            .unwrap_or(items.count_within(SINGLE_KEY_FILL).clamp(1, most));
+    }
+    let right_size = |end: usize| {
+        items.size_of_first(end) - items.size_of_first(count) + size_from(items.after(end - 1).old)
+    };
+    // What goes to the right now is built again if more entries follow.
+    let is_last = run.first + cursor.new as usize == run.end;
+    let end = [items.len(), count + 1]
+        .into_iter()
+        .skip(usize::from(!is_last))
+        .find(|&end| right_size(end) <= room)?;
+    (fits(count) && items.after(end - 1).new > 0).then_some((count, count..end))
+}

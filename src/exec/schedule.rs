@@ -1,0 +1,59 @@
+//! When a statement's index entries and foreign keys are merged.
+
+use crate::btree::MAX_ROWS;
+use crate::pg::sys::session;
+
+/// Merges start small and grow, so that a duplicate is found by the time that the load has come a
+/// few times as far.
+const FIRST_MERGE: usize = 1024;
+const GROWTH: usize = 4;
+
+/// What waits for a merge, over all the statement's tables.
+#[derive(Default)]
+pub struct Schedule {
+    rows: usize,
+    size: usize,
+    /// The rows of all merges so far.
+    merged_rows: usize,
+    most_rows: usize,
+    memory: usize,
+    checks_rows: bool,
+}
+
+impl Schedule {
+    /// Call for each table that has anything to merge.
+    pub fn add_table(&mut self, checks_rows: bool) {
+        self.checks_rows |= checks_rows;
+        self.memory = session::maintenance_work_mem();
+        self.plan_next();
+    }
+
+    fn plan_next(&mut self) {
+        let growing = (self.merged_rows * (GROWTH - 1)).max(FIRST_MERGE);
+        self.most_rows = if self.checks_rows { growing.min(MAX_ROWS) } else { MAX_ROWS };
+    }
+
+    #[inline]
+    pub fn add_row(&mut self, size: usize) {
+        self.rows += 1;
+        self.size += size;
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
+    /// A quarter of the memory is left for the merge itself.
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.rows >= self.most_rows || self.size >= self.memory / 4 * 3
+    }
+
+    /// Starts the next batch, and returns the memory for merging this one.
+    pub fn take(&mut self) -> usize {
+        self.merged_rows += std::mem::take(&mut self.rows);
+        self.plan_next();
+        self.memory.saturating_sub(std::mem::take(&mut self.size))
+    }
+}

@@ -1,0 +1,87 @@
+//! Putting sorted entries into one B-tree.
+
+use bitvec::vec::BitVec;
+
+use crate::btree::{
+    Batch, Change, HeapTid, IndexTuple, MAX_TUPLE_SIZE, Planner, Position, SortedEntries,
+};
+use crate::pg::access::nbtree::Btree;
+
+/// After so many equal keys that were no duplicates, we stop looking before stock does.
+const MAX_HARMLESS_KEYS: usize = 64;
+/// The most entries that go to stock in a row, while leaves keep taking none from us.
+const MAX_BACKOFF: usize = 64;
+
+/// The rows of one merge.
+pub struct Rows<'a> {
+    pub tids: &'a [HeapTid],
+    /// The earliest row that is known to fail. It and all later ones are left to be inserted in
+    /// input order, so that the error is the one that stock would raise.
+    pub first_bad: Position,
+}
+
+/// Merges `entries`, but for those whose positions it sets in `left_out`.
+pub fn merge(
+    tree: &Btree<'_>,
+    entries: &impl SortedEntries,
+    rows: &mut Rows<'_>,
+    left_out: &mut BitVec,
+) {
+    let mut batch = Batch { entries, tids: rows.tids, limit: rows.first_bad };
+    let (mut planner, mut bytes) = (Planner::new(tree.options), Vec::new());
+    let (mut next, mut harmless_keys) = (0, 0);
+    let (mut backoff, mut for_stock) = (0, 0);
+    while next < entries.len() {
+        pgrx::check_for_interrupts!();
+        let position = entries.position(next);
+        bytes.clear();
+        batch.write(next, &mut bytes);
+        let tuple = IndexTuple(&bytes);
+        if position >= batch.limit || bytes.len() > MAX_TUPLE_SIZE {
+            batch.limit = batch.limit.min(position);
+            left_out.set(position as usize, true);
+            next += 1;
+            continue;
+        }
+        if for_stock > 0 {
+            tree.insert(tuple);
+            (next, for_stock) = (next + 1, for_stock - 1);
+            continue;
+        }
+
+        let leaf = tree.lock_leaf(tuple);
+        let (may_split, is_image_due) = (leaf.may_split(), leaf.is_image_due());
+        let merged = match planner.plan(&batch, next, leaf.page(), may_split, is_image_due) {
+            Change::Insert(tuples) => {
+                leaf.insert(&tuples);
+                tuples.len()
+            }
+            Change::Replace(count, image) => {
+                leaf.replace(image);
+                count
+            }
+            Change::Split(count, split) => count * usize::from(leaf.split(split)),
+            Change::None(equal) => {
+                let mut is_duplicate = false;
+                if let Some(offset) = equal
+                    && tree.options.must_be_unique(tuple)
+                    && harmless_keys < MAX_HARMLESS_KEYS
+                {
+                    is_duplicate =
+                        leaf.page().tuple(offset).heap_tids().any(|row| tree.is_surely_live(row));
+                    harmless_keys += usize::from(!is_duplicate);
+                }
+                leaf.release();
+                if is_duplicate {
+                    batch.limit = position;
+                    continue;
+                }
+                0
+            }
+        };
+        // Stock waits here for another loader of the key, with no leaf locked.
+        backoff = if merged == 0 { (2 * backoff).clamp(1, MAX_BACKOFF) } else { 0 };
+        (next, for_stock) = (next + merged, backoff);
+    }
+    rows.first_bad = batch.limit;
+}

@@ -1,0 +1,235 @@
+//! The stored rows of one table that still lack their index entries.
+//!
+//! Keys of fixed-width built-in types are packed as each row comes. Any other entry is made at the
+//! merge, from the stored row. So a row costs a few bytes until then, and runs no user code.
+
+use bitvec::vec::BitVec;
+use pgrx::pg_sys;
+
+use super::merge::{Rows, merge};
+use crate::btree::{HeapTid, KeyColumn, KeyKind, PackedKeys, Position, SortedEntries, with_packed};
+use crate::fallback::BatchedIndexes;
+use crate::pg::access::index::OpenIndex;
+use crate::pg::access::nbtree::{Btree, Order};
+use crate::pg::access::tuplesort::Tuplesort;
+use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
+use crate::pg::{Slot, Tid};
+
+/// For fewer rows than this, a merge costs more than stock's inserts.
+const MIN_ROWS: usize = 8;
+/// How often a sort's memory is looked at.
+const ROWS_BETWEEN_LOOKS: Position = 16;
+
+/// What follows a row's index entries.
+pub type AfterEntries<'a> = &'a mut dyn FnMut(&mut Slot<'_>, Recheck);
+
+enum Method<'q> {
+    /// With the table's column for each of the index's.
+    Packed(Btree<'q>, PackedKeys, Vec<usize>),
+    Sorted(Btree<'q>),
+    Stock,
+}
+
+pub struct Spool<'q> {
+    result: ResultRelInfo<'q>,
+    indexes: Vec<(OpenIndex<'q>, Method<'q>)>,
+    /// How many of the table's first columns the packed keys need.
+    packed_columns: usize,
+    /// By position.
+    tids: Vec<HeapTid>,
+}
+
+fn key_column(order: &Order) -> Option<KeyColumn> {
+    use pg_sys::*;
+    let kind = match order.function.to_u32() {
+        F_BTBOOLCMP => KeyKind::Unsigned(1),
+        F_BTINT2CMP => KeyKind::Signed(2),
+        F_BTINT4CMP | F_DATE_CMP => KeyKind::Signed(4),
+        F_BTOIDCMP => KeyKind::Unsigned(4),
+        F_BTINT8CMP | F_TIME_CMP | F_TIMESTAMP_CMP | F_TIMESTAMPTZ_CMP => KeyKind::Signed(8),
+        F_UUID_CMP => KeyKind::Uuid,
+        _ => return None,
+    };
+    Some(KeyColumn {
+        kind,
+        is_descending: order.is_descending,
+        has_nulls_first: order.has_nulls_first,
+    })
+}
+
+impl<'q> Method<'q> {
+    fn packed(tree: Btree<'q>) -> Option<Self> {
+        let columns: Vec<_> = tree.index.table_columns().into_iter().collect::<Option<_>>()?;
+        if columns.len() > tree.options.key_columns || tree.index.expressions().next().is_some() {
+            return None;
+        }
+        let keys: Vec<_> = tree.orders().iter().map(key_column).collect::<Option<_>>()?;
+        Some(Self::Packed(tree, PackedKeys::new(&keys)?, columns))
+    }
+}
+
+impl<'q> Spool<'q> {
+    pub fn new(result: ResultRelInfo<'q>, indexes: BatchedIndexes<'q>) -> Self {
+        let method = |tree| Method::packed(tree).unwrap_or(Method::Sorted(tree));
+        let indexes: Vec<_> = indexes
+            .into_iter()
+            .map(|(index, tree)| (index, tree.map_or(Method::Stock, method)))
+            .collect();
+        let packed_columns = indexes.iter().flat_map(|(_, method)| match method {
+            Method::Packed(.., columns) => columns.iter().map(|column| column + 1).max(),
+            _ => None,
+        });
+        let packed_columns = packed_columns.max().unwrap_or(0);
+        Self { result, indexes, packed_columns, tids: Vec::new() }
+    }
+
+    fn batched(&self) -> impl Iterator<Item = OpenIndex<'q>> {
+        let is_batched = |(_, method): &&(_, Method<'_>)| !matches!(method, Method::Stock);
+        self.indexes.iter().filter(is_batched).map(|&(index, _)| index)
+    }
+
+    pub fn batched_count(&self) -> usize {
+        self.batched().count()
+    }
+
+    /// Whether a merge could find a duplicate.
+    pub fn checks_rows(&self) -> bool {
+        self.indexes.iter().any(|(index, _)| index.is_unique() || index.is_exclusion())
+    }
+
+    /// The bytes that it takes for each row, with room to grow.
+    pub fn row_size(&self) -> usize {
+        let widths = self.indexes.iter().map(|(_, method)| match method {
+            Method::Packed(_, keys, _) => keys.width(),
+            _ => 0,
+        });
+        let size = size_of::<HeapTid>() + widths.sum::<usize>();
+        size + (size + self.indexes.len()).div_ceil(8)
+    }
+
+    /// Takes the keys of the next row. Its TID follows when it is [stored](Self::row_stored).
+    #[inline]
+    pub fn push(&mut self, row: &mut Slot<'_>) {
+        let row = row.first_columns(self.packed_columns);
+        for (_, method) in &mut self.indexes {
+            if let Method::Packed(_, keys, columns) = method {
+                keys.push(|column, half| match half {
+                    None => row.datum(columns[column]).map(|datum| datum as u64),
+                    Some(half) => row.half_of_uuid(columns[column], half),
+                });
+            }
+        }
+    }
+
+    #[inline]
+    pub fn row_stored(&mut self, tid: Tid) {
+        if self.tids.len() == self.tids.capacity() {
+            self.tids.reserve_exact(self.tids.len() / 8 + 32);
+        }
+        self.tids.push(HeapTid::new(tid.block, tid.offset));
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tids.is_empty()
+    }
+
+    /// Merges the batched indexes, with `memory` bytes to sort in. Every row must be stored.
+    pub fn merge(&mut self, memory: usize) -> Merged<'_, 'q> {
+        let (result, tids) = (self.result, std::mem::take(&mut self.tids));
+        let mut rows = Rows { tids: &tids, first_bad: Position::MAX };
+        let is_worth_it = tids.len() >= MIN_ROWS;
+        let merge_one = |(_, method): &mut (_, Method<'_>)| {
+            let mut left_out =
+                BitVec::repeat(!is_worth_it || matches!(method, Method::Stock), tids.len());
+            match method {
+                Method::Packed(tree, keys, _) => {
+                    if is_worth_it {
+                        keys.sort(|| {
+                            pgrx::check_for_interrupts!();
+                        });
+                        with_packed!(&*keys, keys => {
+                            assert_eq!(keys.len(), tids.len(), "a row with keys was not stored");
+                            merge(tree, keys, &mut rows, &mut left_out);
+                        });
+                    }
+                    keys.clear();
+                }
+                Method::Sorted(tree) if is_worth_it => {
+                    sort_and_merge(result, *tree, memory, &mut rows, &mut left_out)
+                }
+                _ => {}
+            }
+            left_out
+        };
+        let left_out: Vec<_> = self.indexes.iter_mut().map(merge_one).collect();
+        Merged { result, indexes: &self.indexes, tids, left_out }
+    }
+}
+
+/// Rows that lack the entries of unbatched indexes, and any that a merge has left out.
+#[must_use]
+pub struct Merged<'a, 'q> {
+    result: ResultRelInfo<'q>,
+    indexes: &'a [(OpenIndex<'q>, Method<'q>)],
+    tids: Vec<HeapTid>,
+    /// For each index, by position.
+    left_out: Vec<BitVec>,
+}
+
+impl Merged<'_, '_> {
+    /// Has the server add those entries, row by row and index by index.
+    pub fn finish(self, mut after: Option<AfterEntries<'_>>) {
+        let lacking: Vec<_> =
+            self.indexes.iter().zip(&self.left_out).filter(|(_, rows)| rows.any()).collect();
+        if lacking.is_empty() && after.is_none() {
+            return;
+        }
+        let lacks_entry = |position: usize| lacking.iter().any(|(_, rows)| rows[position]);
+        let is_for_all = after.is_some();
+        let rows = self
+            .tids
+            .iter()
+            .copied()
+            .zip(0..)
+            .filter(|&(_, position)| is_for_all || lacks_entry(position));
+        self.indexes.iter().for_each(|(index, _)| index.set_ready(false));
+        self.result.table().read_own_rows(rows, |row, position| {
+            let mut recheck = Recheck::NONE;
+            if lacks_entry(position) {
+                lacking.iter().for_each(|((index, _), rows)| index.set_ready(rows[position]));
+                recheck = self.result.insert_index_entries(row);
+            }
+            if let Some(after) = &mut after {
+                after(row, recheck);
+            }
+            self.result.node.reset_row_memory();
+            true
+        });
+        self.indexes.iter().for_each(|(index, _)| index.set_ready(true));
+    }
+}
+
+/// Makes entries from the stored rows, as many at a time as fit in `memory`.
+fn sort_and_merge(
+    result: ResultRelInfo<'_>,
+    tree: Btree<'_>,
+    memory: usize,
+    rows: &mut Rows<'_>,
+    left_out: &mut BitVec,
+) {
+    let (mut next, count) = (0, rows.tids.len() as Position);
+    while next < count.min(rows.first_bad) {
+        let mut sort = Tuplesort::new(tree);
+        let unread = (next..count.min(rows.first_bad))
+            .map(|position| (rows.tids[position as usize], position));
+        result.table().read_own_rows(unread, |row, position| {
+            sort.push(result, row, position);
+            result.node.reset_row_memory();
+            next = position + 1;
+            // The rest is for the sorted copy, and for the sort's last growth.
+            next % ROWS_BETWEEN_LOOKS != 0 || sort.memory() < memory / 2
+        });
+        merge(&tree, &sort.sort(), rows, left_out);
+    }
+    left_out[next as usize..].fill(true);
+}

@@ -1,0 +1,368 @@
+//! Writing to a live B-tree, a leaf at a time.
+//!
+//! The server finds and locks each leaf, and adds the downlink after a split. The locks and records
+//! are those of `_bt_insertonpg` and `_bt_split`.
+
+use std::cmp::Ordering;
+use std::ffi::c_int;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, Buffer, Oid};
+
+use crate::btree::{self, HeapTid, IndexTuple, LeafImage, LeafPage, Opaque, Options, Split};
+use crate::page::PAGE_SIZE;
+use crate::pg::access::index::OpenIndex;
+use crate::pg::storage::wal;
+use crate::pg::sys::raw::{self, guarded};
+use crate::pg::sys::version;
+use crate::pg::{Relation, Tid};
+
+const BT_WRITE: c_int = pg_sys::BUFFER_LOCK_EXCLUSIVE as c_int;
+const BTORDER_PROC: u16 = 1;
+const DEFAULT_FILL_PERCENT: usize = 90;
+
+/// A B-tree in which the heap TID is the last key column, as in all that 12 or later has built.
+#[derive(Clone, Copy)]
+pub struct Btree<'q> {
+    pub index: OpenIndex<'q>,
+    pub table: Relation<'q>,
+    pub options: Options,
+}
+
+/// How a key column is ordered.
+pub struct Order {
+    pub function: Oid,
+    pub is_descending: bool,
+    pub has_nulls_first: bool,
+}
+
+/// The server only reads a tuple that it is given.
+fn raw_tuple(tuple: IndexTuple<'_>) -> pg_sys::IndexTuple {
+    assert!(tuple.0.as_ptr().cast::<u64>().is_aligned());
+    tuple.0.as_ptr().cast_mut().cast()
+}
+
+impl<'q> Btree<'q> {
+    pub fn of(index: OpenIndex<'q>, table: Relation<'q>) -> Option<Self> {
+        let (mut has_tid_key, mut has_equal_images) = (false, false);
+        if index.is_btree() {
+            // SAFETY: it is an open B-tree.
+            unsafe {
+                guarded(|| {
+                    raw::_bt_metaversion(index.relation, &mut has_tid_key, &mut has_equal_images)
+                })
+            }
+        }
+        has_tid_key.then(|| {
+            // SAFETY: those are a B-tree's options, or there are none.
+            let set = unsafe { index.data().rd_options.cast::<raw::BTOptions>().as_ref() };
+            let options = Options {
+                key_columns: index.definition().indnkeyatts as usize,
+                is_unique: index.is_unique(),
+                has_distinct_nulls: version::has_distinct_nulls(index.definition()),
+                deduplicates: has_equal_images && set.is_none_or(|set| set.deduplicate_items),
+                fill_percent: set.map_or(DEFAULT_FILL_PERCENT, |set| set.fillfactor as usize),
+            };
+            Self { index, table, options }
+        })
+    }
+
+    fn comparator(&self, column: usize) -> *mut pg_sys::FmgrInfo {
+        // SAFETY: every key column has this function. The index keeps the result.
+        unsafe { pg_sys::index_getprocinfo(self.index.relation, column as i16 + 1, BTORDER_PROC) }
+    }
+
+    /// For each key column.
+    pub fn orders(&self) -> Vec<Order> {
+        // SAFETY: the index has options for each key column.
+        let order = |column| unsafe {
+            let flags = *self.index.data().rd_indoption.add(column) as u32;
+            Order {
+                function: (*self.comparator(column)).fn_oid,
+                is_descending: flags & pg_sys::INDOPTION_DESC != 0,
+                has_nulls_first: flags & pg_sys::INDOPTION_NULLS_FIRST != 0,
+            }
+        };
+        (0..self.options.key_columns).map(order).collect()
+    }
+
+    pub fn comparison(&self) -> Comparison<'q> {
+        let functions = (0..self.options.key_columns).map(|column| self.comparator(column));
+        Comparison { index: self.index, columns: functions.zip(self.orders()).collect() }
+    }
+
+    /// Has the server insert a tuple, with its wait or error for a duplicate.
+    pub fn insert(&self, tuple: IndexTuple<'_>) {
+        use pg_sys::IndexUniqueCheck::{UNIQUE_CHECK_NO, UNIQUE_CHECK_YES};
+        let check = if self.options.is_unique { UNIQUE_CHECK_YES } else { UNIQUE_CHECK_NO };
+        let (index, tuple, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
+        // SAFETY: the tuple is of this index, and its row is in the table.
+        unsafe { guarded(|| raw::_bt_doinsert(index, tuple, check, false, table)) };
+    }
+
+    /// Whether a row that an entry points at is live, with no transaction left to wait for.
+    pub fn is_surely_live(&self, row: HeapTid) -> bool {
+        let dirty = pg_sys::SnapshotType::SNAPSHOT_DIRTY;
+        let mut snapshot = pg_sys::SnapshotData { snapshot_type: dirty, ..Default::default() };
+        let mut tid = Tid { block: row.block(), offset: row.offset() }.to_raw();
+        // SAFETY: the caller holds a lock on the entry's leaf, so VACUUM has left the row's page.
+        let is_found = unsafe {
+            pg_sys::table_index_fetch_tuple_check(
+                self.table.as_ptr(),
+                &mut tid,
+                &mut snapshot,
+                null_mut(),
+            )
+        };
+        is_found && [snapshot.xmin, snapshot.xmax] == [pg_sys::InvalidTransactionId; 2]
+    }
+
+    /// Locks the leaf for a tuple. For a unique key that is the first one that could have the key,
+    /// whose lock keeps out every other inserter of it.
+    pub fn lock_leaf(&self, tuple: IndexTuple<'_>) -> LockedLeaf<'_> {
+        let (index, table) = (self.index.relation, self.table.as_ptr());
+        let (is_unique, tuple) = (self.options.must_be_unique(tuple), raw_tuple(tuple));
+        let mut buffer = 0;
+        // SAFETY: the tuple is of this index. The key is not used for a search again.
+        let (key, stack, block) = unsafe {
+            guarded(|| {
+                let key = raw::_bt_mkscankey(index, tuple);
+                if is_unique {
+                    (*key).scantid = null_mut();
+                }
+                let stack = version::search_btree(index, table, key, &mut buffer);
+                let block = wal::BufferGetBlockNumber(buffer);
+                raw::CheckForSerializableConflictIn(index, null_mut(), block);
+                (key, stack, block)
+            })
+        };
+        LockedLeaf { tree: self, buffer, block, key, stack }
+    }
+}
+
+/// Compares keys as `_bt_compare` does.
+pub struct Comparison<'q> {
+    index: OpenIndex<'q>,
+    columns: Vec<(*mut pg_sys::FmgrInfo, Order)>,
+}
+
+impl Comparison<'_> {
+    /// `ours` is no pivot. A pivot is less than any tuple that has the columns it keeps.
+    pub fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering {
+        unsafe extern "C-unwind" {
+            fn nocache_index_getattr(
+                _: pg_sys::IndexTuple,
+                _: c_int,
+                _: pg_sys::TupleDesc,
+            ) -> usize;
+            fn FunctionCall2Coll(_: *mut pg_sys::FmgrInfo, _: Oid, _: usize, _: usize) -> usize;
+        }
+        let (kept, tuples) =
+            (other.pivot_columns().unwrap_or(usize::MAX), [ours, other].map(raw_tuple));
+        for (number, (function, order)) in self.columns.iter().enumerate() {
+            if number == kept {
+                return Ordering::Greater;
+            }
+            let result = match (ours.is_null(number), other.is_null(number)) {
+                (false, false) => {
+                    // SAFETY: both tuples are of this index, and have a value in this column.
+                    let result = unsafe {
+                        let pg_sys::RelationData { rd_att, rd_indcollation, .. } =
+                            *self.index.data();
+                        guarded(|| {
+                            let [a, b] = tuples.map(|tuple| {
+                                nocache_index_getattr(tuple, number as c_int + 1, rd_att)
+                            });
+                            FunctionCall2Coll(*function, *rd_indcollation.add(number), a, b) as i32
+                        })
+                    };
+                    if order.is_descending { 0.cmp(&result) } else { result.cmp(&0) }
+                }
+                (a, b) if order.has_nulls_first => b.cmp(&a),
+                (a, b) => a.cmp(&b),
+            };
+            if result.is_ne() {
+                return result;
+            }
+        }
+        Ordering::Equal
+    }
+}
+
+/// A leaf with no incomplete split, locked exclusively. It ends with a call that consumes it.
+#[must_use]
+pub struct LockedLeaf<'a> {
+    tree: &'a Btree<'a>,
+    buffer: Buffer,
+    block: u32,
+    key: *mut raw::BTScanInsertData,
+    /// Null if the search began at this leaf.
+    stack: raw::BTStack,
+}
+
+/// # Safety
+/// The buffer is pinned, and locked exclusively for as long as the result is used.
+unsafe fn page_of<'a>(buffer: Buffer) -> &'a mut [u8; PAGE_SIZE] {
+    // SAFETY: the caller's.
+    unsafe { &mut *pg_sys::BufferGetPage(buffer).cast() }
+}
+
+impl LockedLeaf<'_> {
+    pub fn page(&self) -> LeafPage<'_> {
+        // SAFETY: it is locked.
+        LeafPage(unsafe { &*pg_sys::BufferGetPage(self.buffer).cast() })
+    }
+
+    /// Splitting a root is left to the server.
+    pub fn may_split(&self) -> bool {
+        !self.stack.is_null()
+    }
+
+    fn needs_wal(&self) -> bool {
+        // SAFETY: an index is a relation, and it is open.
+        unsafe { Relation::from_raw(self.tree.index.relation) }.needs_wal()
+    }
+
+    /// Whether its next record will hold an image of it, the first since a checkpoint began.
+    pub fn is_image_due(&self) -> bool {
+        !self.needs_wal() || wal::is_image_due(self.page().0)
+    }
+
+    /// Adds each tuple at its offset, with a record for each. They must fit.
+    pub fn insert(self, tuples: &[(u16, IndexTuple<'_>)]) {
+        let size: usize = tuples.iter().map(|(_, tuple)| tuple.0.len() + 4).sum();
+        assert!(size <= self.page().free_space());
+        let needs_wal = self.needs_wal();
+        // SAFETY: it is locked. Each record is written right after its change, as it may hold an
+        // image of the page.
+        unsafe {
+            let page = page_of(self.buffer);
+            wal::in_critical_section(|| {
+                wal::MarkBufferDirty(self.buffer);
+                for (offset, IndexTuple(tuple)) in tuples {
+                    let added =
+                        wal::PageAddItemExtended(page, tuple.as_ptr(), tuple.len(), *offset, 0);
+                    assert!(added == *offset, "a B-tree leaf has refused a tuple");
+                    if needs_wal {
+                        let offset = offset.to_le_bytes();
+                        let record = wal::Record::begin(&offset);
+                        record.add_buffer(0, self.buffer, pg_sys::REGBUF_STANDARD, tuple);
+                        record.insert(
+                            pg_sys::RmgrIds::RM_BTREE_ID,
+                            raw::XLOG_BTREE_INSERT_LEAF,
+                            [&mut *page],
+                        );
+                    }
+                }
+            });
+        }
+        self.release();
+    }
+
+    /// `image` has its high key, and all its tuples.
+    pub fn replace(self, image: &LeafImage) {
+        let needs_wal = self.needs_wal();
+        // SAFETY: it is locked.
+        unsafe {
+            let page = page_of(self.buffer);
+            wal::in_critical_section(|| {
+                image.write(page, Opaque::of(page));
+                wal::MarkBufferDirty(self.buffer);
+                if needs_wal {
+                    pg_sys::log_newpage_buffer(self.buffer, true);
+                }
+            });
+        }
+        self.release();
+    }
+
+    /// Returns false, having changed nothing, if its right sibling does not link back to it.
+    pub fn split(self, split: Split<'_>) -> bool {
+        assert!(self.may_split());
+        let (index, table) = (self.tree.index.relation, self.tree.table.as_ptr());
+        let (opaque, needs_wal, right) = (Opaque::of(self.page().0), self.needs_wal(), split.right);
+        let [last_left, first_right] = split.neighbours().map(raw_tuple);
+        // SAFETY: locks are taken from left to right, and nothing leads to the new page yet.
+        unsafe {
+            let high_key = guarded(|| raw::_bt_truncate(index, last_left, first_right, self.key));
+            let size = usize::from((*high_key).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
+            let left = split.left(IndexTuple(std::slice::from_raw_parts(high_key.cast(), size)));
+            pg_sys::pfree(high_key.cast());
+
+            let sibling = (opaque.next != 0)
+                .then(|| guarded(|| raw::_bt_getbuf(index, opaque.next, BT_WRITE)));
+            let of_sibling = sibling.map(|sibling| Opaque::of(page_of(sibling)));
+            if let Some(sibling) =
+                sibling.filter(|_| of_sibling.is_some_and(|of| of.previous != self.block))
+            {
+                guarded(|| raw::_bt_relbuf(index, sibling));
+                self.release();
+                return false;
+            }
+            let new = guarded(|| version::allocate_btree_page(index, table));
+            let new_block = wal::BufferGetBlockNumber(new);
+            // Lets a VACUUM that has passed the new page come back for it.
+            let cycle = guarded(|| raw::_bt_vacuum_cycleid(index));
+            let [of_left, mut of_right] = opaque.split(self.block, new_block, cycle);
+            if of_sibling.is_some_and(|sibling| sibling.vacuum_cycle != cycle) {
+                of_right.flags |= btree::SPLIT_END;
+            }
+
+            wal::in_critical_section(|| {
+                left.write(page_of(self.buffer), of_left);
+                right.write(page_of(new), of_right);
+                if let Some((sibling, opaque)) = sibling.zip(of_sibling) {
+                    Opaque { previous: new_block, ..opaque }.write(page_of(sibling));
+                }
+                let buffers = || [self.buffer, new].into_iter().chain(sibling);
+                buffers().for_each(|buffer| wal::MarkBufferDirty(buffer));
+                if needs_wal {
+                    // With an image of the left half, recovery reads only the level, which is 0.
+                    let record = wal::Record::begin(&[0; 10]);
+                    record.add_buffer(
+                        0,
+                        self.buffer,
+                        pg_sys::REGBUF_STANDARD | pg_sys::REGBUF_FORCE_IMAGE,
+                        &[],
+                    );
+                    record.add_buffer(1, new, pg_sys::REGBUF_WILL_INIT, right.tuple_bytes());
+                    sibling.inspect(|&sibling| {
+                        record.add_buffer(2, sibling, pg_sys::REGBUF_STANDARD, &[])
+                    });
+                    record.insert(
+                        pg_sys::RmgrIds::RM_BTREE_ID,
+                        raw::XLOG_BTREE_SPLIT_R,
+                        buffers().map(|buffer| page_of(buffer)),
+                    );
+                }
+            });
+
+            // As a descent for an insert does. The server takes a cached block for a fault here.
+            (*version::storage_manager(index)).smgr_targblock = pg_sys::InvalidBlockNumber;
+            guarded(|| {
+                if let Some(sibling) = sibling {
+                    raw::_bt_relbuf(index, sibling);
+                }
+                raw::PredicateLockPageSplit(index, self.block, new_block);
+                raw::_bt_relbuf(index, new);
+                version::finish_btree_split(index, table, self.buffer, self.stack);
+            });
+        }
+        self.free();
+        true
+    }
+
+    pub fn release(self) {
+        // SAFETY: it is pinned and locked.
+        unsafe { guarded(|| raw::_bt_relbuf(self.tree.index.relation, self.buffer)) }
+        self.free();
+    }
+
+    fn free(self) {
+        // SAFETY: both are ours.
+        unsafe {
+            guarded(|| raw::_bt_freestack(self.stack));
+            pg_sys::pfree(self.key.cast());
+        }
+    }
+}
