@@ -2,6 +2,7 @@
 //!
 //! `plan` decides what sorted entries do to one leaf, and builds the pages that result.
 
+mod halving;
 mod items;
 mod leaf;
 mod packed;

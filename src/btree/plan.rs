@@ -6,6 +6,7 @@
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::ops::Range;
 
+use super::halving::Halving;
 use super::items::{Cursor, Items};
 use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
 use super::{HeapTid, IndexTuple, LeafImage, LeafPage, MAX_TUPLE_SIZE, Position, SortedEntries};
@@ -232,10 +233,9 @@ impl<E: SortedEntries> Run<'_, E> {
         false
     }
 
-    /// Whether rows came in the order of their keys, going by a sample of `entries`.
-    fn is_ascending(&self, entries: Range<usize>) -> bool {
-        let step = (entries.len() / MIN_ENTRIES_TO_SPLIT).max(1);
-        entries.step_by(step).map(|entry| self.batch.entries.position(entry)).is_sorted()
+    /// Whether rows came in the order of their keys, going by one in each `step` of `entries`.
+    fn is_ascending(&self, entries: Range<usize>, step: usize) -> bool {
+        entries.step_by(step.max(1)).map(|entry| self.batch.entries.position(entry)).is_sorted()
     }
 }
 
@@ -245,8 +245,7 @@ pub struct Planner {
     placed: Placed,
     items: Items,
     images: [Box<LeafImage>; 2],
-    /// The end of the entries that overfilled one leaf, and how many pages are left for them.
-    dividing: (usize, usize),
+    halving: Halving,
 }
 
 impl Planner {
@@ -254,7 +253,7 @@ impl Planner {
         let mut items = Items::default();
         items.deduplicates = options.deduplicates;
         let images = [LeafImage::new(), LeafImage::new()];
-        Self { options, placed: Placed::default(), items, images, dividing: (0, 0) }
+        Self { options, placed: Placed::default(), items, images, halving: Halving::default() }
     }
 
     /// `page` is the first leaf on which the entry `first` could be. With `is_image_due`, its next
@@ -267,7 +266,7 @@ impl Planner {
         may_split: bool,
         is_image_due: bool,
     ) -> Change<'_> {
-        let Self { options, placed, items, images: [left, right], dividing } = self;
+        let Self { options, placed, items, images: [left, right], halving } = self;
         placed.tuples.clear();
         placed.places.clear();
         let (entries, count) = (batch.entries, batch.entries.len());
@@ -304,7 +303,7 @@ impl Planner {
                 return Change::Replace(cursor.new as usize, left);
             }
             if may_split
-                && let Some((count, on_right)) = divide(&mut run, items, cursor, room, dividing)
+                && let Some((count, on_right)) = divide(&mut run, items, cursor, room, halving)
             {
                 let Cursor { old, new } = items.after(on_right.end - 1);
                 let old = (old.into()..page.offsets().end).map(|offset| page.tuple(offset));
@@ -336,7 +335,7 @@ fn divide<E: SortedEntries>(
     items: &mut Items,
     mut cursor: Cursor,
     room: usize,
-    dividing: &mut (usize, usize),
+    halving: &mut Halving,
 ) -> Option<(usize, Range<usize>)> {
     let page = run.page;
     let size_from = |old: u16| -> usize {
@@ -353,22 +352,32 @@ fn divide<E: SortedEntries>(
         total = items.size() + size_from(cursor.old);
     }
 
-    let is_ascending =
-        run.is_ascending(run.first..run.first + taken) || run.is_ascending(run.first..run.end);
-    let wanted = if is_ascending {
-        // More rows will follow the last new one, so it should end its page.
-        let up_to_last_new = partition_point(0..items.len(), |item| {
-            (items.after(item).new as usize) < run.end - run.first
-        });
-        let full = CAPACITY * run.options.fill_percent / 100;
-        items.size_of_first((up_to_last_new + 1).min(items.len())).max(total / 2).min(full)
-    } else {
-        if dividing.0 != run.end || dividing.1 * room < total {
-            *dividing = (run.end, total.div_ceil(room).next_power_of_two());
+    let (first, full) = (run.first, CAPACITY * run.options.fill_percent / 100);
+    let per_page = room * taken / new_size.max(1);
+    // More rows will follow the last of an ascending series, so it should end its page.
+    let size_through = |entries: usize| {
+        let last =
+            partition_point(0..items.len(), |item| (items.after(item).new as usize) < entries);
+        items.size_of_first((last + 1).min(items.len()))
+    };
+    let position = |entry| run.batch.entries.position(entry);
+    let next_series =
+        (first + 1..first + taken).find(|&entry| position(entry) < position(entry - 1));
+    let wanted = match next_series {
+        Some(next)
+            if next + per_page / 2 <= run.end
+                && run.is_ascending(next..run.end.min(next + per_page), 1) =>
+        {
+            size_through(next - first).min(full)
         }
-        let pages = dividing.1.max(2);
-        dividing.1 -= 1;
-        total / pages
+        Some(_) if !run.is_ascending(first..run.end, (run.end - first) / MIN_ENTRIES_TO_SPLIT) => {
+            if !halving.goes_on(run.end, total) {
+                let share = if page.high_key().is_none() { run.options.fill_percent } else { 100 };
+                *halving = Halving::new(run.end, total, share, room);
+            }
+            halving.next_page(total, room, per_page, position(first))
+        }
+        _ => size_through(run.end - first).max(total / 2).min(full),
     };
 
     // The left page's high key is made from the first tuple on the right.

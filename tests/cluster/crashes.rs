@@ -106,7 +106,9 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
     session.run(&format!(
         "{MIXED}; CREATE TABLE source AS SELECT n AS id, coalesce(v, 'small') AS v
              FROM generate_series(1, {ROWS_PER_LOAD}) AS n LEFT JOIN mixed ON id = n AND n < 1000;
-         {SHARED}; CREATE INDEX ON shared (id); CREATE PUBLICATION p FOR TABLE shared"
+         {SHARED}; CREATE INDEX ON shared (id); CREATE UNIQUE INDEX ON shared (load, id);
+         CREATE INDEX ON shared (md5(v)); ALTER TABLE source ADD PRIMARY KEY (id);
+         ALTER TABLE shared ADD FOREIGN KEY (id) REFERENCES source; CREATE PUBLICATION p FOR TABLE shared"
     ));
     let whole = session.text("SELECT count(*), sum(hashtext(concat(id, v))) FROM source");
     let (standby, subscriber) = (primary.standby(), Cluster::preloaded(&[]));

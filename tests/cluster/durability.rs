@@ -24,6 +24,7 @@ fn load_all(session: &mut Session) {
     session.run("VACUUM appended");
     session.run("CHECKPOINT");
     session.load("INSERT INTO appended SELECT -id, v FROM rows");
+    assert_eq!(session.last_load().batched_indexes, 1);
     session.run("CREATE TABLE reloaded (LIKE appended INCLUDING ALL)");
     assert_eq!(
         session.load("TRUNCATE reloaded; INSERT INTO reloaded TABLE rows").deferred_indexes,
@@ -71,7 +72,7 @@ fn a_new_table_writes_no_wal_when_the_level_is_minimal() {
 
 #[test]
 fn a_standby_replays_identical_pages() {
-    let cluster = Cluster::start(&["wal_consistency_checking = 'heap, heap2'"]);
+    let cluster = Cluster::start(&["wal_consistency_checking = 'heap, heap2, btree'"]);
     let mut session = cluster.with_extension();
     session.run("CREATE EXTENSION pg_visibility");
     let standby = cluster.standby();

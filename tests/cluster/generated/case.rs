@@ -96,10 +96,12 @@ impl Case {
             min_rows: generator.pick(&[Some(0), Some(0), Some(1), Some(200), None]),
         };
         let settings = format!(
-            "SET bulkheap.buffer_size = {}; SET bulkheap.\"freeze\" = {}; SET bulkheap.defer_indexes = {}",
+            "SET bulkheap.buffer_size = {}; SET bulkheap.\"freeze\" = {}; SET bulkheap.defer_indexes = {};
+             SET maintenance_work_mem = {}",
             generator.pick(&[64, 256, 16_384]),
             generator.chance(30),
             generator.chance(80),
+            generator.pick(&[1024, 65_536]),
         );
         Self { way, settings, statements: generator.statements }
     }
@@ -194,7 +196,10 @@ impl Generator {
             "USING brin (id)",
         ]);
         self.maybe(35, &format!("CREATE INDEX ON t {index}"));
+        self.more_indexes();
         self.maybe(8, "ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES t (id)");
+        // A negative id has no parent.
+        self.maybe(15, "ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES public.parent");
         let record = "EXECUTE FUNCTION record_call()";
         self.maybe(15, &format!("CREATE TRIGGER each_row AFTER INSERT ON t FOR EACH ROW {record}"));
         self.maybe(15, &format!("CREATE TRIGGER some_rows AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id % 11 = 0) {record}"));
@@ -204,6 +209,36 @@ impl Generator {
             8,
             &format!("CREATE TRIGGER before_row BEFORE INSERT ON {table} FOR EACH ROW {record}"),
         );
+    }
+
+    /// On columns of any type whose values are sure to fit in a B-tree.
+    fn more_indexes(&mut self) {
+        let is_small =
+            |(_, value): &&(String, String)| !value.contains("noise") && !value.contains("'y'");
+        let mut names: Vec<_> =
+            self.columns.iter().filter(is_small).map(|(name, _)| name.clone()).collect();
+        names.push("id".to_owned());
+        while self.chance(45) {
+            self.random.shuffle(&mut names);
+            let count = self.random.usize(1..=names.len().min(3));
+            let keys: Vec<_> = (names[..count].iter())
+                .map(|name| format!("{name} {}", self.pick(&["", "", "DESC", "NULLS FIRST"])))
+                .collect();
+            let rest = self.pick(&[
+                "",
+                "",
+                "",
+                "INCLUDE (id)",
+                "WITH (fillfactor = 10)",
+                "WHERE id % 2 = 0",
+            ]);
+            let unique = if names[..count].contains(&"id".to_owned()) {
+                self.pick(&["", "UNIQUE"])
+            } else {
+                ""
+            };
+            self.add(format!("CREATE {unique} INDEX ON t ({}) {rest}", keys.join(", ")));
+        }
     }
 
     /// Code that can tell when it runs, and on which form of a row.
@@ -286,7 +321,7 @@ impl Generator {
         let rows = if narrow && self.chance(4) {
             11_000
         } else {
-            self.pick(&[0, 1, 60, 250, 250, 600, 600, 1200])
+            self.pick(&[0, 1, 60, 250, 250, 600, 600, 1200, 1200, 2500])
         };
         let bad = match self.chance(20) && rows > 1 {
             true => format!(

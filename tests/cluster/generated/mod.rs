@@ -29,6 +29,8 @@ const PRELUDE: &str = "
         AS 'BEGIN IF is_due THEN RETURN act(n, action); END IF; RETURN 0; END';
     CREATE FUNCTION run_argument() RETURNS trigger LANGUAGE plpgsql
         AS 'BEGIN EXECUTE TG_ARGV[0]; RETURN NULL; END';
+    CREATE TABLE parent (id int8 PRIMARY KEY) USING heap;
+    INSERT INTO parent SELECT generate_series(0, 160000);
     CREATE DOMAIN positive AS int CHECK (VALUE > 0)";
 
 /// Runs a case in an empty schema. Its last outcomes are the rows, the trigger calls and amcheck's verdict.
@@ -61,6 +63,8 @@ struct Tally {
     cases_with_pages: u64,
     /// Those whose last load, through `pages`, was batched until hidden code used its table.
     cases_with_readers: u64,
+    /// Last loads, through any writer, that merged an index or batched a foreign key.
+    loads_with_keys: u64,
 }
 
 /// The first writer whose outcomes differ from stock's, with the difference.
@@ -80,6 +84,7 @@ fn difference(
         let mut count = |condition| twin.ours.number(&format!("{last_load} {own} AND {condition}"));
         tally.cases_with_pages += count("pages > 0") as u64;
         tally.cases_with_readers += count("reason LIKE 'a function used%'") as u64;
+        tally.loads_with_keys += count("batched_indexes + batched_foreign_keys > 0") as u64;
         let mut steps = stock.iter().zip(&ours).enumerate();
         let (step, (stock, ours)) = steps.find(|(_, (stock, ours))| stock != ours)?;
         Some(format!("{settings};\n-- at step {step}\n-- stock: {stock:?}\n-- ours:  {ours:?}"))
@@ -116,12 +121,14 @@ fn generated_cases_match_stock() {
             }
         }
     }
-    let Tally { cases_with_errors, cases_with_pages, cases_with_readers } = *tally;
+    let Tally { cases_with_errors, cases_with_pages, cases_with_readers, loads_with_keys } = *tally;
     println!(
         "{count} cases: {cases_with_errors} with an error, {cases_with_pages} ending in whole pages, \
-         {cases_with_readers} with a reader in the last batch"
+         {cases_with_readers} with a reader in the last batch; {loads_with_keys} last loads with batched keys"
     );
-    assert!(count < 50 || (cases_with_errors > 0 && cases_with_pages > count / 4));
+    assert!(
+        count < 50 || (cases_with_errors > 0 && cases_with_pages.min(loads_with_keys) > count / 4)
+    );
 }
 
 #[test]
