@@ -175,7 +175,7 @@ fn sort<T: Ord>(keys: &mut [T], check_for_cancel: &mut impl FnMut()) {
     check_for_cancel();
     if keys.len() <= SORTED_AT_ONCE {
         keys.sort_unstable();
-    } else if !keys.is_sorted() {
+    } else {
         let (low, _, high) = keys.select_nth_unstable(keys.len() / 2);
         sort(low, check_for_cancel);
         sort(high, check_for_cancel);
@@ -301,8 +301,12 @@ impl PackedKeys {
         with_packed!(self, packed => packed.push(value));
     }
 
-    pub fn sort(&mut self, mut check_for_cancel: impl FnMut()) {
-        with_packed!(self, packed => sort(&mut packed.keys, &mut check_for_cancel));
+    /// Returns whether they were in order already.
+    pub fn sort(&mut self, mut check_for_cancel: impl FnMut()) -> bool {
+        with_packed!(self, packed => packed.keys.is_sorted() || {
+            sort(&mut packed.keys, &mut check_for_cancel);
+            false
+        })
     }
 
     /// Bytes for each entry.

@@ -94,13 +94,14 @@ impl<'a> Split<'a> {
     }
 }
 
-/// The first of `range` that is not `is_before`. The answer is usually near the start.
+/// The first of `range` that is not `is_before`. It is expected about `step` from the start.
 #[inline(always)]
 pub(super) fn partition_point(
     range: Range<usize>,
+    step: usize,
     mut is_before: impl FnMut(usize) -> bool,
 ) -> usize {
-    let (Range { start: mut low, end: mut high }, mut step) = (range, 1);
+    let (Range { start: mut low, end: mut high }, mut step) = (range, step.max(1));
     while low + step <= high {
         if !is_before(low + step - 1) {
             high = low + step - 1;
@@ -148,6 +149,8 @@ struct Run<'a, E> {
     end: usize,
     /// The old tuples after the last place.
     later: Range<usize>,
+    /// The old tuples for each entry.
+    spacing: usize,
     /// The old tuple that has the next entry's key, if that ended the run.
     equal: Option<usize>,
 }
@@ -187,7 +190,7 @@ impl<E: SortedEntries> Run<'_, E> {
             }
         }
         let mut equal = None;
-        let before = partition_point(self.later.clone(), |offset| {
+        let before = partition_point(self.later.clone(), self.spacing, |offset| {
             let order = self.compare(entry, tuple, offset);
             if order == Equal {
                 equal = Some(offset);
@@ -271,12 +274,23 @@ impl Planner {
         placed.places.clear();
         let (entries, count) = (batch.entries, batch.entries.len());
         let (below_high_key, end) = page.high_key().map_or((count, count), |high_key| {
-            let below = partition_point(first..count, |n| entries.compare(n, high_key) == Less);
-            (below, partition_point(below..count, |n| entries.compare(n, high_key) == Equal))
+            let below = partition_point(first..count, 1, |n| entries.compare(n, high_key) == Less);
+            (below, partition_point(below..count, 1, |n| entries.compare(n, high_key) == Equal))
         });
         let (options, later) = (*options, page.offsets());
-        let mut run =
-            Run { batch, options, page, placed, first, below_high_key, end, later, equal: None };
+        let spacing = later.len() / (end - first + 1);
+        let mut run = Run {
+            batch,
+            options,
+            page,
+            placed,
+            first,
+            below_high_key,
+            end,
+            later,
+            spacing,
+            equal: None,
+        };
 
         let mut fitting = 0;
         while run.place_next() && run.placed.size() <= page.free_space() {
@@ -356,8 +370,9 @@ fn divide<E: SortedEntries>(
     let per_page = room * taken / new_size.max(1);
     // More rows will follow the last of an ascending series, so it should end its page.
     let size_through = |entries: usize| {
-        let last =
-            partition_point(0..items.len(), |item| (items.after(item).new as usize) < entries);
+        let last = partition_point(0..items.len(), items.len(), |item| {
+            (items.after(item).new as usize) < entries
+        });
         items.size_of_first((last + 1).min(items.len()))
     };
     let position = |entry| run.batch.entries.position(entry);

@@ -95,7 +95,8 @@ impl<'q> Input<'q> {
         self.look_at_new_partitions();
         self.stage = match self.take_stage() {
             // BEFORE STATEMENT triggers have run by now, and no row is stored yet.
-            Stage::Starting(tracker) => self.wait(tracker, Deferrable::find(self.insert.root())),
+            Stage::Starting(tracker) => self
+                .wait(tracker, Deferrable::find(self.insert.root(), self.query.estimated_rows())),
             Stage::Waiting(tracker, deferrable) => self.wait(tracker, deferrable),
             other => other,
         };

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::leaf::Leaf;
 use super::pending::PendingRows;
 use super::schedule::Schedule;
-use crate::index::{Deferrable, Deferred};
+use crate::index::{Deferrable, Deferred, Spool};
 use crate::modify::Totals;
 use crate::pg::executor::caller::Caller;
 use crate::pg::{Relation, Slot};
@@ -247,7 +247,9 @@ impl<'q> Buffers<'q> {
     #[cold]
     pub fn defer_indexes(&mut self, deferrable: Deferrable<'q>) {
         self.flush();
-        self.deferred = deferrable.defer();
+        let ascending: Vec<_> =
+            self.leaves.iter().flat_map(Leaf::spool).flat_map(Spool::ascending_indexes).collect();
+        self.deferred = deferrable.defer(&ascending);
         self.indexes_changed();
     }
 

@@ -229,6 +229,10 @@ impl<'q> Leaf<'q> {
         })
     }
 
+    pub fn spool(&self) -> Option<&Spool<'q>> {
+        self.after.as_ref()?.spool.as_ref()
+    }
+
     /// How many indexes, and how many foreign keys.
     pub fn batched(&self) -> (usize, usize) {
         self.after.as_ref().map_or((0, 0), |after| {

@@ -39,7 +39,7 @@ fn as_btree<'q>(
     if index.is_exclusion() || index.is_deferrable() {
         return Err(because(Kind::IndexConstraint));
     }
-    let tree = Btree::of(index, result.table()).ok_or_else(|| because(Kind::IndexKind))?;
+    let tree = Btree::of(index, result.table()).ok_or_else(|| because(Kind::IndexMethod))?;
     let is_compiled = |function| {
         catalog::is_built_in(function)
             || Function::of(function).is_some_and(|it| it.symbol.is_some())

@@ -12,14 +12,18 @@ use crate::settings;
 /// The indexes of an empty table that could be built afterwards.
 pub struct Deferrable<'q> {
     result: ResultRelInfo<'q>,
+    estimated_rows: f64,
 }
+
+/// A build of fewer rows takes only milliseconds.
+const MIN_ROWS_TO_MERGE: f64 = 100_000.0;
 
 impl<'q> Deferrable<'q> {
     /// Below this, a build's fixed cost and its second pass over the first rows eat the gain.
     pub const MIN_ROWS: u64 = 10_000;
 
     /// Call before the first row is stored.
-    pub fn find(result: ResultRelInfo<'q>) -> Option<Self> {
+    pub fn find(result: ResultRelInfo<'q>, estimated_rows: f64) -> Option<Self> {
         let table = result.table();
         (table.may_have_indexes()
             && settings::DEFER_INDEXES.get()
@@ -28,18 +32,24 @@ impl<'q> Deferrable<'q> {
             && table.has_new_storage()
             && table.is_locked_exclusively()
             && table.block_count() == 0)
-            .then_some(Self { result })
+            .then_some(Self { result, estimated_rows })
     }
 
-    /// Stops index insertion where a build can replace it. No row may be waiting for its entries.
-    pub fn defer(self) -> Option<Deferred<'q>> {
-        let Self { result } = self;
+    /// Stops index insertion where a build can replace it, and costs less. No row may be waiting
+    /// for its entries.
+    ///
+    /// Merging the `ascending` indexes only appends pages, with no sort and no second pass over the
+    /// table. Any other takes about as long either way, and a build leaves it smaller.
+    pub fn defer(self, ascending: &[Oid]) -> Option<Deferred<'q>> {
+        let Self { result, estimated_rows } = self;
         let mut indexes = Vec::new();
         // A row that breaks two rules must be reported for the first, as the server orders them.
         let mut is_checked_later = result.has_check_options() || !result.when_clauses().is_empty();
         for index in result.indexes().rev() {
             let can_fail = index.is_unique() || index.has_variable_length();
-            if can_be_built_later(index) && !(can_fail && is_checked_later) {
+            if estimated_rows >= MIN_ROWS_TO_MERGE && ascending.contains(&index.oid()) {
+                is_checked_later |= can_fail;
+            } else if can_be_built_later(index) && !(can_fail && is_checked_later) {
                 index.set_ready(false);
                 indexes.push(index.oid());
             } else {

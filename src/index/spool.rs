@@ -13,7 +13,7 @@ use crate::pg::access::index::OpenIndex;
 use crate::pg::access::nbtree::{Btree, Order};
 use crate::pg::access::tuplesort::Tuplesort;
 use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
-use crate::pg::{Slot, Tid};
+use crate::pg::{Oid, Slot, Tid};
 
 /// For fewer rows than this, a merge costs more than stock's inserts.
 const MIN_ROWS: usize = 8;
@@ -37,6 +37,8 @@ pub struct Spool<'q> {
     packed_columns: usize,
     /// By position.
     tids: Vec<HeapTid>,
+    /// The packed indexes whose keys have come out of order in any batch.
+    unordered: Vec<Oid>,
 }
 
 fn key_column(order: &Order) -> Option<KeyColumn> {
@@ -80,7 +82,7 @@ impl<'q> Spool<'q> {
             _ => None,
         });
         let packed_columns = packed_columns.max().unwrap_or(0);
-        Self { result, indexes, packed_columns, tids: Vec::new() }
+        Self { result, indexes, packed_columns, tids: Vec::new(), unordered: Vec::new() }
     }
 
     fn batched(&self) -> impl Iterator<Item = OpenIndex<'q>> {
@@ -90,6 +92,15 @@ impl<'q> Spool<'q> {
 
     pub fn batched_count(&self) -> usize {
         self.batched().count()
+    }
+
+    /// The indexes whose keys are packed, and have come in order so far.
+    pub fn ascending_indexes(&self) -> Vec<Oid> {
+        let packed = self.indexes.iter().filter(|(_, method)| matches!(method, Method::Packed(..)));
+        packed
+            .map(|(index, _)| index.oid())
+            .filter(|index| !self.unordered.contains(index))
+            .collect()
     }
 
     /// Whether a merge could find a duplicate.
@@ -144,9 +155,12 @@ impl<'q> Spool<'q> {
             match method {
                 Method::Packed(tree, keys, _) => {
                     if is_worth_it {
-                        keys.sort(|| {
+                        if !keys.sort(|| {
                             pgrx::check_for_interrupts!();
-                        });
+                        }) && !self.unordered.contains(&tree.index.oid())
+                        {
+                            self.unordered.push(tree.index.oid());
+                        }
                         with_packed!(&*keys, keys => {
                             assert_eq!(keys.len(), tids.len(), "a row with keys was not stored");
                             merge(tree, keys, &mut rows, &mut left_out);

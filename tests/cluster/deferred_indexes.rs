@@ -134,3 +134,16 @@ fn a_row_with_two_faults_is_reported_for_the_first() {
         "54000",
     );
 }
+
+#[test]
+fn a_large_load_merges_the_keys_that_ascend_and_builds_the_rest() {
+    let cluster = Cluster::start(&[]);
+    let mut twin = Twin::new(&cluster, Way::ALL);
+    twin.run("CREATE TABLE t (id int PRIMARY KEY, random int, v text); CREATE INDEX ON t (random); CREATE INDEX ON t (v)");
+    let load =
+        "TRUNCATE t; INSERT INTO t SELECT n, hashint4(n), n FROM generate_series(1, 100000) AS n";
+    let report = twin.load(load);
+    assert_eq!((report.batched_indexes, report.deferred_indexes), (1, 2));
+    twin.same_rows("t");
+    twin.fails(&format!("{load} UNION ALL SELECT 7, 7, ''"), "23505");
+}

@@ -1,4 +1,5 @@
-//! PostgreSQL's own regression suite, with every load batched. `scripts/regress` runs this.
+//! PostgreSQL's own regression and isolation suites, with every load batched. `scripts/regress` runs
+//! these.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -22,10 +23,37 @@ fn changed_rows(difference: &str, sign: char) -> Vec<String> {
         .collect()
 }
 
-fn run_suite(settings: &[&str], prepare: &str) {
-    let build = PathBuf::from(
-        std::env::var_os("PG_REGRESS_DIR").expect("PG_REGRESS_DIR is set, as scripts/regress does"),
-    );
+struct Suite {
+    directory: &'static str,
+    program: &'static str,
+    schedule: &'static str,
+    database: &'static str,
+    /// It has more than so many of each.
+    tests: usize,
+    batched_statements: u32,
+}
+
+const REGRESSION: Suite = Suite {
+    directory: "regress",
+    program: "pg_regress",
+    schedule: "parallel_schedule",
+    database: "regression",
+    tests: 200,
+    batched_statements: 3000,
+};
+const ISOLATION: Suite = Suite {
+    directory: "isolation",
+    program: "pg_isolation_regress",
+    schedule: "isolation_schedule",
+    database: "isolation_regression",
+    tests: 100,
+    batched_statements: 1000,
+};
+
+fn run_suite(suite: Suite, settings: &[&str], prepare: &str) {
+    let suites =
+        std::env::var_os("PG_SUITES_DIR").expect("PG_SUITES_DIR is set, as scripts/regress does");
+    let (build, database) = (PathBuf::from(suites).join(suite.directory), suite.database);
     let cluster = Cluster::preloaded(
         &[
             &[
@@ -40,29 +68,29 @@ fn run_suite(settings: &[&str], prepare: &str) {
     );
     let mut session = cluster.with_extension();
     assert_eq!(session.text("SHOW debug_assertions"), "on");
-    session.run("CREATE DATABASE regression");
+    session.run(&format!("CREATE DATABASE {database}"));
     // What pg_regress sets in a database that it creates itself.
-    session.run(
-        "ALTER DATABASE regression SET bytea_output = hex;
-         ALTER DATABASE regression SET timezone_abbreviations = 'Default'",
-    );
-    cluster.connect_to("regression").run(prepare);
+    session.run(&format!(
+        "ALTER DATABASE {database} SET bytea_output = hex;
+         ALTER DATABASE {database} SET timezone_abbreviations = 'Default'"
+    ));
+    cluster.connect_to(database).run(prepare);
 
     let option = |name: &str, path: &Path| format!("--{name}={}", path.display());
     let output = cluster
-        .tool(build.join("pg_regress"))
-        .args(["--use-existing", "--dbname=regression", "--max-connections=4"])
+        .tool(build.join(suite.program))
+        .args(["--use-existing", &format!("--dbname={database}"), "--max-connections=4"])
         .args([
             option("inputdir", &build),
             option("dlpath", &build),
             option("outputdir", cluster.directory()),
         ])
-        .arg(option("schedule", &build.join("parallel_schedule")))
+        .arg(option("schedule", &build.join(suite.schedule)))
         .output()
         .unwrap();
     let summary = String::from_utf8_lossy(&output.stdout);
     let tests = summary.lines().filter(|line| line.ends_with(" ms")).count();
-    assert!(tests > 200, "{summary}{}", String::from_utf8_lossy(&output.stderr));
+    assert!(tests > suite.tests, "{summary}{}", String::from_utf8_lossy(&output.stderr));
 
     let differences = fs::read(cluster.directory().join("regression.diffs")).unwrap_or_default();
     for difference in String::from_utf8_lossy(&differences).split("diff -U3 ").skip(1) {
@@ -77,20 +105,27 @@ fn run_suite(settings: &[&str], prepare: &str) {
     let batched = session.text("SELECT sum(loads), sum(rows) FROM bulkheap.stats WHERE reason IS NULL OR reason LIKE '%TOAST%'");
     let (loads, rows) = batched.split_once('|').unwrap();
     println!("{tests} tests: {loads} statements batched, with {rows} rows");
-    assert!(loads.parse::<u32>().unwrap() > 3000);
+    assert!(loads.parse::<u32>().unwrap() > suite.batched_statements);
 }
 
 #[test]
 #[ignore = "needs a server built from source: run scripts/regress"]
 fn passes_on_plain_heap_tables() {
-    run_suite(&["bulkheap.tables = 'all'"], "");
+    run_suite(REGRESSION, &["bulkheap.tables = 'all'"], "");
 }
 
 #[test]
 #[ignore = "needs a server built from source: run scripts/regress"]
 fn passes_with_bulkheap_as_the_default_access_method() {
     run_suite(
+        REGRESSION,
         &[],
         "CREATE EXTENSION bulkheap; ALTER DATABASE regression SET default_table_access_method = bulkheap",
     );
+}
+
+#[test]
+#[ignore = "needs a server built from source: run scripts/regress"]
+fn the_isolation_suite_passes_on_plain_heap_tables() {
+    run_suite(ISOLATION, &["bulkheap.tables = 'all'"], "");
 }

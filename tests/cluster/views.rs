@@ -121,7 +121,13 @@ fn the_first_release_and_its_upgrade_scripts_give_todays_objects() {
     let cluster = Cluster::start(&[]);
     let mut session = cluster.with_extension();
     let fresh = objects(&mut session);
-    session.run("DROP EXTENSION bulkheap; CREATE EXTENSION bulkheap VERSION released; ALTER EXTENSION bulkheap UPDATE");
+    session.run(
+        "DROP EXTENSION bulkheap; CREATE EXTENSION bulkheap VERSION released;
+         CREATE VIEW own AS SELECT writer, rows FROM bulkheap.last_load;
+         CREATE TABLE t USING bulkheap AS SELECT generate_series(1, 1000)",
+    );
+    assert_eq!(session.text("TABLE own"), "pages|1000");
+    assert_eq!(session.text("ALTER EXTENSION bulkheap UPDATE; TABLE own"), "pages|1000");
     assert!(fresh.len() > 10);
     assert_eq!(
         objects(&mut session),
