@@ -187,18 +187,26 @@ pub fn is_watching() -> bool {
     backend::has::<Listed>()
 }
 
-fn store_where(is_read: impl Fn(&Pending<dyn PendingRows>) -> bool) {
+/// Returns whether any rows were waiting.
+fn store_where(is_read: impl Fn(&Pending<dyn PendingRows>) -> bool) -> bool {
+    let mut has_stored = false;
     // Storing can start and end other loads.
     for load in backend::all::<Listed>() {
         if is_read(&load.0) {
+            has_stored |= load.0.rows.try_borrow().is_ok_and(|rows| !rows.is_empty());
             load.0.store_for_reader();
         }
     }
+    has_stored
 }
 
 /// Call before a query starts, and before each fetch from it.
 pub fn before_query(query: QueryDesc<'_>) {
-    store_where(|load| load.is_seen_by(query));
+    let has_stored = store_where(|load| load.is_seen_by(query));
+    // TOAST values take the current command id, and a command cannot delete its own.
+    if has_stored && query.writes() {
+        xact::start_next_command();
+    }
 }
 
 /// Call before a command that is not a query.

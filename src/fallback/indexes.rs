@@ -47,10 +47,11 @@ fn as_btree<'q>(
     if !tree.orders().iter().all(|order| is_compiled(order.function)) {
         return Err(because(Kind::IndexFunction));
     }
-    // Its entries are made before the unbatched indexes get theirs. A row that fails in both must
-    // be reported for the first.
-    if follows_stock_check && (index.has_variable_length() || index.expressions().next().is_some())
-    {
+    // It is merged before the unbatched indexes get their entries. A row that fails in both must be
+    // reported for the first.
+    let can_fail =
+        index.is_unique() || index.has_variable_length() || index.expressions().next().is_some();
+    if follows_stock_check && can_fail {
         return Err(because(Kind::IndexOrder));
     }
     Ok(tree)

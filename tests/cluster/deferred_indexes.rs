@@ -145,5 +145,5 @@ fn a_large_load_merges_the_keys_that_ascend_and_builds_the_rest() {
     let report = twin.load(load);
     assert_eq!((report.batched_indexes, report.deferred_indexes), (1, 2));
     twin.same_rows("t");
-    twin.fails(&format!("{load} UNION ALL SELECT 7, 7, ''"), "23505");
+    twin.fails(&format!("{load} UNION ALL SELECT 7, 7, 7"), "23505");
 }

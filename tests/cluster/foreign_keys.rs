@@ -237,3 +237,37 @@ fn a_load_and_a_change_to_its_parents_wait_for_each_other() {
     other.run("INSERT INTO parent VALUES (500)");
     assert_eq!(loader.failure(&load).code, "23503");
 }
+
+#[test]
+fn an_old_snapshot_finds_no_parent_that_the_trigger_would_not() {
+    let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'"]);
+    let (mut other, mut loader, mut watcher) =
+        (cluster.with_extension(), cluster.connect(), cluster.connect());
+    let (begin, pid) = ("BEGIN ISOLATION LEVEL REPEATABLE READ", other.pid());
+    other.run(&format!(
+        "CREATE TABLE parent (id int PRIMARY KEY) PARTITION BY RANGE (id);
+         CREATE TABLE low PARTITION OF parent FOR VALUES FROM (0) TO (300);
+         CREATE TABLE high PARTITION OF parent FOR VALUES FROM (300) TO (900);
+         INSERT INTO parent SELECT generate_series(0, 899); {CHILD}"
+    ));
+    loader.run(&format!("{begin}; SELECT count(*) FROM parent"));
+    scope(|threads| {
+        threads.spawn(|| other.run("ALTER TABLE parent DETACH PARTITION high CONCURRENTLY"));
+        wait_until_blocked(&mut watcher, pid);
+        let outcome = loader.outcome(&format!("INSERT INTO t {CHILDREN}"));
+        loader.run("ROLLBACK");
+        assert_eq!(outcome.result.unwrap_err().code, "23503");
+    });
+
+    // The new index leads from the new key to a version that has the old one.
+    other.run(
+        "DROP TABLE t, parent; CREATE TABLE parent (id int); INSERT INTO parent VALUES (1), (2)",
+    );
+    loader.run(&format!("{begin}; SELECT"));
+    other.run(&format!(
+        "UPDATE parent SET id = 3 WHERE id = 2; ALTER TABLE parent ADD PRIMARY KEY (id); {CHILD}"
+    ));
+    let failure =
+        loader.failure("INSERT INTO t SELECT n, 1 + n / 200 * 2 FROM generate_series(1, 300) AS n");
+    assert_eq!(failure.code, "23503");
+}

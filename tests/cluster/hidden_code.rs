@@ -330,3 +330,17 @@ fn a_copy_whose_default_always_reads_holds_no_row() {
     assert_interrupted(twin);
     twin.same_rows("t");
 }
+
+#[test]
+fn a_waiting_row_can_be_deleted_with_its_toast_values() {
+    harness::each_way(|twin| {
+        twin.run(&format!(
+            "{NOISE}; {TABLE}; CREATE FUNCTION remove() RETURNS int LANGUAGE sql AS 'DELETE FROM t WHERE id = 300 RETURNING 0';
+             CREATE FUNCTION hidden(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+                 AS 'BEGIN RETURN CASE n WHEN 303 THEN remove() ELSE 0 END; END'"
+        ));
+        twin.run("INSERT INTO t SELECT n + hidden(n), noise(n, CASE n WHEN 300 THEN 9000 ELSE 9 END) FROM generate_series(1, 400) AS n");
+        assert!(twin.ours.last_load().writer == twin.way.writer);
+        twin.same_rows("t");
+    });
+}

@@ -247,3 +247,14 @@ fn a_cancel_stops_a_merge_and_progress_shows_it() {
     assert_eq!(session.load(LOAD).batched_indexes, 2);
     session.check_integrity("t");
 }
+
+#[test]
+fn an_earlier_exclusion_constraint_sees_a_bad_row_first() {
+    let cluster = Cluster::start(&[]);
+    let mut twin = twin_of(&cluster);
+    twin.run("CREATE TABLE t (period int4range, id int, EXCLUDE USING gist (period WITH &&)); CREATE UNIQUE INDEX ON t (id)");
+    twin.run("INSERT INTO t VALUES ('[1,2)', 1); UPDATE t SET period = '[2,3)'");
+    let load = "INSERT INTO t SELECT int4range(n, n + 1), n FROM generate_series(100, 400) AS n";
+    twin.fails(&format!("{load} UNION ALL SELECT '[2,3)', 1"), "23P01");
+    merges(&mut twin, load, 0);
+}

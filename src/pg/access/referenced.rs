@@ -127,6 +127,21 @@ struct Table {
     slot: *mut pg_sys::TupleTableSlot,
 }
 
+/// The planner's rule. An index that was built over broken HOT chains misleads an old snapshot.
+///
+/// # Safety
+/// The index is open.
+unsafe fn is_usable(index: pg_sys::Relation) -> bool {
+    // SAFETY: an open index has its catalog row.
+    unsafe {
+        let built_by = (*(*(*index).rd_indextuple).t_data).t_choice.t_heap.t_xmin;
+        let is_old =
+            built_by.into_inner().wrapping_sub(pg_sys::TransactionXmin.into_inner()).cast_signed()
+                < 0;
+        (*(*index).rd_index).indisvalid && (is_old || !(*(*index).rd_index).indcheckxmin)
+    }
+}
+
 /// The parent, open for the lookups of one batch.
 #[must_use]
 pub struct Referenced<'a> {
@@ -137,6 +152,8 @@ pub struct Referenced<'a> {
     tables: Vec<Table>,
     partitions: HashMap<Oid, Option<usize>>,
     memory: OwnedContext,
+    /// For what a partition key's functions leak.
+    scratch: OwnedContext,
 }
 
 impl<'a> Referenced<'a> {
@@ -177,8 +194,15 @@ impl<'a> Referenced<'a> {
             (*snapshot).curcid = pg_sys::GetCurrentCommandId(false) + 1;
             (lookup.columns.iter().zip(1..).map(key).collect(), snapshot)
         });
-        let mut parent =
-            Self { lookup, keys, snapshot, tables: Vec::new(), partitions: HashMap::new(), memory };
+        let mut parent = Self {
+            lookup,
+            keys,
+            snapshot,
+            tables: Vec::new(),
+            partitions: HashMap::new(),
+            memory,
+            scratch: OwnedContext::new(c"bulkheap routing"),
+        };
         parent.add_table(lookup.parent, |_| lookup.index);
         parent
     }
@@ -198,6 +222,11 @@ impl<'a> Referenced<'a> {
             }
             let mut opened =
                 Table { table, index: Self::open_index(index), scan: null_mut(), slot: null_mut() };
+            if !is_usable(opened.index) {
+                pg_sys::index_close(opened.index, NO_LOCK);
+                pg_sys::table_close(table, NO_LOCK);
+                return None;
+            }
             if !(*table).rd_tableam.is_null() {
                 opened.scan = version::begin_index_scan(
                     table,
@@ -218,7 +247,7 @@ impl<'a> Referenced<'a> {
         let Table { table, index, .. } = self.tables[partitioned];
         // SAFETY: a unique index has every column of its table's partition key, with none null.
         // The descriptions are used before any invalidation can be read.
-        let partition = unsafe {
+        let find = || unsafe {
             let key = &*guarded(|| raw::RelationGetPartitionKey(table));
             let indexed = (*(*index).rd_index).indkey.values.as_slice(self.keys.len());
             let mut values = [Datum::null(); MAX_KEYS];
@@ -227,7 +256,11 @@ impl<'a> Referenced<'a> {
                     [indexed.iter().position(|&column| column == *key.partattrs.add(n))?]
                 .sk_argument;
             }
-            let description = &*pg_sys::RelationGetPartitionDesc(table, true);
+            let description = &*pg_sys::RelationGetPartitionDesc(table, false);
+            // Only the trigger has the snapshot that says whether such a partition counts.
+            if description.detached_exist {
+                return None;
+            }
             let bounds = description.boundinfo.as_ref()?;
             let (count, functions, collations) =
                 (key.partnatts.into(), key.partsupfunc, key.partcollation);
@@ -266,8 +299,14 @@ impl<'a> Referenced<'a> {
             let number = bound
                 .map(|bound| *bounds.indexes.offset(bound as isize))
                 .filter(|&number| number >= 0);
-            *description.oids.add(usize::try_from(number.unwrap_or(bounds.default_index)).ok()?)
+            Some(
+                *description
+                    .oids
+                    .add(usize::try_from(number.unwrap_or(bounds.default_index)).ok()?),
+            )
         };
+        self.scratch.reset();
+        let partition = self.scratch.enter(find)?;
         if let Some(&known) = self.partitions.get(&partition) {
             return known;
         }

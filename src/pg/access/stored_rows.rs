@@ -10,7 +10,8 @@ use crate::pg::{Format, Relation, Slot, Tid};
 impl Relation<'_> {
     /// Visits these rows, each with the value that comes with it, until `visit` returns false.
     ///
-    /// Such a row cannot be pruned, and a pin keeps it in its place, so its page needs no lock.
+    /// Such a row cannot be pruned away. Once we have had its page's lock, no prune is under way,
+    /// and our pin keeps another from moving the row.
     pub(crate) fn read_own_rows<T>(
         self,
         rows: impl Iterator<Item = (HeapTid, T)>,
@@ -30,7 +31,10 @@ impl Relation<'_> {
                     _ => {
                         pgrx::check_for_interrupts!();
                         pinned.inspect(|&(_, buffer)| pg_sys::ReleaseBuffer(buffer));
-                        pinned.insert((block, pg_sys::ReadBuffer(table, block))).1
+                        let buffer = pg_sys::ReadBuffer(table, block);
+                        pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+                        pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+                        pinned.insert((block, buffer)).1
                     }
                 };
                 let page = pg_sys::BufferGetPage(buffer);

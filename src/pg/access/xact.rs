@@ -30,6 +30,16 @@ pub fn in_transaction() -> bool {
     unsafe { pg_sys::IsTransactionState() }
 }
 
+/// `CommandCounterIncrement`, except in parallel mode, where nothing is deleted.
+pub fn start_next_command() {
+    // SAFETY: callers are in a transaction.
+    unsafe {
+        if !pg_sys::IsInParallelMode() {
+            pg_sys::CommandCounterIncrement();
+        }
+    }
+}
+
 /// Runs `work` with a snapshot set, as storing a TOAST value requires.
 pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: callers are in a transaction. After an error, its abort pops the snapshot.

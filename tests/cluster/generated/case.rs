@@ -31,7 +31,8 @@ const COLUMNS: &[(&str, &str)] = &[
 const ACTIONS: &[&str] = &[
     "SELECT FROM TARGET",
     "SELECT FROM TARGET WHERE id = %1$s - 1",
-    "UPDATE TARGET SET id = id WHERE id > %1$s - 40",
+    // One row: a CHECK would record the order of several, which may lie elsewhere than in stock.
+    "UPDATE TARGET SET id = id WHERE id = %1$s - 2",
     "DELETE FROM TARGET WHERE id = %1$s - 3",
     "INSERT INTO TARGET (id) SELECT %1$s * 1000 + generate_series(1, 300)",
     "COPY TARGET (id) FROM PROGRAM 'seq %1$s001 %1$s300'",
