@@ -44,16 +44,16 @@ impl Schedule {
         self.rows == 0
     }
 
-    /// A quarter of the memory is left for the merge itself.
+    /// Half the memory is left for the merge itself, and for the gaps that growing arrays leave.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.rows >= self.most_rows || self.size >= self.memory / 4 * 3
+        self.rows >= self.most_rows || self.size >= self.memory / 2
     }
 
     /// Starts the next batch, and returns the memory for merging this one.
     pub fn take(&mut self) -> usize {
         self.merged_rows += std::mem::take(&mut self.rows);
         self.plan_next();
-        self.memory.saturating_sub(std::mem::take(&mut self.size))
+        self.memory.saturating_sub(std::mem::take(&mut self.size) * 3 / 2)
     }
 }

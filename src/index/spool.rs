@@ -241,7 +241,7 @@ fn sort_and_merge(
             result.node.reset_row_memory();
             next = position + 1;
             // The rest is for the sorted copy, and for the sort's last growth.
-            next % ROWS_BETWEEN_LOOKS != 0 || sort.memory() < memory / 2
+            next % ROWS_BETWEEN_LOOKS != 0 || sort.memory() < memory / 3
         });
         merge(&tree, &sort.sort(), rows, left_out);
     }

@@ -229,7 +229,9 @@ fn memory_stays_within_maintenance_work_mem() {
             loader.is_finished()
         });
     });
-    assert!(most - before < 5 * 1024, "{} kB", most - before);
+    println!("{} kB", most - before);
+    // With a megabyte for the buffered rows and the statement itself.
+    assert!(most - before < 5 * 1024);
 }
 
 #[test]
