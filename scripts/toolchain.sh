@@ -173,3 +173,10 @@ install_test_extensions() {
     done
     cp examples/tens/tens{.control,--1.sql} "$("$PG_CONFIG" --sharedir)/extension"
 }
+
+# Sets $PSYCOPG_PYTHON to a Python that has psycopg, for the test of that client.
+use_psycopg() {
+    unpack_debian python3-psycopg
+    PSYCOPG_PYTHON=$(PATH=$debian/usr/bin:/usr/bin command -v python3)
+    export PSYCOPG_PYTHON PYTHONPATH=$debian/usr/lib/python3/dist-packages
+}

@@ -1,7 +1,8 @@
 \echo Use "ALTER EXTENSION bulkheap UPDATE" to load this file. \quit
 
-CREATE FUNCTION bulkheap.get_last_load_keys() RETURNS TABLE (
-    batched_indexes integer, index_reason text, batched_foreign_keys integer, foreign_key_reason text
-) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'last_load_keys_wrapper';
+CREATE FUNCTION bulkheap.get_last_load_details() RETURNS TABLE (
+    batched_indexes integer, index_reason text, batched_foreign_keys integer, foreign_key_reason text,
+    parsed_rows bigint
+) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'last_load_details_wrapper';
 CREATE OR REPLACE VIEW bulkheap.last_load AS
-    SELECT * FROM bulkheap.get_last_load(), bulkheap.get_last_load_keys();
+    SELECT * FROM bulkheap.get_last_load(), bulkheap.get_last_load_details();

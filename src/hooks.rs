@@ -10,6 +10,7 @@ use crate::on_commit;
 use crate::parallel::planning;
 use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
+use crate::pg::commands::copy_trap::UtilityCall;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
@@ -51,10 +52,21 @@ impl Hooks for Bulkheap {
         on_commit::around_query(query, run);
     }
 
-    fn utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
+    fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
         on_commit::around_utility(statement, &mut || {
-            create_as::around_utility(statement, &mut || copy::around_utility(statement, run));
+            create_as::around_utility(statement, &mut || {
+                copy::around_utility(statement, call, run)
+            });
         });
+    }
+
+    #[inline]
+    fn watches_permissions() -> bool {
+        copy::is_running()
+    }
+
+    fn write_permitted(table: Relation<'_>) {
+        copy::write_permitted(table);
     }
 
     fn watches_planner() -> bool {
@@ -75,6 +87,7 @@ impl Hooks for Bulkheap {
 
     fn relation_changed(relation: Option<Oid>) {
         backend::all::<PosingAsHeap>().iter().for_each(|table| table.renew());
+        copy::relation_changed();
         on_commit::relation_changed(relation);
     }
 

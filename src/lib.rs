@@ -35,6 +35,7 @@ pub mod pg;
 pub mod bloom;
 mod btree;
 pub mod page;
+mod parse;
 
 #[cfg(any(test, feature = "pg_test"))]
 mod in_server_tests;

@@ -26,6 +26,8 @@ pub static FREEZE: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static DEFER_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_FOREIGN_KEYS: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static COPY: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static COPY_VECTORS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
 static BUFFER_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(16 * 1024);
 static ON_COMMIT_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(2);
@@ -71,9 +73,18 @@ pub fn define() {
             c"Checks each distinct foreign key of a batch once.",
             &BATCH_FOREIGN_KEYS,
         ),
+        (c"bulkheap.copy", c"Parses and stores the rows of COPY FROM.", &COPY),
     ] {
         GucRegistry::define_bool_guc(name, description, c"", setting, Userset, plain());
     }
+    GucRegistry::define_bool_guc(
+        c"bulkheap.debug_copy_vectors",
+        c"Lets COPY use the processor's vector instructions.",
+        c"The tests turn it off to reach the portable code.",
+        &COPY_VECTORS,
+        Userset,
+        GucFlags::NO_SHOW_ALL,
+    );
     GucRegistry::define_enum_guc(
         c"bulkheap.tables",
         c"Selects the tables that bulkheap speeds up.",

@@ -5,9 +5,9 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::Path;
 
-use harness::Session;
-use tpchgen::csv::{LineItemCsv, OrderCsv};
-use tpchgen::generators::{LineItemGenerator, OrderGenerator};
+use harness::{Cluster, Session, succeed};
+use tpchgen::csv::{self, LineItemCsv, OrderCsv};
+use tpchgen::generators::{self, LineItemGenerator, OrderGenerator};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dataset {
@@ -17,6 +17,8 @@ pub enum Dataset {
     /// With `earlier_events`.
     Events,
     Documents,
+    /// No table, but `pg_dump`'s directory of all eight. It needs the first two.
+    TpchDump,
 }
 
 const LINEITEM: &str = "orderkey bigint, partkey int, suppkey int, linenumber int,
@@ -35,13 +37,14 @@ fn write_lines(path: &Path, lines: impl Iterator<Item = impl Display>) {
 }
 
 impl Dataset {
-    /// Makes its tables, frozen, in the server's directory `files`. Returns their names.
+    /// Makes its tables, frozen, and its files in the server's directory. Returns their names.
     pub fn create(
         self,
         session: &mut Session,
-        files: &Path,
+        cluster: &Cluster,
         scale: f64,
     ) -> &'static [&'static str] {
+        let files = cluster.directory();
         let (tpch_scale, directory) =
             (0.25 * scale, files.display().to_string().replace('\'', "''"));
         let from_csv = |table: &str, columns: &str| {
@@ -68,6 +71,39 @@ impl Dataset {
                 let rows = OrderGenerator::new(tpch_scale, 1, 1).into_iter();
                 write_lines(&files.join("orders.csv"), rows.map(OrderCsv::new));
                 (from_csv("orders", ORDERS), &["orders"])
+            }
+            Self::TpchDump => {
+                macro_rules! table {
+                    ($name:literal, $rows:ident, $line:ident, $columns:literal) => {{
+                        let rows = generators::$rows::new(tpch_scale, 1, 1).into_iter();
+                        write_lines(&files.join(concat!($name, ".csv")), rows.map(csv::$line::new));
+                        from_csv($name, $columns)
+                    }};
+                }
+                let tables = [
+                    table!("region", RegionGenerator, RegionCsv, "regionkey int, name char(25), comment varchar(152)"),
+                    table!("nation", NationGenerator, NationCsv, "nationkey int, name char(25), regionkey int, comment varchar(152)"),
+                    table!("supplier", SupplierGenerator, SupplierCsv, "suppkey int, name char(25), address varchar(40),
+                        nationkey int, phone char(15), acctbal numeric(15, 2), comment varchar(101)"),
+                    table!("customer", CustomerGenerator, CustomerCsv, "custkey int, name varchar(25), address varchar(40),
+                        nationkey int, phone char(15), acctbal numeric(15, 2), mktsegment char(10), comment varchar(117)"),
+                    table!("part", PartGenerator, PartCsv, "partkey int, name varchar(55), mfgr char(25), brand char(10),
+                        type varchar(25), size int, container char(10), retailprice numeric(15, 2), comment varchar(23)"),
+                    table!("partsupp", PartSuppGenerator, PartSuppCsv, "partkey int, suppkey int, availqty int,
+                        supplycost numeric(15, 2), comment varchar(199)"),
+                    from_csv("orders", ORDERS),
+                    from_csv("lineitem", LINEITEM),
+                ];
+                session.run(&format!(
+                    "CREATE SCHEMA tpch; SET search_path = tpch; {}; RESET search_path",
+                    tables.join(";")
+                ));
+                succeed(cluster.tool("pg_dump").args([
+                    "--schema=tpch",
+                    "--format=directory",
+                    "--file=dump",
+                ]));
+                ("DROP SCHEMA tpch CASCADE".into(), &[])
             }
             Self::Events => {
                 let events = |from: &str| {

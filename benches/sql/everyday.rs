@@ -41,7 +41,8 @@ pub struct Workload {
     pub name: &'static str,
     datasets: &'static [Dataset],
     prepare: &'static str,
-    /// `{files}` is the datasets' directory. A backslash command is run by psql.
+    /// `{files}` is the datasets' directory. A backslash command is run by psql, and
+    /// `pg_restore` restores the dump.
     statement: &'static str,
 }
 
@@ -114,6 +115,44 @@ pub const WORKLOADS: &[Workload] = &[
     workload("rewrite", &[Lineitem], CTAS, "ALTER TABLE t ALTER partkey TYPE bigint"),
 ];
 
+/// COPY of files as other programs write them, and of a dump.
+pub const FILES: &[Workload] = &[
+    workload(
+        "copy-quoted",
+        &[Lineitem],
+        "CREATE TABLE t (LIKE lineitem); COPY lineitem TO '{files}/other' (FORMAT csv, FORCE_QUOTE *)",
+        "COPY t FROM '{files}/other' CSV",
+    ),
+    workload(
+        "copy-windows",
+        &[Lineitem],
+        r"CREATE TABLE t (LIKE lineitem);
+          COPY lineitem TO PROGRAM $$sed 's/$/\r/' >other && mv other ..$$ (FORMAT csv, DELIMITER ';', HEADER)",
+        "COPY t FROM '{files}/other' (FORMAT csv, DELIMITER ';', HEADER, ENCODING win1252)",
+    ),
+    workload(
+        "copy-unicode",
+        &[Events],
+        "CREATE TABLE t (LIKE events);
+         COPY (SELECT id, at, device, value, translate(note, 'abcdef', 'äб日é本😀') FROM events) TO '{files}/other' CSV",
+        "COPY t FROM '{files}/other' CSV",
+    ),
+    workload(
+        "copy-local-times",
+        &[Events],
+        "CREATE TABLE t (LIKE events);
+         COPY (SELECT id, at::timestamp, device, value, note FROM events) TO '{files}/other' CSV",
+        "SET TimeZone = 'America/New_York'; COPY t FROM '{files}/other' CSV",
+    ),
+    workload(
+        "copy-ten-rows",
+        &[Lineitem],
+        "CREATE TABLE t (LIKE lineitem); COPY (TABLE lineitem LIMIT 10) TO '{files}/other' CSV",
+        "DO $$ BEGIN FOR n IN 1..20000 LOOP COPY t FROM '{files}/other' CSV; END LOOP; END $$",
+    ),
+    workload("restore", &[Lineitem, Orders, TpchDump], "", "pg_restore"),
+];
+
 /// A server with the datasets that have been asked for so far.
 pub struct Everyday<'a> {
     pub bench: Bench<'a>,
@@ -132,10 +171,7 @@ impl<'a> Everyday<'a> {
         let mut sources: Vec<&str> = Vec::new();
         for &dataset in workload.datasets {
             if self.made.iter().all(|(made, _)| *made != dataset) {
-                self.made.push((
-                    dataset,
-                    dataset.create(&mut session, self.bench.cluster.directory(), scale),
-                ));
+                self.made.push((dataset, dataset.create(&mut session, &self.bench.cluster, scale)));
             }
             sources.extend(
                 self.made.iter().filter(|(made, _)| *made == dataset).flat_map(|made| made.1),
@@ -150,7 +186,7 @@ impl<'a> Everyday<'a> {
         let variants = [Variant::stock("stock", &workers), Variant::stock("bulkheap", &ours)];
         self.bench.compare(workload.name.to_owned(), rows as u32, &variants, |bench, variant| {
             let mut setup = bench.cluster.connect();
-            setup.run(workload.prepare);
+            setup.run(&in_directory(&bench.cluster, workload.prepare));
             setup.run("VACUUM (FREEZE, ANALYZE)");
             for table in sources.iter().filter(|&&table| workload.statement.contains(table)) {
                 setup.run(&format!("SELECT pg_prewarm('{table}')"));
@@ -158,15 +194,18 @@ impl<'a> Everyday<'a> {
             setup.run("SELECT pg_prewarm(oid) FROM pg_class WHERE relkind IN ('r', 'i') AND relname ~ '^(t|parent)(_|$)'");
             setup.run("CHECKPOINT");
             let sample = measure(&bench.cluster, &mut bench.session(variant), variant, workload.statement);
-            setup.run("DROP TABLE IF EXISTS t, parent");
+            setup.run("DROP TABLE IF EXISTS t, parent; DROP SCHEMA IF EXISTS tpch CASCADE");
             sample
         });
     }
 }
 
+fn in_directory(cluster: &Cluster, sql: &str) -> String {
+    sql.replace("{files}", &cluster.directory().display().to_string().replace('\'', "''"))
+}
+
 fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statement: &str) -> Sample {
-    let statement = statement
-        .replace("{files}", &cluster.directory().display().to_string().replace('\'', "''"));
+    let statement = in_directory(cluster, statement);
     let (pid, is_done) = (session.pid(), AtomicBool::new(false));
     let (mut sample, memory) = std::thread::scope(|scope| {
         let watcher = scope.spawn(|| watch_memory(pid, &is_done));
@@ -180,6 +219,11 @@ fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statemen
                         .args(["--no-psqlrc", "--set=ON_ERROR_STOP=1"])
                         .args(commands),
                 );
+            } else if statement == "pg_restore" {
+                let ours = "-c session_preload_libraries=bulkheap -c bulkheap.tables=all";
+                let options = if variant.label == "stock" { "" } else { ours };
+                let arguments = ["--jobs=2", "--exit-on-error", "--dbname=postgres", "dump"];
+                succeed(cluster.tool("pg_restore").env("PGOPTIONS", options).args(arguments));
             } else {
                 session.run(&statement);
             }
@@ -187,7 +231,7 @@ fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statemen
         drop(stop);
         (sample, watcher.join().unwrap())
     });
-    let indexes = session.number("SELECT pg_indexes_size('t')");
+    let indexes = session.number("SELECT coalesce(pg_indexes_size(to_regclass('t')), 0)");
     sample.note = format!(
         "{:.0} MB of memory, {:.1} MB of indexes",
         memory as f64 / 1e3,

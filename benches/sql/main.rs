@@ -98,7 +98,10 @@ pub struct Options {
 
 fn scenario_names() -> PossibleValuesParser {
     let all = PossibleValue::new("everyday").help("Every workload from here to rewrite");
-    let everyday = everyday::WORKLOADS.iter().map(|workload| PossibleValue::new(workload.name));
+    let everyday = everyday::WORKLOADS
+        .iter()
+        .chain(everyday::FILES)
+        .map(|workload| PossibleValue::new(workload.name));
     let narrow = Scenario::value_variants().iter().filter_map(Scenario::to_possible_value);
     PossibleValuesParser::new([all].into_iter().chain(everyday).chain(narrow))
 }
@@ -106,9 +109,9 @@ fn scenario_names() -> PossibleValuesParser {
 fn run_everyday(options: &Options) -> Vec<(String, f64)> {
     let mut server = None;
     for name in &options.scenarios {
-        for workload in
-            everyday::WORKLOADS.iter().filter(|it| [it.name, "everyday"].contains(&name.as_str()))
-        {
+        let everyday =
+            everyday::WORKLOADS.iter().filter(|it| [it.name, "everyday"].contains(&name.as_str()));
+        for workload in everyday.chain(everyday::FILES.iter().filter(|it| it.name == name)) {
             server.get_or_insert_with(|| Everyday::start(options)).run(workload);
         }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::copy_order::CopyOrder;
 use super::leaf::Leaf;
 use super::pending::PendingRows;
 use super::schedule::Schedule;
@@ -32,6 +33,8 @@ pub struct Buffers<'q> {
     orders_triggers: bool,
     /// For each row whose AFTER ROW triggers are not queued yet, its leaf, in input order.
     trigger_order: VecDeque<u32>,
+    /// Where stock's order is not the input's, rows pass through this on their way there.
+    pub copy_order: Option<CopyOrder>,
     /// Sums over the leaves.
     memory: usize,
     pub pages: u64,
@@ -79,10 +82,12 @@ impl<'q> Buffers<'q> {
     /// Takes a row that has passed its checks.
     #[inline(always)]
     pub fn insert(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) -> Taken {
-        if self.has_triggers {
+        if self.has_triggers || self.copy_order.is_some() {
             self.follow_roles();
-            if self.leaves[number].has_ordered_triggers() {
-                self.trigger_order.push_back(number as u32);
+            let is_ordered = self.leaves[number].has_ordered_triggers();
+            match &mut self.copy_order {
+                Some(order) => order.add_row(number, is_ordered),
+                None => self.trigger_order.extend(is_ordered.then_some(number as u32)),
             }
         }
         let leaf = &mut self.leaves[number];
@@ -104,6 +109,15 @@ impl<'q> Buffers<'q> {
             Taken::WithNewSums
         } else {
             Taken::Yes
+        }
+    }
+
+    #[inline]
+    pub fn count_line(&mut self, length: usize) {
+        if let Some(order) = &mut self.copy_order
+            && order.add_line(length)
+        {
+            order.end_batch(&mut self.trigger_order, true);
         }
     }
 
@@ -212,6 +226,14 @@ impl<'q> Buffers<'q> {
         self.flush_all();
     }
 
+    /// The same where stock would have stored them too: before a row that it inserts by itself.
+    pub fn flush_for_server(&mut self) {
+        if let Some(order) = &mut self.copy_order {
+            order.end_batch(&mut self.trigger_order, false);
+        }
+        self.flush();
+    }
+
     /// The roles decide whether a trigger is queued, and as whom it runs. If a function has changed
     /// them, earlier rows are finished under the old ones.
     #[inline]
@@ -267,7 +289,7 @@ impl<'q> Buffers<'q> {
 
     /// Stores every row, ends the writers, and returns what they stored.
     pub fn end(&mut self) -> Totals {
-        self.flush();
+        self.flush_for_server();
         let mut totals = Totals::default();
         for number in 0..self.leaves.len() {
             self.with_leaf(number, Leaf::end);

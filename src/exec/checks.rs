@@ -11,14 +11,18 @@ use super::leaf::Leaf;
 use super::pending::Pending;
 use crate::fallback::{self, InsertRules};
 use crate::modify::{ChosenLoad, Resources};
+use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::{Relation, Slot, VarlenaColumns};
+use crate::pg::{InsertOptions, Relation, Slot, VarlenaColumns};
 use crate::stats::Tracker;
 
 pub struct Checks<'q> {
     pub insert: ModifyTableState<'q>,
     rules: InsertRules<'q>,
+    options: InsertOptions,
+    /// `None` outside COPY.
+    errors: Option<Rc<ErrorContext<'q>>>,
     varlenas: VarlenaColumns,
     pub resources: Rc<Resources>,
     /// By each table's label. `None` for a table whose rows go to the server.
@@ -39,9 +43,26 @@ pub struct CheckedRow<'a> {
 }
 
 impl<'q> Checks<'q> {
-    pub fn new(insert: ModifyTableState<'q>, rules: InsertRules<'q>) -> Self {
+    pub fn new(
+        insert: ModifyTableState<'q>,
+        rules: InsertRules<'q>,
+        options: InsertOptions,
+        errors: Option<Rc<ErrorContext<'q>>>,
+    ) -> Self {
         let varlenas = VarlenaColumns::of(insert.root().table());
-        Self { insert, rules, varlenas, resources: Resources::new(), routes: Vec::new() }
+        Self {
+            insert,
+            rules,
+            options,
+            errors,
+            varlenas,
+            resources: Resources::new(),
+            routes: Vec::new(),
+        }
+    }
+
+    pub fn is_for_copy(&self) -> bool {
+        self.errors.is_some()
     }
 
     /// Returns `None`, having checked nothing, for a row that the server must insert.
@@ -84,11 +105,11 @@ impl<'q> Checks<'q> {
                 Some(reason) => tracker.note(reason),
                 None => tracker.use_writer(writer),
             }
-            let (table, options) = (result.table(), self.insert.options());
-            let load = ChosenLoad::begin(writer, table, options, self.resources.clone());
+            let table = result.table();
+            let load = ChosenLoad::begin(writer, table, self.options, self.resources.clone());
             buffers.add_partition(table.oid());
             let keys = foreign_keys_of(result, is_covered, buffers, tracker);
-            let (leaf, reason) = Leaf::new(load, result, keys, is_covered);
+            let (leaf, reason) = Leaf::new(load, result, keys, is_covered, self.errors.clone());
             tracker.note_of_index(reason);
             Route {
                 leaf: buffers.with(|buffers| buffers.add(leaf)),

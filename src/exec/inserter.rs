@@ -4,11 +4,13 @@ use std::rc::Rc;
 
 use super::buffers::{Buffers, Taken};
 use super::checks::{CheckedRow, Checks};
+use super::copy_order::CopyOrder;
 use super::leaf::Leaf;
 use super::pending::{PendingRows, Registered};
 use crate::fallback::{self, InsertRules, Reason};
 use crate::index::Deferrable;
 use crate::modify::{ChosenLoad, Resources, WriterId};
+use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::{InsertOptions, Relation, Slot};
@@ -87,10 +89,32 @@ impl<'q> Inserter<'q> {
         Watch(buffers): Watch<'q>,
         deferrable: Option<Deferrable<'q>>,
     ) -> Self {
+        let checks = Checks::new(insert, rules, insert.options(), None);
+        Self { deferrable, ..Self::with_checks(tracker, checks, buffers) }
+    }
+
+    /// The same for a COPY. No index is deferred, since a failed build could not name a line.
+    pub fn of_copy(
+        tracker: Tracker,
+        insert: ModifyTableState<'q>,
+        rules: InsertRules<'q>,
+        options: InsertOptions,
+        errors: Rc<ErrorContext<'q>>,
+    ) -> Self {
+        let mut buffers = Buffers::default();
+        buffers.copy_order =
+            (insert.routes_rows() && errors.is_in_batches()).then(CopyOrder::default);
+        let seen_as = (!options.is_frozen()).then_some(options);
+        let buffers = Registered::new(insert.root().table(), seen_as, buffers);
+        Self::with_checks(tracker, Checks::new(insert, rules, options, Some(errors)), buffers)
+    }
+
+    fn with_checks(tracker: Tracker, checks: Checks<'q>, buffers: Registered<Buffers<'q>>) -> Self {
+        let caller = Caller::of(checks.insert);
         buffers.with(|buffers| {
-            (buffers.caller, buffers.phase) = (Some(Caller::of(insert)), tracker.progress.phase());
+            (buffers.caller, buffers.phase) = (Some(caller), tracker.progress.phase())
         });
-        Self { checks: Some(Checks::new(insert, rules)), deferrable, ..Self::new(tracker, buffers) }
+        Self { checks: Some(checks), ..Self::new(tracker, buffers) }
     }
 
     /// For rows that need nothing but storing. With an obstacle, it only counts them.
@@ -178,10 +202,16 @@ impl<'q> Inserter<'q> {
         })
     }
 
+    /// Call for each row that is taken from a COPY into partitions.
+    #[inline]
+    pub fn count_line(&mut self, length: usize) {
+        self.buffers.with(|buffers| buffers.count_line(length));
+    }
+
     /// The row's triggers may read any table, and come after those of earlier rows.
     #[inline(never)]
     fn leave_to_server(&mut self) -> bool {
-        self.buffers.with(Buffers::flush);
+        self.buffers.with(Buffers::flush_for_server);
         self.tracker.count_rows(1);
         self.look_at_sums();
         self.checks.iter().for_each(|checks| checks.insert.reset_row_memory());
@@ -198,7 +228,10 @@ impl<'q> Inserter<'q> {
         if memory > checks.resources.memory_limit {
             self.buffers.with(Buffers::free_memory);
         }
-        if let Some(reason) = fallback::for_flushes(forced_flushes, self.rows) {
+        // A COPY has no faster path left to take.
+        if !checks.is_for_copy()
+            && let Some(reason) = fallback::for_flushes(forced_flushes, self.rows)
+        {
             self.stop(reason);
         }
     }
@@ -218,7 +251,7 @@ impl<'q> Inserter<'q> {
         self.tracker.note(reason);
         (self.is_stopped, self.deferrable) = (true, None);
         self.buffers.with(|buffers| {
-            buffers.flush();
+            buffers.flush_for_server();
             buffers.resume_indexes();
         });
         self.buffers.unlist();

@@ -4,12 +4,14 @@
 //! as it is stored.
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 
 use super::foreign_keys::ForeignKeys;
 use crate::fallback::{self, Reason};
 use crate::index::Spool;
 use crate::modify::{ChosenLoad, FlushCallback, WrittenRow};
 use crate::pg::access::xact;
+use crate::pg::commands::copy_lines::{ErrorContext, Lines};
 use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
 use crate::pg::{OpenRelation, Relation, Slot, Tid};
 use crate::stats::{Phase, PhaseCell};
@@ -27,6 +29,8 @@ pub struct Leaf<'q> {
 
 struct AfterStoring<'q> {
     last_steps: LastSteps<'q>,
+    /// Of the rows that have not come to those steps.
+    lines: Lines<'q>,
     spool: Option<Spool<'q>>,
     foreign_keys: Option<ForeignKeys>,
     may_batch: bool,
@@ -39,6 +43,8 @@ struct LastSteps<'q> {
     table: ResultRelInfo<'q>,
     /// Stored rows whose triggers wait for earlier rows of other partitions.
     waiting: Option<VecDeque<(Tid, Recheck)>>,
+    /// Theirs, if a WHEN clause could fail.
+    lines: Lines<'q>,
 }
 
 impl LastSteps<'_> {
@@ -46,7 +52,10 @@ impl LastSteps<'_> {
     fn run(&mut self, row: &mut Slot<'_>, recheck: Recheck, needs_triggers: bool) {
         match &mut self.waiting {
             _ if !needs_triggers => {}
-            Some(waiting) => waiting.push_back((row.tid(), recheck)),
+            Some(waiting) => {
+                waiting.push_back((row.tid(), recheck));
+                self.lines.push();
+            }
             None => self.table.queue_after_row_triggers(row, recheck),
         }
         self.table.check_view_options(row);
@@ -59,8 +68,10 @@ impl FlushCallback for AfterStoring<'_> {
             return spool.row_stored(written.tid());
         }
         let (row, table) = (&mut written.slot(), self.last_steps.table);
+        self.lines.blame(0);
         let recheck = table.insert_index_entries(row);
         self.last_steps.run(row, recheck, true);
+        self.lines.forget_first();
         table.node.reset_row_memory();
     }
 }
@@ -83,11 +94,17 @@ impl<'q> Leaf<'q> {
         table: ResultRelInfo<'q>,
         foreign_keys: Option<ForeignKeys>,
         may_batch: bool,
+        errors: Option<Rc<ErrorContext<'q>>>,
     ) -> (Self, Option<Reason>) {
         let is_ordered =
             table.node.routes_rows() && table.has_after_row_trigger() && foreign_keys.is_none();
         let after = AfterStoring {
-            last_steps: LastSteps { table, waiting: is_ordered.then(VecDeque::new) },
+            last_steps: LastSteps {
+                table,
+                waiting: is_ordered.then(VecDeque::new),
+                lines: Lines::new(errors.clone().filter(|_| !table.when_clauses().is_empty())),
+            },
+            lines: Lines::new(errors),
             spool: None,
             batched_foreign_keys: foreign_keys.as_ref().map_or(0, ForeignKeys::len),
             foreign_keys,
@@ -107,7 +124,8 @@ impl<'q> Leaf<'q> {
         let has_batches =
             after.foreign_keys.is_some() || indexes.iter().any(|(_, tree)| tree.is_some());
         after.spool = has_batches.then(|| Spool::new(table, indexes));
-        self.spooled_row_size = after.spool.as_ref().map_or(0, Spool::row_size);
+        self.spooled_row_size =
+            after.spool.as_ref().map_or(0, |spool| spool.row_size() + after.lines.row_size());
         self.has_work_after_storing = table.has_work_after_storing();
         reason
     }
@@ -119,6 +137,7 @@ impl<'q> Leaf<'q> {
         if self.has_work_after_storing
             && let Some(after) = &mut self.after
         {
+            after.lines.push();
             after.spool.iter_mut().for_each(|spool| spool.push(row));
             callback = Some(&mut **after as _);
         }
@@ -153,7 +172,7 @@ impl<'q> Leaf<'q> {
         if self.spooled_row_size > 0 && self.load.memory() > 0 {
             self.flush();
         }
-        let Some(AfterStoring { last_steps, spool: Some(spool), foreign_keys, .. }) =
+        let Some(AfterStoring { last_steps, lines, spool: Some(spool), foreign_keys, .. }) =
             self.after.as_deref_mut()
         else {
             return;
@@ -162,7 +181,7 @@ impl<'q> Leaf<'q> {
             return;
         }
         phase.set(Phase::MergingIndexes);
-        let merged = spool.merge(memory);
+        let merged = spool.merge(memory, lines);
         if let Some(keys) = foreign_keys {
             phase.set(Phase::CheckingForeignKeys);
             let mut checker = keys.begin(memory);
@@ -176,6 +195,7 @@ impl<'q> Leaf<'q> {
         } else {
             merged.finish(None);
         }
+        lines.forget();
         phase.set(Phase::Loading);
     }
 
@@ -242,13 +262,15 @@ impl<'q> Leaf<'q> {
 
     /// Queues the triggers of the earliest waiting row. Returns false if none is stored yet.
     pub fn queue_next_triggers(&mut self) -> bool {
-        let Some(LastSteps { table, waiting: Some(waiting) }) =
+        let Some(LastSteps { table, waiting: Some(waiting), lines }) =
             self.after.as_mut().map(|after| &mut after.last_steps)
         else {
             return false;
         };
         let Some((tid, recheck)) = waiting.pop_front() else { return false };
+        lines.blame(0);
         table.with_stored_row(tid, |row| table.queue_after_row_triggers(row, recheck));
+        lines.forget_first();
         table.node.reset_row_memory();
         true
     }

@@ -6,6 +6,7 @@
 
 mod buffers;
 mod checks;
+mod copy_order;
 mod foreign_keys;
 mod inserter;
 mod leaf;

@@ -95,9 +95,12 @@ fn late_parts(table: ResultRelInfo<'_>) -> Search<'_> {
 
 /// Why a table's WHEN clauses or check options cannot wait for the rest of the batch. By then
 /// later rows have drawn their sequence values, and run whatever else the query calls.
-pub fn after_storing(query: QueryDesc<'_>, table: ResultRelInfo<'_>) -> Option<Reason> {
+pub fn after_storing(query: Option<QueryDesc<'_>>, table: ResultRelInfo<'_>) -> Option<Reason> {
     let has_subquery = late_parts(table).any(|part| is_subquery(&part));
-    let subqueries = has_subquery.then(|| Search::plans(query.subplans())).into_iter().flatten();
+    let subqueries = query
+        .filter(|_| has_subquery)
+        .into_iter()
+        .flat_map(|query| Search::plans(query.subplans()));
     let is_fit = |part: &Part| match *part {
         // A batch may place a row elsewhere, and a reader may update it. A routed row may have no
         // header in stock.

@@ -27,7 +27,8 @@ pub fn for_insert(insert: ModifyTableState<'_>) -> Option<Reason> {
 
 /// What a statement that can be batched asks of each table that it writes to.
 pub struct InsertRules<'q> {
-    query: QueryDesc<'q>,
+    /// `None` for COPY.
+    query: Option<QueryDesc<'q>>,
     /// A CTE deletes from these. Whether a new key is a duplicate depends on when it arrives.
     deleted_from: Vec<Oid>,
     /// A CTE queues AFTER triggers, and ours would no longer come in between them.
@@ -42,12 +43,24 @@ impl<'q> InsertRules<'q> {
         for_query(query).map_or(Ok(()), Err)?;
         let others = || query.modifying_ctes().flat_map(ModifyTableState::tables);
         let rules = Self {
-            query,
+            query: Some(query),
             forbids_after_triggers: others().any(|other| other.delete_triggers().next().is_some()),
             deleted_from: others().map(|other| other.table().oid()).collect(),
         };
         if !insert.routes_rows() {
             rules.writer_for(insert.root())?;
+        }
+        Ok(rules)
+    }
+
+    pub fn of_copy(insert: ModifyTableState<'_>) -> Result<Self, Reason> {
+        let rules = Self { query: None, deleted_from: Vec::new(), forbids_after_triggers: false };
+        if !insert.routes_rows() {
+            rules.writer_for(insert.root())?;
+        } else if insert.has_transition_table() {
+            return Err(Kind::RoutedTransitionTable.into());
+        } else if let Some(reason) = inert::after_storing(None, insert.root()) {
+            return Err(reason);
         }
         Ok(rules)
     }

@@ -3,6 +3,7 @@
 //! Only this module makes a [`Reason`]. The search cannot find code that no plan shows:
 //! [`pending`](crate::exec::pending) answers for that.
 
+mod copy;
 mod foreign_keys;
 mod held;
 mod indexes;
@@ -15,6 +16,7 @@ mod search;
 mod utility;
 mod volatile;
 
+pub use copy::{for_copy, for_copy_settings, for_statement_trigger};
 pub use foreign_keys::{BatchedKey, for_foreign_keys, for_trigger_order};
 pub use held::{for_apply, for_copy_batch, for_copy_row, for_expressions};
 pub use indexes::{BatchedIndexes, for_indexes};

@@ -40,6 +40,9 @@ pub(super) enum Kind {
     KeyTriggers,
     KeyLookup,
     OtherAccessMethod,
+    CopySetting,
+    CopyStatementTrigger,
+    CopyFunction,
 }
 
 impl Kind {
@@ -89,6 +92,9 @@ impl Kind {
             }
             Self::KeyLookup => "a foreign key needs a cast, a period or another collation",
             Self::OtherAccessMethod => "the table is not stored as heap",
+            Self::CopySetting => "bulkheap.copy is off",
+            Self::CopyStatementTrigger => "COPY's table has a BEFORE STATEMENT trigger",
+            Self::CopyFunction => "a function could tell COPY's own batches from ours",
             Self::LateCheck => {
                 "a trigger's WHEN clause or a view's check option could notice the delay"
             }

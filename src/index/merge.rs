@@ -6,6 +6,7 @@ use crate::btree::{
     Batch, Change, HeapTid, IndexTuple, MAX_TUPLE_SIZE, Planner, Position, SortedEntries,
 };
 use crate::pg::access::nbtree::Btree;
+use crate::pg::commands::copy_lines::Lines;
 
 /// After so many equal keys that were no duplicates, we stop looking before stock does.
 const MAX_HARMLESS_KEYS: usize = 64;
@@ -13,8 +14,9 @@ const MAX_HARMLESS_KEYS: usize = 64;
 const MAX_BACKOFF: usize = 64;
 
 /// The rows of one merge.
-pub struct Rows<'a> {
+pub struct Rows<'a, 'q> {
     pub tids: &'a [HeapTid],
+    pub lines: &'a Lines<'q>,
     /// The earliest row that is known to fail. It and all later ones are left to be inserted in
     /// input order, so that the error is the one that stock would raise.
     pub first_bad: Position,
@@ -24,7 +26,7 @@ pub struct Rows<'a> {
 pub fn merge(
     tree: &Btree<'_>,
     entries: &impl SortedEntries,
-    rows: &mut Rows<'_>,
+    rows: &mut Rows<'_, '_>,
     left_out: &mut BitVec,
 ) {
     let mut batch = Batch { entries, tids: rows.tids, limit: rows.first_bad };
@@ -43,6 +45,7 @@ pub fn merge(
             next += 1;
             continue;
         }
+        rows.lines.blame(position as usize);
         if for_stock > 0 {
             tree.insert(tuple);
             (next, for_stock) = (next + 1, for_stock - 1);

@@ -12,6 +12,7 @@ use crate::fallback::BatchedIndexes;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::access::nbtree::{Btree, Order};
 use crate::pg::access::tuplesort::Tuplesort;
+use crate::pg::commands::copy_lines::Lines;
 use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
 use crate::pg::{Oid, Slot, Tid};
 
@@ -145,9 +146,9 @@ impl<'q> Spool<'q> {
     }
 
     /// Merges the batched indexes, with `memory` bytes to sort in. Every row must be stored.
-    pub fn merge(&mut self, memory: usize) -> Merged<'_, 'q> {
+    pub fn merge<'a>(&'a mut self, memory: usize, lines: &'a Lines<'q>) -> Merged<'a, 'q> {
         let (result, tids) = (self.result, std::mem::take(&mut self.tids));
-        let mut rows = Rows { tids: &tids, first_bad: Position::MAX };
+        let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX };
         let is_worth_it = tids.len() >= MIN_ROWS;
         let merge_one = |(_, method): &mut (_, Method<'_>)| {
             let mut left_out =
@@ -176,7 +177,7 @@ impl<'q> Spool<'q> {
             left_out
         };
         let left_out: Vec<_> = self.indexes.iter_mut().map(merge_one).collect();
-        Merged { result, indexes: &self.indexes, tids, left_out }
+        Merged { result, indexes: &self.indexes, tids, lines, left_out }
     }
 }
 
@@ -186,6 +187,7 @@ pub struct Merged<'a, 'q> {
     result: ResultRelInfo<'q>,
     indexes: &'a [(OpenIndex<'q>, Method<'q>)],
     tids: Vec<HeapTid>,
+    lines: &'a Lines<'q>,
     /// For each index, by position.
     left_out: Vec<BitVec>,
 }
@@ -208,6 +210,7 @@ impl Merged<'_, '_> {
             .filter(|&(_, position)| is_for_all || lacks_entry(position));
         self.indexes.iter().for_each(|(index, _)| index.set_ready(false));
         self.result.table().read_own_rows(rows, |row, position| {
+            self.lines.blame(position);
             let mut recheck = Recheck::NONE;
             if lacks_entry(position) {
                 lacking.iter().for_each(|((index, _), rows)| index.set_ready(rows[position]));
@@ -228,7 +231,7 @@ fn sort_and_merge(
     result: ResultRelInfo<'_>,
     tree: Btree<'_>,
     memory: usize,
-    rows: &mut Rows<'_>,
+    rows: &mut Rows<'_, '_>,
     left_out: &mut BitVec,
 ) {
     let (mut next, count) = (0, rows.tids.len() as Position);
@@ -237,6 +240,7 @@ fn sort_and_merge(
         let unread = (next..count.min(rows.first_bad))
             .map(|position| (rows.tids[position as usize], position));
         result.table().read_own_rows(unread, |row, position| {
+            rows.lines.blame(position as usize);
             sort.push(result, row, position);
             result.node.reset_row_memory();
             next = position + 1;

@@ -7,6 +7,7 @@
 
 pub(crate) mod access;
 pub(crate) mod catalog;
+pub(crate) mod commands;
 pub(crate) mod executor;
 pub(crate) mod nodes;
 pub(crate) mod storage;

@@ -76,13 +76,14 @@ fn last_load() -> TableIterator<
 
 /// The columns that came after 0.1.0. A function's result cannot grow while users' views depend on it.
 #[pg_extern(sql = false)]
-fn last_load_keys() -> TableIterator<
+fn last_load_details() -> TableIterator<
     'static,
     (
         name!(batched_indexes, i32),
         name!(index_reason, Option<ServerText>),
         name!(batched_foreign_keys, i32),
         name!(foreign_key_reason, Option<ServerText>),
+        name!(parsed_rows, i64),
     ),
 > {
     TableIterator::new(stats::last_load().map(|load| {
@@ -91,6 +92,7 @@ fn last_load_keys() -> TableIterator<
             load.index_reason.map(|reason| reason.describe()),
             load.batched_foreign_keys as i32,
             load.foreign_key_reason.map(|reason| reason.describe()),
+            load.parsed_rows as i64,
         )
     }))
 }

@@ -68,6 +68,8 @@ pub struct LoadStats {
     /// Why an index or a foreign key of a batched load was not batched itself.
     pub index_reason: Option<Reason>,
     pub foreign_key_reason: Option<Reason>,
+    /// The rows of a COPY that our own code split into fields.
+    pub parsed_rows: u64,
 }
 
 #[derive(Default)]
@@ -116,6 +118,7 @@ impl Tracker {
             batched_foreign_keys: 0,
             index_reason: None,
             foreign_key_reason: None,
+            parsed_rows: 0,
         };
         Self { stats, progress }
     }

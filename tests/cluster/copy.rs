@@ -1,158 +1,342 @@
-//! COPY FROM.
+//! COPY FROM in our own loop: tables of every kind, options, errors and limits.
 
-use std::io::Write;
-
-use harness::{Cluster, Failure, Twin, Way};
+use harness::{Cluster, LastLoad, Twin, Way, each_way};
 
 use crate::fixtures::*;
 
-#[track_caller]
-fn copy(twin: &mut Twin, sql: &str, data: &[u8]) -> Result<u64, Box<Failure>> {
-    let (stock, ours) = (twin.stock.copy_in(sql, data), twin.ours.copy_in(sql, data));
-    assert_eq!(stock, ours);
-    // This compares the notices that COPY raised.
-    twin.same("SELECT");
-    ours
-}
+const COPY: &str = "COPY t (id, v) FROM STDIN";
+/// A program runs in the data directory.
+const PAUSE: &str = "until [ -e go ]; do sleep 0.02; done";
 
-fn lines(rows: u32) -> String {
-    (1..=rows).map(|n| format!("{n}\tv{n}\n")).collect()
+/// Runs a COPY that we must parse and batch.
+#[track_caller]
+fn load(twin: &mut Twin, sql: &str, data: &str) -> LastLoad {
+    let rows = twin.copy(sql, data.as_bytes()).unwrap();
+    let load = twin.was_batched();
+    assert!(load.command == "COPY" && load.rows == rows as i64 && load.parsed_rows > 0, "{load:?}");
+    twin.same_rows("t");
+    load
 }
 
 #[test]
 fn every_format_gets_the_pages_of_heap() {
     let cluster = Cluster::start(&[]);
-    let twin = &mut Twin::new(&cluster, Way::USING);
-    twin.run(&format!("{MIXED}; {TABLE}; CREATE EXTENSION pg_visibility"));
-    for (format, options) in [("text", ""), ("csv", ""), ("binary", ""), ("text", ", FREEZE")] {
-        let data = twin.stock.copy_out(&format!("COPY mixed TO STDOUT (FORMAT {format})"));
-        twin.run("BEGIN; TRUNCATE t");
-        assert_eq!(
-            copy(twin, &format!("COPY t FROM STDIN (FORMAT {format}{options})"), &data),
-            Ok(6000)
+    for way in [Way::USING, Way::ALL] {
+        let twin = &mut Twin::new(&cluster, way);
+        twin.run(&format!("{MIXED}; CREATE TABLE t (LIKE mixed); CREATE EXTENSION pg_visibility"));
+        for (format, options) in [("text", ""), ("csv", ""), ("binary", ""), ("text", ", FREEZE")] {
+            let data = twin.stock.copy_out(&format!("COPY mixed TO STDOUT (FORMAT {format})"));
+            twin.run("BEGIN; TRUNCATE t");
+            assert_eq!(
+                twin.copy(&format!("COPY t FROM STDIN (FORMAT {format}{options})"), &data),
+                Ok(6000)
+            );
+            let load = twin.was_batched();
+            assert!(load.rows == 6000 && load.parsed_rows > 5900, "{load:?}");
+            twin.run("COMMIT; SELECT count(*) FROM pg_visibility_map('t') WHERE all_frozen; SELECT pg_check_frozen('t')");
+            twin.same_pages("t");
+        }
+    }
+}
+
+#[test]
+fn columns_of_every_kind_stay_fast() {
+    each_way(|twin| {
+        twin.run(
+            "CREATE DOMAIN short AS text NOT NULL CHECK (length(VALUE) < 9); CREATE TYPE mood AS ENUM ('up');
+             CREATE TABLE t (gone int, n bigint GENERATED ALWAYS AS IDENTITY, id int NOT NULL CHECK (id > 0),
+                 v short, twice int GENERATED ALWAYS AS (id * 2) STORED, day date DEFAULT current_date,
+                 body jsonb, tags int[], mood mood DEFAULT 'up', nothing text);
+             ALTER TABLE t DROP gone",
         );
-        let load = twin.was_batched();
-        assert_eq!((load.command.as_str(), load.rows), ("COPY", 6000));
-        twin.run("COMMIT; SELECT count(*) FROM pg_visibility_map('t') WHERE all_frozen; SELECT pg_check_frozen('t')");
-        twin.same_pages("t");
-    }
+        load(twin, COPY, &lines(3000));
+        let rows: String =
+            (1..3000).map(|n| format!("\"{{\"\"a\"\": {n}}}\",\"{{1,{n}}}\",v,{n}\n")).collect();
+        let filtered = load(
+            twin,
+            "COPY t (body, tags, v, id) FROM STDIN CSV WHERE id % 3 > 0 AND tableoid > 0",
+            &rows,
+        );
+        assert_eq!(filtered.rows, 2000);
+        for bad in ["1\t\\N", "1\tmuch too long"] {
+            twin.copy(COPY, format!("{}{bad}\n", lines(99)).as_bytes()).unwrap_err();
+        }
+        twin.run("SELECT last_value FROM t_n_seq");
+    });
 }
 
 #[test]
-fn errors_keep_their_line_numbers() {
+fn newer_options_keep_their_meaning() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::USING);
-    twin.run("CREATE TABLE t (id int PRIMARY KEY CHECK (id > 0), v text)");
-    for bad in ["17\tduplicate", "x\tsyntax", "0\tcheck", "\\N\tnull", "1"] {
-        let data = format!("{}{bad}\n9000\tlast\n", lines(4321));
-        let failure = copy(twin, "COPY t FROM STDIN", data.as_bytes()).unwrap_err();
-        assert!(failure.context.unwrap().contains("line 4322"));
+    twin.run("CREATE TABLE t (id serial, v varchar(5) DEFAULT 'none', w int)");
+    let line = |n: u32| {
+        format!(
+            "{}\t{}\t{}\n",
+            ["D", "7"][n as usize % 2],
+            ["D", "v", "too long"][n as usize % 3],
+            n
+        )
+    };
+    let (spoiled, good): (String, String) =
+        ((1..=3000).map(line).collect(), (1..=3000).filter(|n| n % 3 < 2).map(line).collect());
+    for (since, options, data, is_valid) in [
+        (15, "HEADER MATCH", format!("id\tv\tw\n{}", good.replace('D', "1")), true),
+        (15, "HEADER MATCH", format!("id\tw\tv\n{good}"), false),
+        (16, "DEFAULT 'D'", good.clone(), true),
+        (16, "DEFAULT 'D'", format!("{good}1\tv\tD\n"), false),
+        (17, "DEFAULT 'D', ON_ERROR ignore", spoiled.clone(), true),
+        (17, "DEFAULT 'D', ON_ERROR ignore, LOG_VERBOSITY verbose", format!("{spoiled}1\n"), false),
+        (18, "DEFAULT 'D', ON_ERROR ignore, REJECT_LIMIT 1000", spoiled.clone(), true),
+        (18, "DEFAULT 'D', ON_ERROR ignore, REJECT_LIMIT 999", spoiled.clone(), false),
+    ] {
+        let sql = format!("COPY t FROM STDIN ({options})");
+        if twin.stock.major_version() < since {
+            continue;
+        } else if is_valid {
+            assert_eq!(load(twin, &sql, &data).rows, 2000);
+        } else {
+            twin.copy(&sql, data.as_bytes()).unwrap_err();
+        }
+        twin.run("SELECT last_value FROM t_id_seq");
     }
-    copy(twin, "COPY t FROM STDIN", lines(5000).as_bytes()).unwrap();
-    assert_eq!(twin.ours.last_load().writer, "multi");
-    twin.same_rows("t");
-    // Without the index, earlier rows are held when the error comes.
-    twin.run("ALTER TABLE t DROP CONSTRAINT t_pkey; TRUNCATE t");
-    twin.run("VACUUM t");
-    let failure = copy(twin, "COPY t FROM STDIN", format!("{}0\tcheck\n", lines(4321)).as_bytes());
-    assert!(failure.unwrap_err().context.unwrap().contains("line 4322"));
-    copy(twin, "COPY t FROM STDIN", lines(5000).as_bytes()).unwrap();
-    twin.was_batched();
-    twin.same_rows("t");
 }
 
 #[test]
-fn triggers_defaults_and_partitions_lose_nothing() {
+fn an_error_names_stocks_line_however_late_it_is_found() {
     let cluster = Cluster::start(&[]);
-    let trigger =
-        |when: &str| format!("{TABLE}; CREATE TRIGGER a {when} EXECUTE FUNCTION announce()");
-    for (setup, reason) in [
-        (trigger("AFTER INSERT ON t FOR EACH ROW"), "own batches"),
-        (trigger("AFTER INSERT ON t FOR EACH ROW WHEN (age(NEW.xmin) = 0)"), "own batches"),
-        (trigger("BEFORE INSERT ON t FOR EACH ROW"), "row by row"),
-        (format!("{TABLE}; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"), "row by row"),
-        (hash_partitions(3), "own batches"),
-        (
-            format!("{TABLE}; ALTER TABLE t ADD CHECK (rows_so_far() = (id - 1) / 1000 * 1000)"),
-            "volatile",
-        ),
-        (
-            format!(
-                "{TABLE}; ALTER FUNCTION rows_so_far STABLE; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"
-            ),
-            "",
+    let incompressible: String =
+        (0..400u64).map(|n| format!("{:x}", n.wrapping_mul(0x9E37_79B9_7F4A_7C15))).collect();
+    let rules = "ALTER TABLE t ADD PRIMARY KEY (id), ADD CHECK (id > 0); CREATE INDEX ON t (v);
+        CREATE INDEX ON t ((1 / (id - 7777)));
+        CREATE TRIGGER a AFTER INSERT ON t FOR EACH ROW WHEN (1 / (NEW.id - 8888) = 9) EXECUTE FUNCTION announce()";
+    // With a volatile default the server inserts each row at once, and shows the line's text.
+    let volatile = "ALTER TABLE t ADD r float DEFAULT random() * 0";
+    for table in [TABLE.to_owned(), hash_partitions(3)] {
+        for (default, batches_indexes) in
+            [("", true), ("", false), (volatile, true), (volatile, false)]
+        {
+            let twin = &mut Twin::new(&cluster, Way::USING);
+            twin.run(&format!("{ANNOUNCE}; {table}; {rules}; {default}"));
+            twin.ours.run(&format!("SET bulkheap.batch_indexes = {batches_indexes}"));
+            let long = format!("7000\t{incompressible}");
+            for bad in [
+                "17\tduplicate",
+                "x\tsyntax",
+                "0\tcheck",
+                "\\N\tnull",
+                "1",
+                "7777\tindex",
+                "8888\twhen",
+                &long,
+            ] {
+                let data = format!("{}{bad}\n{}", lines(4321), &lines(6000)[lines(5000).len()..]);
+                let failure = twin.copy(COPY, data.as_bytes()).unwrap_err();
+                assert!(failure.context.unwrap().contains("line 4322"));
+                assert_eq!(twin.run("SELECT count(*) FROM t; TRUNCATE t"), ["0"]);
+            }
+            assert_eq!(load(twin, COPY, &lines(5000)).batched_indexes > 0, batches_indexes);
+        }
+    }
+}
+
+#[test]
+fn foreign_keys_are_batched() {
+    each_way(|twin| {
+        twin.run(&format!(
+            "CREATE TABLE parent AS SELECT generate_series(1, 3000) AS id; ALTER TABLE parent ADD PRIMARY KEY (id);
+             {TABLE}; ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES parent"
+        ));
+        assert_eq!(twin.copy(COPY, lines(3001).as_bytes()).unwrap_err().code, "23503");
+        assert_eq!(load(twin, COPY, &lines(3000)).batched_foreign_keys, 1);
+    });
+}
+
+#[test]
+fn triggers_fire_in_stocks_order() {
+    let cluster = Cluster::start(&[]);
+    let row_trigger = "CREATE TRIGGER a AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION announce()";
+    let transition = "CREATE FUNCTION sum_up() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN RAISE NOTICE ''%'', (SELECT md5(string_agg(v, chr(9))) FROM added); RETURN NULL; END';
+        CREATE TRIGGER s AFTER INSERT ON t REFERENCING NEW TABLE AS added EXECUTE FUNCTION sum_up()";
+    for setup in [
+        format!("{TABLE}; {transition}"),
+        hash_partitions(3),
+        hash_partitions(50),
+        format!(
+            "{}; ALTER TABLE t ADD PRIMARY KEY (id), ADD r float DEFAULT random() * 0",
+            hash_partitions(3)
         ),
     ] {
-        let twin = &mut Twin::new(&cluster, Way::USING);
-        twin.run(&format!("{ANNOUNCE}; {ROWS_SO_FAR}; {setup}"));
-        copy(twin, "COPY t (id, v) FROM STDIN", lines(2500).as_bytes()).unwrap();
-        let load = if reason.is_empty() { twin.was_batched() } else { twin.ours.last_load() };
-        assert!(load.table == "t" && load.rows == 2500 && load.reason.contains(reason), "{load:?}");
+        let twin = &mut Twin::new(&cluster, Way::ALL);
+        twin.run(&format!("{ANNOUNCE}; {setup}; {row_trigger}"));
+        let wide: String =
+            (4001..7000).map(|n| format!("{n}\t{}\n", "w".repeat(n % 300))).collect();
+        load(twin, COPY, &(lines(4000) + &wide));
+    }
+}
+
+#[test]
+fn partitions_that_appear_during_a_copy_get_their_rows() {
+    let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'"]);
+    let mut watcher = cluster.with_extension();
+    watcher.run(&format!(
+        "CREATE TABLE t (id int, v text) PARTITION BY RANGE (id); CREATE TABLE early PARTITION OF t DEFAULT;
+         CREATE TABLE late PARTITION OF t FOR VALUES FROM (30000) TO (30004) PARTITION BY LIST (id);
+         CREATE TABLE local (v text, id int CHECK (id > 0)); CREATE TABLE remote (LIKE t);
+         CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN NEW.v = (SELECT count(*) FROM early); RETURN CASE WHEN NEW.id % 2 = 0 THEN NEW END; END';
+         CREATE TRIGGER b BEFORE INSERT ON local FOR EACH ROW EXECUTE FUNCTION look();
+         CREATE EXTENSION postgres_fdw; CREATE SERVER s FOREIGN DATA WRAPPER postgres_fdw OPTIONS ({});
+         CREATE USER MAPPING FOR postgres SERVER s OPTIONS (password '{}');
+         CREATE FOREIGN TABLE far (id int, v text) SERVER s OPTIONS (table_name 'remote')",
+        ["host", "port", "dbname"].map(|key| format!("{key} '{}'", parameter(&cluster, key))).join(", "),
+        parameter(&cluster, "password"),
+    ));
+    let mut session = cluster.connect();
+    std::thread::scope(|threads| {
+        threads.spawn(|| {
+            session.run(&format!("COPY t (id) FROM PROGRAM 'seq 29999; {PAUSE}; seq 30000 40000'"))
+        });
+        watcher.wait_for("SELECT bool_or(rows > 0) FROM bulkheap.progress");
+        watcher.run(
+            "ALTER TABLE late ATTACH PARTITION local FOR VALUES IN (30000, 30001);
+             ALTER TABLE late ATTACH PARTITION far FOR VALUES IN (30002, 30003)",
+        );
+        std::fs::write(cluster.data().join("go"), "").unwrap();
+    });
+    let load = session.last_load();
+    assert!(load.rows == 39_999 && load.pages > 0, "{load:?}");
+    assert_eq!(
+        session.run("TABLE local; TABLE remote"),
+        ["29999|30000", "30002|NULL", "30003|NULL"]
+    );
+    assert_eq!(session.number("SELECT count(DISTINCT id) FROM early"), 39_996);
+}
+
+fn parameter(cluster: &Cluster, key: &str) -> String {
+    let all = cluster.connection_string("postgres");
+    all.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')).unwrap().to_owned()
+}
+
+#[test]
+fn what_cannot_be_fast_says_why() {
+    let cluster = Cluster::start(&[]);
+    let trigger = |when: &str| format!("CREATE TRIGGER a {when} EXECUTE FUNCTION announce()");
+    let stable =
+        "ALTER FUNCTION rows_so_far STABLE; ALTER TABLE t ADD seen int DEFAULT rows_so_far()";
+    let foreign = "DROP TABLE t; CREATE TABLE t (id int, v text) PARTITION BY LIST (id);
+        CREATE TABLE rest PARTITION OF t DEFAULT; CREATE EXTENSION file_fdw; CREATE SERVER s FOREIGN DATA WRAPPER file_fdw;
+        CREATE FOREIGN TABLE far PARTITION OF t FOR VALUES IN (0) SERVER s OPTIONS (program 'true')";
+    for (setup, reason) in [
+        (trigger("BEFORE INSERT ON t FOR EACH ROW"), "BEFORE ROW trigger"),
+        (trigger("BEFORE INSERT ON t"), "BEFORE STATEMENT trigger"),
+        ("ALTER TABLE t ADD seen int DEFAULT rows_so_far()".into(), "volatile function"),
+        (stable.into(), "batches from ours: rows_so_far"),
+        ("ALTER TABLE t ADD CHECK (pg_column_size(v) > 5)".into(), "pg_column_size"),
+        (foreign.into(), "foreign"),
+        (
+            format!(
+                "DROP TABLE t; {}; {}",
+                hash_partitions(3),
+                trigger("BEFORE INSERT ON t_1 FOR EACH ROW")
+            ),
+            "BEFORE ROW",
+        ),
+        ("SET bulkheap.copy = off".into(), "bulkheap.copy is off"),
+        ("SET bulkheap.min_rows = 2500".into(), "min_rows"),
+    ] {
+        let twin = &mut Twin::new(&cluster, Way::ALL);
+        twin.run(&format!("{ANNOUNCE}; {ROWS_SO_FAR}; {TABLE}; {setup}"));
+        twin.copy(COPY, lines(2500).as_bytes()).unwrap();
+        let load = twin.ours.last_load();
+        assert!(
+            load.table == "t"
+                && load.rows == 2500
+                && load.pages == 0
+                && load.reason.contains(reason),
+            "{load:?}"
+        );
         twin.same_rows("t");
     }
 }
 
 #[test]
-fn the_servers_progress_view_keeps_counting() {
+fn the_servers_own_checks_come_first() {
     let cluster = Cluster::start(&[]);
-    let mut watcher = cluster.with_extension();
-    watcher.run(&format!("{TABLE} USING bulkheap"));
-    // As its connection's first statement.
-    let mut session = cluster.connect();
-    let mut writer = session.client.copy_in("COPY t FROM STDIN").unwrap();
-    harness::wait_until("COPY has counted rows", || {
-        writer.write_all(lines(20_000).as_bytes()).unwrap();
-        watcher.text("SELECT tuples_processed >= 10000 FROM pg_stat_progress_copy") == "t"
-    });
-    let rows = writer.finish().unwrap() as i64;
-    let load = session.last_load();
-    assert!(load.rows == rows && load.pages > 0, "{load:?}");
-}
-
-#[test]
-fn an_index_that_appears_during_a_copy_gets_every_row() {
-    let cluster = Cluster::preloaded(&[]);
-    let (mut watcher, mut builder) = (cluster.with_extension(), cluster.connect());
-    watcher.run(&format!("{TABLE} USING bulkheap; CREATE TABLE other ()"));
-    // The function takes a new lock for each row, and so hears of the index.
-    watcher.run(
-        "CREATE FUNCTION listens(int) RETURNS bool IMMUTABLE LANGUAGE plpgsql
-             AS $$ BEGIN RETURN pg_relation_size('other') >= 0; END $$;
-         ALTER TABLE t ADD CHECK (listens(id))",
-    );
-    let mut session = cluster.connect();
-    let mut writer = session.client.copy_in("COPY t FROM STDIN").unwrap();
-    harness::wait_until("rows are held", || {
-        writer.write_all(lines(5000).as_bytes()).unwrap();
-        watcher.text("SELECT bool_or(rows > 0) FROM bulkheap.progress") == "t"
-    });
-    let pid = builder.pid();
-    let rows = std::thread::scope(|threads| {
-        threads.spawn(|| builder.run("CREATE INDEX CONCURRENTLY ON t (id)"));
-        wait_until_blocked(&mut watcher, pid);
-        writer.write_all(lines(5000).as_bytes()).unwrap();
-        writer.finish().unwrap() as i64
-    });
-    let load = session.last_load();
-    assert!(load.rows == rows && load.reason.contains("own batches"), "{load:?}");
-    assert_eq!(
-        session.number("SET enable_seqscan = off; SELECT count(*) FROM t WHERE id > 0"),
-        rows
-    );
-    session.check_integrity("t");
-}
-
-#[test]
-fn a_trigger_that_is_dropped_during_a_copy_still_gets_its_rows() {
-    let cluster = Cluster::start(&[]);
-    let twin = &mut Twin::new(&cluster, Way::USING);
-    twin.run(&format!(
-        "{TABLE}; {ANNOUNCE};
-         CREATE FUNCTION drop_both() RETURNS trigger LANGUAGE plpgsql
-             AS 'BEGIN DROP TRIGGER a ON t; DROP TRIGGER b ON t; RETURN NULL; END';
-         CREATE TRIGGER b BEFORE INSERT ON t EXECUTE FUNCTION drop_both();
-         CREATE TRIGGER a AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION announce()"
-    ));
-    assert_eq!(copy(twin, "COPY t FROM STDIN", lines(2500).as_bytes()), Ok(2500));
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!("{TABLE}; GRANT INSERT (id) ON t TO alice"));
+    for (setup, sql, code) in [
+        ("SET ROLE alice", "COPY t FROM PROGRAM 'seq 100'", "42501"),
+        ("SET ROLE alice", COPY, "42501"),
+        (
+            "ALTER TABLE t ENABLE ROW LEVEL SECURITY; SET ROLE alice",
+            "COPY t (id) FROM STDIN",
+            "0A000",
+        ),
+        ("SET TRANSACTION READ ONLY", COPY, "25006"),
+        ("", "COPY t (id) FROM PROGRAM 'seq 100' (FREEZE)", "55000"),
+        ("", "COPY t FROM '/nothing'", "58P01"),
+        ("", "COPY t (id) FROM PROGRAM 'seq 1000; exit 3'", "38000"),
+    ] {
+        twin.run(&format!("BEGIN; {setup}"));
+        twin.fails(sql, code);
+        twin.run("ROLLBACK");
+    }
+    // A program may be cut short after an end marker.
+    twin.load("COPY t (id) FROM PROGRAM $$seq 1000; printf '\\\\.\\n'; exec seq 100000000$$");
+    twin.load("DO 'DECLARE n int; BEGIN COPY t (id) FROM PROGRAM ''seq 1000''; GET DIAGNOSTICS n = ROW_COUNT; RAISE NOTICE ''%'', n; END'");
     twin.same_rows("t");
+}
+
+#[test]
+fn the_servers_progress_view_keeps_counting() {
+    let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'"]);
+    let mut watcher = cluster.with_extension();
+    watcher.run(TABLE);
+    let mut session = cluster.connect();
+    std::thread::scope(|threads| {
+        // Three whole buffers.
+        threads.spawn(|| {
+            session.run(&format!(
+                "COPY t (id) FROM PROGRAM 'seq -f %07.0f 24576; {PAUSE}' WHERE id % 3 > 0"
+            ))
+        });
+        watcher.wait_for(
+            "SELECT (relid::regclass::text, bytes_processed, tuples_processed, tuples_excluded, rows)
+                 = ('t', 196608, 16384, 8192, 16384)
+             FROM pg_stat_progress_copy JOIN bulkheap.progress USING (pid)",
+        );
+        std::fs::write(cluster.data().join("go"), "").unwrap();
+    });
+    assert_eq!(session.last_load().rows, 16_384);
+}
+
+#[test]
+fn memory_does_not_grow_with_the_input() {
+    let cluster = Cluster::start(&["maintenance_work_mem = 4MB"]);
+    cluster
+        .with_extension()
+        .run("CREATE TABLE t (id int PRIMARY KEY, v jsonb, r float DEFAULT random())");
+    let peak = |settings: &str, program: &str| {
+        let mut session = cluster.connect();
+        session.run(&format!("TRUNCATE t; {settings}"));
+        let outcome = session.outcome(&format!("COPY t (id, v) FROM PROGRAM $${program}$$ CSV"));
+        let status = std::fs::read_to_string(format!("/proc/{}/status", session.pid())).unwrap();
+        let kilobytes = |name: &str| -> i64 {
+            status.split_once(name).unwrap().1.split_whitespace().next().unwrap().parse().unwrap()
+        };
+        (outcome, kilobytes("VmPeak:"))
+    };
+    let (ours, off) = (Way::ALL.settings(), "LOAD 'bulkheap'");
+    let [small, large] =
+        [50_000, 500_000].map(|rows| peak(&ours, &format!("seq -f '%.0f,[1]' {rows}")));
+    assert!(large.0.result.is_ok() && large.1 < small.1 + 3000, "{small:?} {large:?}");
+
+    let unclosed = "seq -f '%.0f,1' 1000; echo '0,\"'; seq 5000000";
+    let (stock, ours) = (peak(off, unclosed), peak(&ours, unclosed));
+    assert!(
+        stock.0.result.is_err() && stock.0 == ours.0 && ours.1 < stock.1 + 3000,
+        "{stock:?} {ours:?}"
+    );
 }

@@ -33,6 +33,7 @@ struct Ledger {
 #[derive(Clone, Copy)]
 enum Loader {
     Insert,
+    Copy,
     Create { workers: u32 },
 }
 
@@ -44,6 +45,9 @@ impl Ledger {
             let rows = format!("SELECT {load}::int8 AS load, * FROM source");
             let sql = match loader {
                 Loader::Insert => format!("INSERT INTO shared {rows}"),
+                Loader::Copy => {
+                    format!("COPY ({rows}) TO PROGRAM 'cat > rows'; COPY shared FROM 'rows'")
+                }
                 Loader::Create { workers: count } => format!(
                     "{}; SET bulkheap.\"freeze\" = {}; CREATE TABLE load_{load} USING bulkheap AS {rows}",
                     workers(count),
@@ -123,6 +127,7 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
         let loaders = [
             Loader::Insert,
             Loader::Insert,
+            Loader::Copy,
             Loader::Create { workers: 0 },
             Loader::Create { workers: 2 },
         ];

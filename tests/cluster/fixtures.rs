@@ -81,3 +81,13 @@ pub fn wait_until_blocked(watcher: &mut Session, pid: i64) {
         "SELECT wait_event_type IN ('Lock', 'Timeout') FROM pg_stat_activity WHERE pid = {pid}"
     ));
 }
+
+/// The seeds of a fuzz test: one, unless `BULKHEAP_FUZZ_ROUNDS` asks for more.
+pub fn fuzz_rounds() -> std::ops::Range<u64> {
+    0..std::env::var("BULKHEAP_FUZZ_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap())
+}
+
+/// Rows of [`TABLE`] in COPY's text format.
+pub fn lines(rows: u32) -> String {
+    (1..=rows).map(|n| format!("{n}\tv{n}\n")).collect()
+}

@@ -1,6 +1,7 @@
 //! An extension for the tests that must run inside a server. They declare its functions.
 
 mod misuse;
+mod redirect;
 mod released;
 
 use bulkheap::modify::{self, Pages, Target, Writer};
@@ -23,4 +24,5 @@ impl Writer for Forgetful {
 extern "C-unwind" fn _PG_init() {
     modify::register::<Forgetful>(c"forgetful");
     modify::register::<Pages>(c"our_pages");
+    redirect::install();
 }

@@ -73,6 +73,7 @@ pub struct LastLoad {
     pub index_reason: String,
     pub batched_foreign_keys: i32,
     pub foreign_key_reason: String,
+    pub parsed_rows: i64,
 }
 
 impl Session {
@@ -101,7 +102,12 @@ impl Session {
             }
             (rows, counts)
         });
-        Outcome { result, notices: std::mem::take(&mut self.notices.lock().unwrap()) }
+        Outcome { result, notices: self.take_notices() }
+    }
+
+    /// Those since the last [`Self::outcome`].
+    pub fn take_notices(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.notices.lock().unwrap())
     }
 
     /// Runs statements that must succeed, and returns their rows.
@@ -171,6 +177,7 @@ impl Session {
             index_reason: text("index_reason"),
             batched_foreign_keys: row.get("batched_foreign_keys"),
             foreign_key_reason: text("foreign_key_reason"),
+            parsed_rows: row.get("parsed_rows"),
         }
     }
 

@@ -100,6 +100,22 @@ impl Twin {
         }
     }
 
+    /// Runs a COPY FROM STDIN on both sides, with the same result and notices.
+    #[track_caller]
+    pub fn copy(&mut self, sql: &str, data: &[u8]) -> Result<u64, Box<Failure>> {
+        let [stock, ours] = [&mut self.stock, &mut self.ours]
+            .map(|session| (session.copy_in(sql, data), session.take_notices()));
+        assert!(
+            stock == ours,
+            "{:?}\n{sql}\n{:.1000}\nstock: {:.2000}\nours:  {:.2000}",
+            self.way,
+            data.escape_ascii().to_string(),
+            format!("{stock:?}"),
+            format!("{ours:?}")
+        );
+        ours.0
+    }
+
     /// Both sides must fail alike, with this SQLSTATE.
     #[track_caller]
     pub fn fails(&mut self, sql: &str, code: &str) -> Box<Failure> {

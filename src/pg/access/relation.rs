@@ -211,6 +211,11 @@ impl Relation<'_> {
             .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0)
     }
 
+    pub(crate) fn has_before_statement_insert_trigger(self) -> bool {
+        // SAFETY: the cache entry owns the description.
+        unsafe { self.data().trigdesc.as_ref() }.is_some_and(|all| all.trig_insert_before_statement)
+    }
+
     #[inline]
     pub(crate) fn is_partition(self) -> bool {
         self.class().relispartition
@@ -235,6 +240,12 @@ impl OpenRelation {
     pub fn for_writing(table: Oid) -> Self {
         // SAFETY: a missing table is an error.
         Self(unsafe { pg_sys::table_open(table, pg_sys::RowExclusiveLock as pg_sys::LOCKMODE) })
+    }
+
+    /// For any kind of relation that the caller has locked.
+    pub fn locked(relation: Oid) -> Self {
+        // SAFETY: a missing one is an error.
+        Self(unsafe { pg_sys::relation_open(relation, pg_sys::NoLock as pg_sys::LOCKMODE) })
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 pub mod class;
 pub mod foreign_key;
 pub mod functions;
+pub mod partitions;
 pub mod temp_tables;
 mod text;
 pub mod types;
@@ -48,6 +49,41 @@ pub(in crate::pg) fn read_row<T>(
             pg_sys::ReleaseSysCache(tuple);
             value
         })
+    }
+}
+
+/// Visits each row of a catalog whose `column` is `key`, through an index that starts with that.
+pub(in crate::pg) fn scan(
+    (catalog, index): (Oid, u32),
+    (column, key): (u32, Oid),
+    mut visit: impl FnMut(pg_sys::HeapTuple, pg_sys::TupleDesc),
+) {
+    let (lock, equal) =
+        (pg_sys::AccessShareLock as pg_sys::LOCKMODE, pg_sys::BTEqualStrategyNumber as u16);
+    let mut scan_key = pg_sys::ScanKeyData::default();
+    // SAFETY: callers name a catalog, one of its indexes, and an OID column.
+    unsafe {
+        pg_sys::ScanKeyInit(
+            &mut scan_key,
+            column as i16,
+            equal,
+            pg_sys::F_OIDEQ.into(),
+            key.into(),
+        );
+        let table = pg_sys::table_open(catalog, lock);
+        let scan = pg_sys::systable_beginscan(
+            table,
+            index.into(),
+            true,
+            std::ptr::null_mut(),
+            1,
+            &mut scan_key,
+        );
+        while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
+            visit(row, (*table).rd_att);
+        }
+        pg_sys::systable_endscan(scan);
+        pg_sys::table_close(table, lock);
     }
 }
 

@@ -65,27 +65,18 @@ pub fn has_built_in_functions(mut type_id: Oid) -> bool {
 /// A domain's own CHECK expressions. The type cache would simplify them, which can fail.
 pub fn domain_checks<'a>(domain: Oid) -> Vec<Node<'a>> {
     const BY_TYPE: u32 = 2666;
-    let (constraints, lock) = (PG_CONSTRAINT.into(), pg_sys::AccessShareLock as pg_sys::LOCKMODE);
-    let mut checks = Vec::new();
-    // SAFETY: a scan of pg_constraint by its index on `contypid`. `conbin` is a tree, or null.
+    let (constraints, mut checks) = (PG_CONSTRAINT.into(), Vec::new());
+    // SAFETY: the columns exist. `conbin` is a tree, or null.
     unsafe {
         let [of_type, tree] =
             [c"contypid", c"conbin"].map(|column| pg_sys::get_attnum(constraints, column.as_ptr()));
-        let mut key = pg_sys::ScanKeyData::default();
-        let equal = pg_sys::BTEqualStrategyNumber as u16;
-        pg_sys::ScanKeyInit(&mut key, of_type, equal, pg_sys::F_OIDEQ.into(), domain.into());
-        let table = pg_sys::table_open(constraints, lock);
-        let current = std::ptr::null_mut();
-        let scan = pg_sys::systable_beginscan(table, BY_TYPE.into(), true, current, 1, &mut key);
-        while let Some(row) = pg_sys::systable_getnext(scan).as_mut() {
+        super::scan((constraints, BY_TYPE), (of_type as u32, domain), |row, columns| {
             let mut is_null = false;
-            let text = pg_sys::heap_getattr(row, tree.into(), (*table).rd_att, &mut is_null);
+            let text = pg_sys::heap_getattr(row, tree.into(), columns, &mut is_null);
             if !is_null {
                 checks.extend(Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())));
             }
-        }
-        pg_sys::systable_endscan(scan);
-        pg_sys::table_close(table, lock);
+        });
     }
     checks
 }

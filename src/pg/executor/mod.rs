@@ -1,6 +1,7 @@
 //! Running queries, and their rows.
 
 pub mod caller;
+pub mod copy_target;
 pub mod dest;
 pub mod modify_input;
 pub mod modify_table;

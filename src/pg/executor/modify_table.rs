@@ -6,6 +6,7 @@ use pgrx::pg_sys::{self, CmdType, NodeTag};
 
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::sys::memory;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{InsertOptions, Relation, Slot, nodes};
 
@@ -48,7 +49,8 @@ impl<'q> ModifyTableState<'q> {
     #[inline]
     fn plan(&self) -> &pg_sys::ModifyTable {
         // SAFETY: that is this node's kind of plan.
-        unsafe { &*self.state().ps.plan.cast() }
+        unsafe { self.state().ps.plan.cast::<pg_sys::ModifyTable>().as_ref() }
+            .expect("it is not a COPY's")
     }
 
     /// The table that the statement names.
@@ -175,10 +177,7 @@ impl<'q> ModifyTableState<'q> {
                 [(*self.estate()).es_per_tuple_exprcontext, self.state().ps.ps_ExprContext]
             {
                 if !context.is_null() {
-                    let memory = (*context).ecxt_per_tuple_memory;
-                    if !(*memory).isReset || !(*memory).firstchild.is_null() {
-                        pg_sys::MemoryContextReset(memory);
-                    }
+                    memory::reset_if_used((*context).ecxt_per_tuple_memory);
                 }
             }
         }

@@ -30,6 +30,13 @@ pub unsafe fn oids(list: *const List) -> Vec<Oid> {
     unsafe { cells(list).iter().map(|cell| cell.oid_value).collect() }
 }
 
+/// # Safety
+/// `list` is null or a list of integers.
+pub unsafe fn integers(list: *const List) -> Vec<i32> {
+    // SAFETY: the caller's.
+    unsafe { cells(list).iter().map(|cell| cell.int_value).collect() }
+}
+
 /// The node as a `U`, if it has this tag.
 ///
 /// # Safety

@@ -8,13 +8,14 @@ use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, Oid};
 
-use crate::pg::catalog;
+use crate::pg::commands::copy_trap::UtilityCall;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::{session, version};
+use crate::pg::{OpenRelation, Relation, catalog, nodes};
 
 /// The moments in a transaction's life that matter here.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -41,7 +42,11 @@ pub trait Hooks {
     /// Around the finish of a query with data-modifying CTEs, which may run them.
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut());
     /// Around a command that creates or fills a table.
-    fn utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut());
+    fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut());
+    /// Whether to call [`Self::write_permitted`]. Must not fail.
+    fn watches_permissions() -> bool;
+    /// For a command that uses just one table, and writes to it.
+    fn write_permitted(table: Relation<'_>);
     /// Whether to call [`Self::planner`] and [`Self::final_paths`]. Must not fail.
     fn watches_planner() -> bool;
     fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut());
@@ -61,6 +66,7 @@ struct Previous {
     executor_run: pg_sys::ExecutorRun_hook_type,
     executor_finish: pg_sys::ExecutorFinish_hook_type,
     utility: pg_sys::ProcessUtility_hook_type,
+    check_permissions: pg_sys::ExecutorCheckPerms_hook_type,
     planner: pg_sys::planner_hook_type,
     upper_paths: pg_sys::create_upper_paths_hook_type,
     object_access: pg_sys::object_access_hook_type,
@@ -91,6 +97,7 @@ pub fn install<H: Hooks>() {
             executor_run: replace!(ExecutorRun_hook, executor_run),
             executor_finish: replace!(ExecutorFinish_hook, executor_finish),
             utility: replace!(ProcessUtility_hook, utility),
+            check_permissions: replace!(ExecutorCheckPerms_hook, check_permissions),
             planner: replace!(planner_hook, planner),
             upper_paths: replace!(create_upper_paths_hook, upper_paths),
             object_access: replace!(object_access_hook, object_access),
@@ -226,9 +233,51 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
             called_by_server(|| H::before_utility(AnyUtilityStmt(tree)));
         }
         match UtilityStmt::from_raw((*planned).utilityStmt, Some(SourceId::of(source))) {
-            Some(statement) => called_by_server(|| H::utility(statement, &mut || guarded(run))),
+            Some(statement) => {
+                let call = UtilityCall::new(&statement, previous().utility.is_some(), completion);
+                called_by_server(|| H::utility(statement, call, &mut || guarded(run)));
+            }
             None => run(),
         }
+    }
+}
+
+macro_rules! define_check_permissions {
+    ($($extra:ident: $type:ty)?) => {
+        unsafe extern "C-unwind" fn check_permissions<H: Hooks>(
+            tables: *mut pg_sys::List,
+            $($extra: $type,)?
+            raises: bool,
+        ) -> bool {
+            // SAFETY: we pass the arguments on. The list is a range table.
+            unsafe {
+                let next = previous().check_permissions;
+                let is_permitted = next.is_none_or(|next| next(tables, $($extra,)? raises));
+                if is_permitted && H::watches_permissions() {
+                    called_by_server(|| write_permitted::<H>(tables));
+                }
+                is_permitted
+            }
+        }
+    };
+}
+version::with_check_permissions_arguments!(define_check_permissions);
+
+/// # Safety
+/// `tables` is the range table of a running command.
+unsafe fn write_permitted<H: Hooks>(tables: *mut pg_sys::List) {
+    // SAFETY: the caller's.
+    let (count, entry) = unsafe {
+        let mut entries = nodes::pointers::<pg_sys::RangeTblEntry>(tables);
+        (entries.len(), entries.next().map(|entry| &*entry))
+    };
+    if let (1, Some(entry)) = (count, entry)
+        && entry.rtekind == pg_sys::RTEKind::RTE_RELATION
+        && entry.rellockmode == pg_sys::RowExclusiveLock as i32
+    {
+        let table = OpenRelation::locked(entry.relid);
+        H::write_permitted(table.get());
+        table.close();
     }
 }
 

@@ -50,10 +50,25 @@ impl Drop for OwnedContext {
     }
 }
 
+/// `MemoryContextReset`, with no call for a context that holds nothing.
+///
+/// # Safety
+/// Nothing in it is in use.
+#[inline(always)]
+pub unsafe fn reset_if_used(context: MemoryContext) {
+    // SAFETY: the caller's.
+    unsafe {
+        if !(*context).isReset || !(*context).firstchild.is_null() {
+            pg_sys::MemoryContextReset(context);
+        }
+    }
+}
+
 /// Runs `work` with `context` as the current context.
 ///
 /// # Safety
 /// `context` and the present one both outlive the call.
+#[inline(always)]
 pub unsafe fn within<T>(context: MemoryContext, work: impl FnOnce() -> T) -> T {
     // SAFETY: the caller's.
     let previous = unsafe { pg_sys::MemoryContextSwitchTo(context) };

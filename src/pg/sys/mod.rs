@@ -8,4 +8,5 @@ pub mod raw;
 pub mod rendezvous;
 pub mod session;
 pub mod shared_memory;
+pub mod stack;
 pub mod version;

@@ -106,6 +106,15 @@ unsafe extern "C-unwind" {
     pub static MyLogicalRepWorker: *const std::ffi::c_void;
     // copy.h, where `pg_sys` has only a guarded wrapper with another address
     pub fn CopyFromErrorCallback(state: *mut std::ffi::c_void);
+    pub fn DoCopy();
+    // libpq.h
+    pub fn pq_startmsgread();
+    pub fn pq_endmsgread();
+    pub fn pq_peekbyte() -> c_int;
+    pub fn pq_getbytes(to: *mut u8, count: usize) -> c_int;
+    // These two are called too often for a guard of their own.
+    pub fn enlargeStringInfo(string: StringInfo, more: c_int);
+    pub fn pgstat_progress_update_param(column: c_int, value: i64);
     // predicate.h
     pub fn CheckForSerializableConflictIn(relation: Relation, tid: ItemPointer, block: BlockNumber);
     pub fn PredicateLockPageSplit(index: Relation, old: BlockNumber, new: BlockNumber);
@@ -118,6 +127,14 @@ unsafe extern "C-unwind" {
         slot: *mut TupleTableSlot,
         estate: *mut EState,
     ) -> *mut ResultRelInfo;
+    pub fn ExecSetupPartitionTupleRouting(
+        estate: *mut EState,
+        root: Relation,
+    ) -> *mut PartitionTupleRouting;
+    pub fn ExecCleanupTupleRouting(
+        state: *mut ModifyTableState,
+        routing: *mut PartitionTupleRouting,
+    );
     // nodeModifyTable.h
     pub fn ExecComputeStoredGenerated(
         table: *mut ResultRelInfo,

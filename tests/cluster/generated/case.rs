@@ -347,7 +347,7 @@ impl Generator {
         let (target, query) = (format!("INSERT INTO {table} (id{names})"), self.query("t"));
         let staged =
             format!("DROP TABLE IF EXISTS staged; CREATE TABLE staged USING heap AS {query}");
-        let sql = match self.random.u8(0..12) {
+        let sql = match self.random.u8(0..16) {
             0 | 1 => format!("{staged}; {target} TABLE staged"),
             2 => format!(
                 "{staged}; WITH moved AS (DELETE FROM staged RETURNING *) {target} TABLE moved"
@@ -357,6 +357,20 @@ impl Generator {
             6 => format!(
                 "DO $$ BEGIN {target} {query}; EXCEPTION WHEN others THEN RAISE WARNING '%', SQLERRM; END $$"
             ),
+            7..=10 => {
+                let format = self.pick(&["text", "csv", "csv, HEADER", "binary"]);
+                let filter = self.pick(&["", "", "WHERE id % 5 <> 1", "WHERE random() >= 0"]);
+                let (start, option) = self.pick(&[
+                    ("", ""),
+                    ("", ""),
+                    ("TRUNCATE t;", ""),
+                    ("TRUNCATE t;", ", FREEZE"),
+                ]);
+                format!(
+                    "COPY ({query}) TO PROGRAM 'cat > rows' (FORMAT {format});
+                     {start} COPY t (id{names}) FROM 'rows' (FORMAT {format}{option}) {filter}"
+                )
+            }
             _ => format!("{target} {query}"),
         };
         self.add(sql);

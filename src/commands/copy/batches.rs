@@ -1,33 +1,16 @@
-//! COPY FROM, and a subscription's initial sync.
+//! The batches that the server's own COPY hands to our access method.
 //!
-//! COPY collects batches of about five pages, and hands their TIDs to indexes and triggers
-//! at once. Heap stores so small a batch as fast as we can. So we step in only where nothing uses
-//! the TIDs, and hold rows from one batch to the next.
+//! They are of about five pages, and their TIDs go to indexes and triggers at once. Heap stores so
+//! small a batch as fast as we can. So we step in only where nothing uses the TIDs, and hold rows
+//! from one batch to the next.
 
-use std::cell::RefCell;
-
+use super::Running;
 use crate::am::held::{self, Holding};
-use crate::backend::{self, Hold};
-use crate::fallback::{self, Reason};
 use crate::modify::WriterId;
-use crate::pg::nodes::utility::{self, UtilityStmt};
-use crate::pg::{InsertOptions, Relation, ServerText, Slot};
-use crate::stats::{Command, Tracker};
-
-/// The innermost command, as far as it is a COPY.
-#[derive(Default)]
-struct Running {
-    /// The table that it names, if the utility hook saw it start and will see it end.
-    named: Option<ServerText>,
-    /// For rows that are left to heap.
-    tracker: RefCell<Option<Tracker>>,
-}
-
-pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
-    let _running = Hold::new(Running { named: statement.copies_into(), ..Running::default() });
-    run();
-    backend::find::<Running>().iter().for_each(|copy| copy.finish());
-}
+use crate::pg::nodes::utility;
+use crate::pg::{InsertOptions, Relation, Slot};
+use crate::stats::Command;
+use crate::{backend, fallback};
 
 /// Returns false to leave the batch to heap.
 pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertOptions) -> bool {
@@ -51,6 +34,7 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
             return false;
         }
         (None, None) => {
+            backend::find::<Running>().iter().for_each(|copy| copy.declined.set(None));
             let mut holding = Holding::new(Command::Copy, options);
             // Stock COPY inserts no row singly.
             holding.batching.unbatched_rows = 0;
@@ -69,7 +53,9 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
 
 /// Counts a row that a COPY is inserting singly. Only the utility hook sees such a COPY end.
 pub fn count_single_row(table: Relation<'_>) {
-    if let Some(copy) = backend::find::<Running>().filter(|copy| copy.named.is_some()) {
+    if let Some(copy) =
+        backend::find::<Running>().filter(|copy| copy.call.is_some() && !copy.is_taken.get())
+    {
         copy.count(table, fallback::for_copy_row(), |tracker| tracker.count_rows(1));
     }
 }
@@ -78,22 +64,6 @@ pub fn count_single_row(table: Relation<'_>) {
 pub fn finish_bulk_insert() {
     backend::find::<Running>()
         .iter()
-        .filter(|copy| copy.named.is_none())
+        .filter(|copy| copy.call.is_none())
         .for_each(|copy| copy.finish());
-}
-
-impl Running {
-    fn count(&self, table: Relation<'_>, reason: Reason, count: impl FnOnce(&mut Tracker)) {
-        count(self.tracker.borrow_mut().get_or_insert_with(|| {
-            let name = (self.named.as_ref())
-                .map_or_else(|| table.public_name(), |name| table.ancestor_named(name));
-            let mut tracker = Tracker::begin(name, Command::Copy, None);
-            tracker.note(reason);
-            tracker
-        }));
-    }
-
-    fn finish(&self) {
-        self.tracker.take().into_iter().for_each(|tracker| tracker.stats.publish());
-    }
 }

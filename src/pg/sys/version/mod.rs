@@ -21,6 +21,12 @@ macro_rules! by_version {
     }};
 }
 
+mod copy;
+pub use copy::{
+    CopyFromStateData, call_input_function, default_marker, has_client_data, init_range_table,
+    nth_default, skips_row,
+};
+
 /// Expands `$define!` with the arguments that the ExecutorRun hook has after its row count.
 #[cfg(feature = "pg18")]
 macro_rules! with_executor_run_arguments {
@@ -35,6 +41,21 @@ macro_rules! with_executor_run_arguments {
     };
 }
 pub(in crate::pg) use with_executor_run_arguments;
+
+/// The same for those that the ExecutorCheckPerms hook has after its range table.
+#[cfg(any(feature = "pg14", feature = "pg15"))]
+macro_rules! with_check_permissions_arguments {
+    ($define:ident) => {
+        $define!();
+    };
+}
+#[cfg(not(any(feature = "pg14", feature = "pg15")))]
+macro_rules! with_check_permissions_arguments {
+    ($define:ident) => {
+        $define!(permissions: *mut pg_sys::List);
+    };
+}
+pub(in crate::pg) use with_check_permissions_arguments;
 
 #[cfg(any(feature = "pg14", feature = "pg15"))]
 pub type FileLocator = RelFileNode;

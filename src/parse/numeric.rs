@@ -1,0 +1,126 @@
+//! `numeric`, in its short form: a header, then digits in base 10,000.
+
+use super::{Arena, POWERS_OF_TEN, decimal, split_sign};
+
+const BASE: u64 = 10_000;
+const DIGITS_IN_BASE: usize = 4;
+/// So many decimal places are a whole number of digits that fits a word.
+const MAX_PLACES: usize = 16;
+
+const SHORT: u16 = 0x8000;
+const SHORT_NEGATIVE: u16 = 0x2000;
+const SHORT_SCALE_SHIFT: u16 = 7;
+const MAX_SHORT_SCALE: u16 = 63;
+const SHORT_WEIGHT_BITS: u16 = 0x7F;
+const SENT_NEGATIVE: u16 = 0x4000;
+
+/// A column's `numeric(precision, scale)`.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    whole_digits: u16,
+    scale: u8,
+}
+
+impl Limits {
+    /// `None` for a scale that is negative, large, or above the precision.
+    pub fn of(modifier: u32) -> Option<Self> {
+        let (precision, scale) = ((modifier >> 16) as u16, modifier as u16);
+        let whole_digits = precision.checked_sub(scale).filter(|_| scale <= MAX_SHORT_SCALE)?;
+        Some(Self { whole_digits, scale: scale as u8 })
+    }
+
+    #[inline(always)]
+    fn allows(self, whole: u64) -> bool {
+        POWERS_OF_TEN.get(usize::from(self.whole_digits)).is_none_or(|&limit| whole < limit)
+    }
+}
+
+#[inline(always)]
+fn header(is_negative: bool, scale: u16, weight: i16) -> [u8; 2] {
+    let sign = if is_negative { SHORT_NEGATIVE } else { 0 };
+    (SHORT | sign | scale << SHORT_SCALE_SHIFT | weight as u16 & SHORT_WEIGHT_BITS).to_le_bytes()
+}
+
+#[inline(always)]
+pub fn parse(text: &[u8], limits: Option<Limits>, arena: &mut Arena) -> Option<usize> {
+    let (is_negative, text) = split_sign(text);
+    let (mut whole, mut point) = (0u64, 0);
+    while let Some(digit @ 0..10) = text.get(point).map(|byte| byte.wrapping_sub(b'0')) {
+        whole = whole.wrapping_mul(10).wrapping_add(digit.into());
+        point += 1;
+    }
+    let fraction = match &text[point..] {
+        [] => &[],
+        [b'.', fraction @ ..] => fraction,
+        _ => return None,
+    };
+    if point > 19 || point + fraction.len() == 0 {
+        return None;
+    }
+    let (mut places, mut fraction) = (fraction.len(), decimal(fraction)?);
+    let scale = limits.map_or(places, |limits| limits.scale.into());
+    if places > scale {
+        let unit = POWERS_OF_TEN[places - scale];
+        (places, fraction) = (scale, (fraction + unit / 2) / unit);
+        if fraction == POWERS_OF_TEN[places] {
+            (whole, fraction) = (whole + 1, 0);
+        }
+    }
+    if places > MAX_PLACES || limits.is_some_and(|limits| !limits.allows(whole)) {
+        return None;
+    }
+
+    // Least significant first, with no zero at either end.
+    let (mut digits, mut count) = ([0u16; 9], 0);
+    let mut weight = -(places.div_ceil(DIGITS_IN_BASE) as i16) - 1;
+    fraction *= POWERS_OF_TEN[places.next_multiple_of(DIGITS_IN_BASE) - places];
+    while fraction > 0 || whole > 0 {
+        weight += 1;
+        let part = if weight < 0 { &mut fraction } else { &mut whole };
+        digits[count] = (*part % BASE) as u16;
+        count += usize::from(count > 0 || digits[0] > 0);
+        *part /= BASE;
+    }
+    let (datum, data) = arena.varlena(2 + 2 * count);
+    let (head, rest) = data.as_chunks_mut().0.split_first_mut()?;
+    *head = header(is_negative && count > 0, scale as u16, if count > 0 { weight } else { 0 });
+    rest.iter_mut().rev().zip(digits).for_each(|(place, digit)| *place = digit.to_le_bytes());
+    Some(datum)
+}
+
+/// Takes only what `numeric_send` would make of a value of this column.
+#[inline]
+pub fn receive(bytes: &[u8], limits: Option<Limits>, arena: &mut Arena) -> Option<usize> {
+    let ([count, weight, sign, scale, digits @ ..], []) = bytes.as_chunks() else { return None };
+    let [count, weight, sign, scale] =
+        [count, weight, sign, scale].map(|it| u16::from_be_bytes(*it));
+    let (weight, digit) = (weight as i16, |digit: &[u8; 2]| u64::from(u16::from_be_bytes(*digit)));
+    if usize::from(count) != digits.len()
+        || sign & !SENT_NEGATIVE != 0
+        || scale > MAX_SHORT_SCALE
+        || limits.is_some_and(|limits| u16::from(limits.scale) != scale)
+        || digits.iter().any(|it| digit(it) >= BASE)
+    {
+        return None;
+    }
+    let is_canonical = match (digits.first().map(digit), digits.last().map(digit)) {
+        (Some(first), Some(last)) => {
+            // Those of the first digit that may be used, and those of the last that may not.
+            let room = |limits: Limits| i32::from(limits.whole_digits) - 4 * i32::from(weight);
+            let excess = 4 * (i32::from(count) - 1 - i32::from(weight)) - i32::from(scale);
+            let power = |places: i32| POWERS_OF_TEN[places.clamp(0, 4) as usize];
+            (-64..64).contains(&weight)
+                && (first > 0 && last > 0 && last % power(excess) == 0)
+                && limits.is_none_or(|limits| first < power(room(limits)))
+        }
+        _ => sign == 0 && weight == 0,
+    };
+    if !is_canonical {
+        return None;
+    }
+    let (datum, data) = arena.varlena(2 + 2 * digits.len());
+    let (head, rest) = data.as_chunks_mut().0.split_first_mut()?;
+    *head = header(sign != 0, scale, weight);
+    rest.iter_mut().zip(digits).for_each(|(place, &[high, low])| *place = [low, high]);
+    Some(datum)
+}

@@ -1,0 +1,121 @@
+//! What needs no server. The cluster tests compare the parsers with the server's own.
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::select;
+
+use super::specials::find_portably;
+use super::*;
+
+const CSV: Csv = Csv { quote: b'"', escape: b'"' };
+
+fn splitter(csv: Option<Csv>, fields: usize, vectors: bool) -> LineSplitter {
+    let dialect = Dialect { delimiter: b',', csv, null: b"\\N".into(), default: None };
+    LineSplitter::new(dialect, fields, vectors).unwrap()
+}
+
+fn awkward_bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
+    vec(select(b"aaaaaaaaN.,,\"\"\\\r\n\x80\xAC".as_slice()), 0..most)
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded_cases() })]
+
+    #[test]
+    fn the_portable_search_finds_just_the_needles(block in vec(any::<u8>(), 64), at: [u8; 5]) {
+        let needles = at.map(|at| block[usize::from(at) % 64]);
+        let expected = block.iter().rev().fold(0, |found, byte| found << 1 | u64::from(needles.contains(byte)));
+        prop_assert_eq!(find_portably(block.first_chunk().unwrap(), needles), expected);
+    }
+
+    #[test]
+    fn both_paths_split_alike_wherever_the_input_ends(
+        padding in 0..130usize,
+        line in awkward_bytes(24),
+        csv in select(vec![None, Some(CSV), Some(Csv { escape: b'\\', ..CSV })]),
+        eol in select(vec![Eol::Nl, Eol::Cr, Eol::CrNl]),
+        fields in 1..4usize,
+    ) {
+        let input = [vec![b'x'; padding], line, b"\r\nx".into()].concat();
+        let [mut portable, mut vector] = [false, true].map(|vectors| splitter(csv, fields, vectors));
+        let whole = portable.split(&input, eol);
+        for end in padding..=input.len() {
+            let part = vector.split(&input[..end], eol);
+            prop_assert!(part == whole || (part.is_none() && end < input.len()));
+            prop_assert!(part.is_none() || vector.fields(&input).eq(portable.fields(&input)));
+        }
+    }
+
+    #[test]
+    fn quoted_fields_come_back_as_they_were(values in vec(awkward_bytes(100), 1..5)) {
+        let quote = |value: &Vec<u8>| {
+            let parts: Vec<_> = value.split(|&byte| byte == b'"').collect();
+            [b"\"", &parts.join(b"\"\"".as_slice())[..], b"\""].concat()
+        };
+        let line = [values.iter().map(quote).collect::<Vec<_>>().join(&b','), b"\n".into()].concat();
+        let mut splitter = splitter(Some(CSV), values.len(), true);
+        let lines = line.iter().filter(|&&byte| byte == b'\n').count() as u64;
+        let extent = Extent { text_length: line.len() - 1, size: line.len(), lines };
+        prop_assert_eq!(splitter.split(&line, Eol::Nl), Some(extent));
+        prop_assert!(splitter.fields(&line).eq(values.iter().map(|value| Field::Value(value))));
+    }
+}
+
+#[test]
+fn every_day_follows_the_one_before() {
+    let spellings = (1..=9999).flat_map(|year| {
+        (1..=12).flat_map(move |month| (1..=31).map(move |day| (year, month, day)))
+    });
+    let dates =
+        spellings.filter_map(|(y, m, d)| Date::parse(format!("{y:04}-{m:02}-{d:02}").as_bytes()));
+    assert!(dates.map(Date::days).eq(-730_119..=2_921_939));
+}
+
+struct Utc;
+
+impl TimeZone for Utc {
+    fn offset(&mut self, _: Date, _: u32) -> i32 {
+        0
+    }
+
+    fn is_z_utc(&mut self) -> bool {
+        true
+    }
+}
+
+/// The server would give the same answer for one that is declined, only later.
+#[test]
+fn common_spellings_are_not_left_to_the_server() {
+    let money = Parser::numeric((15 << 16 | 2) + 4).unwrap();
+    let times = [
+        "2024-02-29",
+        "2024-02-29 23:59",
+        "2024-02-29T23:59:59Z",
+        "2024-02-29 01:02:03.456789123+05:30",
+        "2024-02-29 01:02:03.4 -0800",
+    ];
+    for (parser, spellings) in [
+        (Parser::Bool, &["t", "FALSE", "0", "Yes"][..]),
+        (Parser::Int2, &["-32768", "+7", "007"]),
+        (Parser::Int8, &["9223372036854775807"]),
+        (Parser::Float4, &["1.5", "-0", "3e-7"]),
+        (Parser::Float8, &["0.0", ".5", "1.7976931348623157E+308"]),
+        (money, &["0", "-1.5", "12.345", "9999999999999.99"]),
+        (Parser::Numeric(None), &["1234567890123456789.1234567890123456"]),
+        (Parser::Date, &["1999-12-31"]),
+        (Parser::timestamp(3, true), &times),
+        (Parser::Uuid, &["A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11"]),
+        (Parser::Bytea, &["\\x", "\\xDEadbe", "plain"]),
+        (Parser::Text(3), &["", "äöü"]),
+        (Parser::Char(4), &["a", "日本"]),
+    ] {
+        for text in spellings {
+            let arena = &mut Arena::default();
+            arena.reset(text.len() + Arena::OVERHEAD + parser.padding());
+            assert!(
+                parser.parse(text.as_bytes(), Encoding::Utf8, &mut Utc, arena).is_some(),
+                "{text}"
+            );
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The input buffers of a COPY FROM. The server fills them, converts them and checks the encoding.
+
+use std::ffi::{c_int, c_void};
+use std::slice;
+
+use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
+use pgrx::pg_sys;
+
+use super::copy_state::CopyFromState;
+use crate::parse::{Eol, Extent};
+use crate::pg::Error;
+use crate::pg::sys::raw::{self, guarded};
+use crate::pg::sys::version;
+
+/// From `copyfrom_internal.h`.
+const RAW_BUF_SIZE: usize = 65536;
+const COPY_FILE: c_int = 0;
+const COPY_FRONTEND: c_int = 1;
+
+impl CopyFromState<'_> {
+    /// What is ready to be parsed.
+    ///
+    /// # Safety
+    /// The result is not kept once the server reads any further.
+    #[inline(always)]
+    pub(super) unsafe fn unread<'i>(self) -> &'i [u8] {
+        let state = self.data();
+        let (buffer, start, end) = match state.opts.binary {
+            true => (state.raw_buf, state.raw_buf_index, state.raw_buf_len),
+            false => (state.input_buf, state.input_buf_index, state.input_buf_len),
+        };
+        // SAFETY: the server keeps those within the buffer.
+        unsafe { slice::from_raw_parts(buffer.add(start as usize).cast(), (end - start) as usize) }
+    }
+
+    /// Goes past a row that [`Self::unread`] began with.
+    #[inline(always)]
+    pub(super) fn consume(self, row: Extent) {
+        self.change(|state| {
+            state.cur_lineno += row.lines;
+            match state.opts.binary {
+                true => state.raw_buf_index += row.size as c_int,
+                false => state.input_buf_index += row.size as c_int,
+            }
+        });
+    }
+
+    /// `None` until the server has read a whole line, and so any header.
+    #[inline(always)]
+    pub(super) fn eol(self) -> Option<Eol> {
+        [None, Some(Eol::Nl), Some(Eol::Cr), Some(Eol::CrNl)][self.data().eol_type as usize]
+    }
+
+    /// Makes the server's loop find no further row, whatever follows an end marker.
+    pub(super) fn end_input(self) {
+        self.change(|state| {
+            (state.raw_buf_index, state.raw_buf_len) = (0, 0);
+            (state.input_buf_index, state.input_buf_len) = (0, 0);
+            (state.input_reached_eof, state.input_reached_error) = (true, false);
+        });
+    }
+
+    /// Whether the whole input is one buffer of at most `rows` rows. Call before reading any.
+    pub fn is_within(self, rows: u64) -> bool {
+        let (is_binary, fields) = (self.data().opts.binary, self.listed_columns().len());
+        let mut counter = RowCounter::default();
+        let mut is_within = |bytes: &[u8]| {
+            counter.add(bytes);
+            counter.size < RAW_BUF_SIZE && counter.most_rows(is_binary, fields) <= rows
+        };
+        if self.data().copy_src == COPY_FILE && !is_binary {
+            self.read_first_buffer();
+        }
+        let state = self.data();
+        // SAFETY: the buffer has so many bytes.
+        let raw =
+            unsafe { slice::from_raw_parts(state.raw_buf.cast(), state.raw_buf_len as usize) };
+        if !is_within(raw) || self.data().copy_src != COPY_FRONTEND {
+            return is_within(&[]);
+        }
+        let mut seen = 0;
+        while is_within(&self.messages()[seen..]) {
+            seen = self.messages().len();
+            let bytes = self.data().bytes_processed + seen as u64;
+            show_progress(pg_sys::PROGRESS_COPY_BYTES_PROCESSED, bytes);
+            pgrx::check_for_interrupts!();
+            if !self.receive_message() {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// A failure stays with the file, for the server to report at its next read.
+    fn read_first_buffer(self) {
+        unsafe extern "C" {
+            fn fread(to: *mut c_void, size: usize, count: usize, file: *mut c_void) -> usize;
+        }
+        // SAFETY: the buffer is empty, and has a byte to spare after its size.
+        let size = self.change(|state| unsafe {
+            let size = fread(state.raw_buf.cast(), 1, RAW_BUF_SIZE, state.copy_file);
+            *state.raw_buf.add(size) = 0;
+            (state.raw_buf_len, state.bytes_processed) = (size as c_int, size as u64);
+            size
+        });
+        show_progress(pg_sys::PROGRESS_COPY_BYTES_PROCESSED, size as u64);
+    }
+
+    /// What the client has sent, and the server has yet to move to its raw buffer.
+    fn messages(&self) -> &[u8] {
+        // SAFETY: a COPY from the client has that buffer.
+        unsafe {
+            let pg_sys::StringInfoData { data, len, cursor, .. } = *self.data().fe_msgbuf;
+            slice::from_raw_parts(data.add(cursor as usize).cast(), (len - cursor) as usize)
+        }
+    }
+
+    /// Joins the messages that have arrived. The server refills its buffer with one at a time, and
+    /// some clients send one for each line, which would leave no whole line for us.
+    pub(super) fn gather_messages(self) {
+        if self.data().copy_src == COPY_FRONTEND && self.messages().is_empty() {
+            while self.messages().len() < RAW_BUF_SIZE
+                && version::has_client_data()
+                && self.receive_message()
+            {}
+        }
+    }
+
+    /// Waits for the client's next message, and takes it unless it ends the data or is out of place.
+    fn receive_message(self) -> bool {
+        let (messages, is_at_end) = (self.data().fe_msgbuf, self.data().raw_reached_eof);
+        // SAFETY: the steps of `CopyGetData` and `pq_getmessage`, but for appending. An error
+        // resets the count of held interrupts.
+        let receive = || unsafe {
+            pg_sys::QueryCancelHoldoffCount += 1;
+            raw::pq_startmsgread();
+            // CopyData, or else Flush or Sync, which some libraries send and COPY ignores.
+            let longest = match u8::try_from(raw::pq_peekbyte()) {
+                Ok(b'd') => Some(0x3FFF_FFFE),
+                Ok(b'H' | b'S') => Some(10_000),
+                _ => None,
+            };
+            if let Some(longest) = longest {
+                let mut head = [0u8; 5];
+                (raw::pq_getbytes(head.as_mut_ptr(), head.len()) == 0).then_some(())?;
+                let [kind, length @ ..] = head;
+                let length =
+                    Some(i32::from_be_bytes(length)).filter(|it| (4..=longest).contains(it))? - 4;
+                if (*messages).cursor >= (*messages).len {
+                    ((*messages).cursor, (*messages).len) = (0, 0);
+                }
+                raw::enlargeStringInfo(messages, length);
+                let data = (*messages).data.cast::<u8>();
+                (raw::pq_getbytes(data.add((*messages).len as usize), length as usize) == 0)
+                    .then_some(())?;
+                (*messages).len += if kind == b'd' { length } else { 0 };
+                *data.add((*messages).len as usize) = 0;
+            }
+            raw::pq_endmsgread();
+            pg_sys::QueryCancelHoldoffCount -= 1;
+            Some(longest.is_some())
+        };
+        // SAFETY: the closure holds nothing to drop.
+        !is_at_end
+            && unsafe { guarded(receive) }.unwrap_or_else(|| {
+                let message = "unexpected EOF on client connection with an open transaction";
+                Error::new(ERRCODE_CONNECTION_FAILURE, message).raise()
+            })
+    }
+}
+
+/// Sets a column of `pg_stat_progress_copy`.
+#[inline]
+pub(super) fn show_progress(column: u32, value: u64) {
+    // SAFETY: it only stores the value, and cannot fail.
+    unsafe { raw::pgstat_progress_update_param(column as c_int, value as i64) }
+}
+
+/// An upper bound on the rows in some input, with no parsing.
+#[derive(Default)]
+struct RowCounter {
+    size: usize,
+    newlines: usize,
+    returns: usize,
+    is_in_line: bool,
+}
+
+impl RowCounter {
+    fn add(&mut self, bytes: &[u8]) {
+        let bytes = &bytes[..bytes.len().min(RAW_BUF_SIZE)];
+        self.size += bytes.len();
+        self.newlines += memchr::memchr_iter(b'\n', bytes).count();
+        self.returns += memchr::memchr_iter(b'\r', bytes).count();
+        self.is_in_line = bytes.last().map_or(self.is_in_line, |last| !b"\r\n".contains(last));
+    }
+
+    fn most_rows(&self, is_binary: bool, fields: usize) -> u64 {
+        let lines = self.newlines.max(self.returns) + usize::from(self.is_in_line);
+        (if is_binary { self.size / (2 + 4 * fields) } else { lines }) as u64
+    }
+}

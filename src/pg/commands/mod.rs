@@ -1,0 +1,8 @@
+//! COPY FROM, from the inside of the server's own loop.
+
+pub mod copy_columns;
+pub mod copy_input;
+pub mod copy_lines;
+pub mod copy_reader;
+pub mod copy_state;
+pub mod copy_trap;

@@ -1,0 +1,159 @@
+//! The differences in COPY FROM.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+
+use pgrx::pg_sys::*;
+
+/// From `copyfrom_internal.h`.
+#[repr(C)]
+#[allow(non_snake_case)]
+pub struct CopyFromStateData {
+    #[cfg(feature = "pg18")]
+    routine: *const c_void,
+    pub copy_src: c_int,
+    pub copy_file: *mut c_void,
+    pub fe_msgbuf: StringInfo,
+    pub eol_type: c_int,
+    file_encoding: c_int,
+    need_transcoding: bool,
+    conversion_proc: Oid,
+    pub rel: Relation,
+    pub attnumlist: *mut List,
+    filename: *mut c_char,
+    is_program: bool,
+    data_source_cb: *const c_void,
+    pub opts: CopyFormatOptions,
+    pub convert_select_flags: *mut bool,
+    pub whereClause: *mut Node,
+    cur_relname: *const c_char,
+    pub cur_lineno: u64,
+    pub cur_attname: *const c_char,
+    pub cur_attval: *const c_char,
+    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
+    relname_only: bool,
+    copycontext: MemoryContext,
+    pub num_defaults: AttrNumber,
+    pub in_functions: *mut FmgrInfo,
+    pub typioparams: *mut Oid,
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    escontext: *mut ErrorSaveContext,
+    #[cfg(any(feature = "pg17", feature = "pg18"))]
+    num_errors: u64,
+    pub defmap: *mut c_int,
+    pub defexprs: *mut *mut ExprState,
+    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
+    defaults: *mut bool,
+    pub volatile_defexprs: bool,
+    range_table: *mut List,
+    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
+    rteperminfos: *mut List,
+    pub qualexpr: *mut ExprState,
+    pub transition_capture: *mut TransitionCaptureState,
+    attribute_buf: StringInfoData,
+    max_fields: c_int,
+    raw_fields: *mut *mut c_char,
+    pub line_buf: StringInfoData,
+    pub line_buf_valid: bool,
+    pub input_buf: *mut c_char,
+    pub input_buf_index: c_int,
+    pub input_buf_len: c_int,
+    pub input_reached_eof: bool,
+    pub input_reached_error: bool,
+    pub raw_buf: *mut c_char,
+    pub raw_buf_index: c_int,
+    pub raw_buf_len: c_int,
+    pub raw_reached_eof: bool,
+    pub bytes_processed: u64,
+}
+
+pub unsafe fn init_range_table(estate: *mut EState, copy: &CopyFromStateData) {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { ExecInitRangeTable(estate, copy.range_table) } }
+        _ => { by_version! {
+            "pg18" => { unsafe {
+                ExecInitRangeTable(estate, copy.range_table, copy.rteperminfos, bms_make_singleton(1))
+            } }
+            _ => { unsafe { ExecInitRangeTable(estate, copy.range_table, copy.rteperminfos) } }
+        } }
+    }
+}
+
+/// The text of the DEFAULT option, which came with 16.
+pub unsafe fn default_marker(_options: &CopyFormatOptions) -> Option<&CStr> {
+    by_version! {
+        "pg14" | "pg15" => { None }
+        _ => { (!_options.default_print.is_null()).then(|| unsafe { CStr::from_ptr(_options.default_print) }) }
+    }
+}
+
+/// The default of the column at `defmap[n]`.
+pub unsafe fn nth_default(copy: &CopyFromStateData, n: usize) -> *mut ExprState {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { *copy.defexprs.add(n) } }
+        _ => { unsafe { *copy.defexprs.add(*copy.defmap.add(n) as usize) } }
+    }
+}
+
+/// `None` for an error that ON_ERROR would skip, of which no trace is left.
+#[inline]
+pub unsafe fn call_input_function(
+    _copy: *mut CopyFromStateData,
+    function: *mut FmgrInfo,
+    text: *mut c_char,
+    parameter: Oid,
+    modifier: i32,
+) -> Option<Datum> {
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { unsafe { Some(InputFunctionCall(function, text, parameter, modifier)) } }
+        _ => { unsafe {
+            let (errors, mut datum) = ((*_copy).escontext, Datum::null());
+            if InputFunctionCallSafe(function, text, parameter, modifier, errors.cast(), &mut datum) {
+                return Some(datum);
+            }
+            (*errors).error_occurred = false;
+            None
+        } }
+    }
+}
+
+/// What `CopyFrom` does about ON_ERROR and REJECT_LIMIT, once `NextCopyFrom` has read a row.
+pub unsafe fn skips_row(_copy: *mut CopyFromStateData) -> bool {
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { false }
+        _ => { unsafe {
+            let errors = (*_copy).escontext.as_mut();
+            if !errors.is_some_and(|errors| std::mem::take(&mut errors.error_occurred)) {
+                return false;
+            }
+            let skipped = (*_copy).num_errors as i64;
+            pgstat_progress_update_param(PROGRESS_COPY_TUPLES_SKIPPED as c_int, skipped);
+            #[cfg(feature = "pg18")]
+            if let limit @ 1.. = (*_copy).opts.reject_limit && skipped > limit {
+                let code = pgrx::PgSqlErrorCode::ERRCODE_INVALID_TEXT_REPRESENTATION;
+                let message = format!(
+                    "skipped more than REJECT_LIMIT ({limit}) rows due to data type incompatibility"
+                );
+                crate::pg::Error::new(code, &message).raise();
+            }
+            true
+        } }
+    }
+}
+
+/// Whether the start of another message has been received.
+pub fn has_client_data() -> bool {
+    by_version! {
+        "pg14" | "pg15" | "pg16" => {
+            unsafe extern "C" {
+                fn pq_buffer_has_data() -> bool;
+            }
+            unsafe { pq_buffer_has_data() }
+        }
+        _ => {
+            unsafe extern "C" {
+                fn pq_buffer_remaining_data() -> isize;
+            }
+            unsafe { pq_buffer_remaining_data() > 0 }
+        }
+    }
+}
