@@ -1,11 +1,16 @@
 //! The COPY commands whose rows we leave to the server's own loop.
 
+use pgrx::pg_sys::TableOidAttributeNumber;
+
+use super::inert;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use super::volatile::volatile_function;
 use crate::pg::Format;
-use crate::pg::catalog::{Volatility, partitions};
+use crate::pg::catalog::Volatility;
+use crate::pg::catalog::partitions::{self, Partition};
 use crate::pg::commands::copy_state::CopyFromState;
+use crate::pg::nodes::tree::Node;
 use crate::settings;
 
 /// What the settings say, before anything is set up.
@@ -23,20 +28,29 @@ pub fn for_copy(copy: CopyFromState<'_>) -> Option<Result<(), Reason>> {
     if copy.is_within(settings::min_rows()) {
         return Some(Err(Kind::FewRows.into()));
     }
-    if table.is_partitioned() {
-        let leaves = partitions::leaves_of(table.oid());
-        if !leaves.iter().any(|leaf| settings::covers(leaf.format)) {
-            return None;
-        }
-        // Their rows would have to be inserted singly, and the others' triggers reordered.
-        if leaves.iter().any(|leaf| leaf.format == Format::Other) {
-            return Some(Err(Kind::UncoveredPartition.into()));
-        }
-        if leaves.iter().any(|leaf| leaf.has_before_row_trigger) {
-            return Some(Err(Kind::BeforeTrigger.into()));
-        }
+    let leaves = if table.is_partitioned() { partitions::leaves_of(table) } else { Vec::new() };
+    if table.is_partitioned() && !leaves.iter().any(|leaf| settings::covers(leaf.format)) {
+        return None;
     }
-    Some(in_expressions(copy).map_or(Ok(()), Err))
+    let checks = leaves.iter().flat_map(|leaf| &leaf.checks).copied();
+    Some(
+        leaves
+            .iter()
+            .find_map(in_partition)
+            .or_else(|| in_expressions(copy, checks))
+            .map_or(Ok(()), Err),
+    )
+}
+
+/// Its rows would have to be inserted singly, and the triggers of the others' reordered.
+fn in_partition(partition: &Partition<'_>) -> Option<Reason> {
+    if partition.format == Format::Other {
+        Some(Kind::UncoveredPartition.into())
+    } else if partition.has_before_row_trigger {
+        Some(Kind::BeforeTrigger.into())
+    } else {
+        inert::in_late_parts(Search::expressions(partition.when_clauses.iter().copied()), true)
+    }
 }
 
 /// For a table with such a trigger, which would run before we have control and could change it.
@@ -46,18 +60,25 @@ pub fn for_statement_trigger() -> Reason {
 
 /// Code that reads the table sees just the batches that stock has stored so far. We cannot show it
 /// those, so nothing may run that could hide such code. Nor may anything tell a value's form.
-fn in_expressions(copy: CopyFromState<'_>) -> Option<Reason> {
+fn in_expressions<'a>(
+    copy: CopyFromState<'a>,
+    checks: impl Iterator<Item = Node<'a>>,
+) -> Option<Reason> {
     let (table, uses_batches) = (copy.table(), copy.uses_batches());
-    let expressions = copy.expressions().into_iter().chain(table.check_constraints());
+    let expressions = copy.expressions().into_iter().chain(table.check_constraints()).chain(checks);
     let parts: Vec<_> =
         Search::expressions(expressions).chain(Search::types(table.column_types())).collect();
     let unfit = parts.iter().find_map(|part| match part {
         Part::Call(function) => {
             let is_open = function.is_polymorphic && function.volatility == Volatility::Stable;
             let is_users = !function.is_built_in && function.symbol.is_none();
-            (is_open || (is_users && uses_batches)).then(|| function.name.clone())
+            (is_open || (is_users && uses_batches))
+                .then(|| Kind::CopyFunction.because_of(function.name.clone()))
+        }
+        Part::SystemColumn(column) if *column != TableOidAttributeNumber => {
+            Some(Kind::CopyFunction.into())
         }
         _ => None,
     });
-    volatile_function(parts.into_iter()).or(unfit.map(|name| Kind::CopyFunction.because_of(name)))
+    volatile_function(parts.into_iter()).or(unfit)
 }

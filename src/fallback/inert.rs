@@ -101,13 +101,17 @@ pub fn after_storing(query: Option<QueryDesc<'_>>, table: ResultRelInfo<'_>) -> 
         .filter(|_| has_subquery)
         .into_iter()
         .flat_map(|query| Search::plans(query.subplans()));
+    in_late_parts(late_parts(table).chain(subqueries), table.is_routed())
+}
+
+pub fn in_late_parts(parts: impl Iterator<Item = Part>, is_routed: bool) -> Option<Reason> {
     let is_fit = |part: &Part| match *part {
         // A batch may place a row elsewhere, and a reader may update it. A routed row may have no
         // header in stock.
-        Part::SystemColumn(pg_sys::MinTransactionIdAttributeNumber) => !table.is_routed(),
+        Part::SystemColumn(pg_sys::MinTransactionIdAttributeNumber) => !is_routed,
         _ => is_inert(part) || is_subquery(part),
     };
-    let unfit = late_parts(table).chain(subqueries).filter(|part| !is_fit(part));
+    let unfit = parts.filter(|part| !is_fit(part));
     let reasons = unfit.map(|part| match part {
         Part::Call(function) if function.volatility == Volatility::Volatile => {
             Kind::VolatileFunction.because_of(function.name)

@@ -59,8 +59,6 @@ impl<'q> InsertRules<'q> {
             rules.writer_for(insert.root())?;
         } else if insert.has_transition_table() {
             return Err(Kind::RoutedTransitionTable.into());
-        } else if let Some(reason) = inert::after_storing(None, insert.root()) {
-            return Err(reason);
         }
         Ok(rules)
     }

@@ -94,7 +94,7 @@ impl Kind {
             Self::OtherAccessMethod => "the table is not stored as heap",
             Self::CopySetting => "bulkheap.copy is off",
             Self::CopyStatementTrigger => "COPY's table has a BEFORE STATEMENT trigger",
-            Self::CopyFunction => "a function could tell COPY's own batches from ours",
+            Self::CopyFunction => "an expression could tell COPY's own batches from ours",
             Self::LateCheck => {
                 "a trigger's WHEN clause or a view's check option could notice the delay"
             }

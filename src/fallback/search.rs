@@ -8,6 +8,7 @@ use std::collections::HashSet;
 use pgrx::pg_sys::NodeTag::{self, *};
 
 use crate::pg::Oid;
+use crate::pg::catalog::constraints::{Checked, checks_of};
 use crate::pg::catalog::{self, Function, functions, types};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::tree::{Node, PlanState};
@@ -99,7 +100,7 @@ impl<'a> Search<'a> {
             }
             Object::Type(id) => {
                 self.add(Object::Type, types::inner_types(id));
-                self.steps.extend(types::domain_checks(id).into_iter().map(Step::Expression));
+                self.steps.extend(checks_of(Checked::Domain, id).into_iter().map(Step::Expression));
                 if self.enters_types {
                     self.add(Object::Function, types::functions_of(id));
                 }

@@ -12,6 +12,7 @@ mod tests;
 
 pub use buffer::RowBuffer;
 pub use packing::{FillFactor, HeapTupleFields, PageHeader, RecordFlags, Rows, Run};
+pub(crate) use row::write_null_bitmap;
 pub use row::{Column, Layout, Row, Storage, Values};
 
 /// 0.1.0's name for [`HeapTupleFields`].

@@ -212,7 +212,7 @@ impl Layout {
     }
 }
 
-fn write_null_bitmap(nulls: &[bool], bitmap: &mut [u8]) {
+pub(crate) fn write_null_bitmap(nulls: &[bool], bitmap: &mut [u8]) {
     bitmap.fill(0);
     for (byte, eight) in bitmap.iter_mut().zip(nulls.chunks(8)) {
         *byte = eight.iter().rev().fold(0, |bits, null| bits << 1 | u8::from(!null));

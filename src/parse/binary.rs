@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Extent, Field};
+use super::{Extent, Field, Text};
 
 /// Has where each field is, or `None` for a null.
 pub struct BinarySplitter(Box<[Option<Range<u32>>]>);
@@ -35,9 +35,12 @@ impl BinarySplitter {
 
     /// The fields of the row that was last split, from the same input.
     #[inline(always)]
-    pub fn fields<'a>(&'a self, input: &'a [u8]) -> impl Iterator<Item = Field<'a>> {
+    pub fn fields<'a>(&'a self, input: &'a [u8]) -> impl Iterator<Item = Field<'a>> + Clone {
         self.0.iter().map(|field| match field {
-            Some(range) => Field::Value(&input[range.start as usize..range.end as usize]),
+            Some(range) => Field::Value(Text {
+                rest: &input[range.start as usize..],
+                length: (range.end - range.start) as usize,
+            }),
             None => Field::Null,
         })
     }

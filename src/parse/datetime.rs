@@ -2,7 +2,8 @@
 
 use std::ops::RangeInclusive;
 
-use super::{POWERS_OF_TEN, decimal};
+use super::Text;
+use super::text::{POWERS_OF_TEN, non_digits};
 
 const MICROSECONDS: i64 = 1_000_000;
 const SECONDS_IN_DAY: i64 = 86_400;
@@ -34,12 +35,19 @@ fn two_digits(tens: u8, ones: u8, most: u32) -> Option<u32> {
 impl Date {
     #[inline(always)]
     pub(super) fn parse(text: &[u8]) -> Option<Self> {
-        let &[y1, y2, y3, y4, b'-', m1, m2, b'-', d1, d2] = text else { return None };
-        let year = two_digits(y1, y2, 99)? * 100 + two_digits(y3, y4, 99)?;
-        let (month, day) = (two_digits(m1, m2, 12)?, two_digits(d1, d2, 31)?);
+        let (&start, &[d1, d2]) = text.split_first_chunk()? else { return None };
+        let values = u64::from_le_bytes(start) ^ u64::from_le_bytes(*b"0000-00-");
+        if non_digits(values) | values & u64::from_le_bytes([0, 0, 0, 0, 0xFF, 0, 0, 0xFF]) != 0 {
+            return None;
+        }
+        // Each byte joins the digit after it.
+        let [century, _, year, _, _, month, ..] = (values * 10 + (values >> 8)).to_le_bytes();
+        let (year, month) = (u32::from(century) * 100 + u32::from(year), u32::from(month));
+        let day = two_digits(d1, d2, 31)?;
         let is_leap_day =
             || (month, day) == (2, 29) && year % if year % 100 == 0 { 400 } else { 4 } == 0;
-        let length = [0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month as usize];
+        const LENGTHS: &[u32] = &[0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31];
+        let length = *LENGTHS.get(month as usize)?;
         (year > 0 && day > 0 && (day <= length || is_leap_day())).then_some(Self {
             year,
             month,
@@ -51,7 +59,7 @@ impl Date {
     #[inline(always)]
     pub fn days(self) -> i32 {
         // In years that start in March, so that a leap day comes last.
-        const BEFORE_MONTH: [u32; 13] = [0, 306, 337, 0, 31, 61, 92, 122, 153, 184, 214, 245, 275];
+        const BEFORE_MONTH: &[u32] = &[0, 306, 337, 0, 31, 61, 92, 122, 153, 184, 214, 245, 275];
         const UNTIL_2000: i32 = 730_426;
         let years = self.year - u32::from(self.month < 3);
         let leap_days = years / 4 - years / 100 + years / 400;
@@ -61,12 +69,12 @@ impl Date {
 
 /// Microseconds since 2000. Without `has_zone` an offset is ignored, as the server ignores it.
 #[inline(always)]
-pub fn parse_timestamp(text: &[u8], has_zone: bool, zone: &mut impl TimeZone) -> Option<i64> {
-    let (date, rest) = text.split_at_checked(10)?;
+pub fn parse_timestamp(text: Text<'_>, has_zone: bool, zone: &mut impl TimeZone) -> Option<i64> {
+    let (date, rest) = text.bytes().split_at_checked(10)?;
     let date = Date::parse(date)?;
     let (second, microseconds, rest) = match rest {
         [] => (0, 0, rest),
-        [b' ' | b'T', time @ ..] => parse_time(time)?,
+        [b' ' | b'T', ..] => parse_time(text.split_at(11).1)?,
         _ => return None,
     };
     let west = match rest {
@@ -83,15 +91,15 @@ pub fn parse_timestamp(text: &[u8], has_zone: bool, zone: &mut impl TimeZone) ->
 
 /// The second of the day, the microseconds after it, and the rest of the text.
 #[inline(always)]
-fn parse_time(text: &[u8]) -> Option<(u32, i64, &[u8])> {
-    let &[h1, h2, b':', m1, m2, ref rest @ ..] = text else { return None };
+fn parse_time(text: Text<'_>) -> Option<(u32, i64, &[u8])> {
+    let &[h1, h2, b':', m1, m2, ref rest @ ..] = text.bytes() else { return None };
     let minute = two_digits(h1, h2, 23)? * 60 + two_digits(m1, m2, 59)?;
     let &[b':', s1, s2, ref rest @ ..] = rest else { return Some((minute * 60, 0, rest)) };
     let second = minute * 60 + two_digits(s1, s2, 59)?;
-    let [b'.', rest @ ..] = rest else { return Some((second, 0, rest)) };
-    let (digits, rest) = rest.split_at(rest.iter().take_while(|it| it.is_ascii_digit()).count());
-    let fraction = decimal(digits)?;
-    let microseconds = match digits.len() {
+    let Some(fraction) = text.split_at(8).1.after(b'.') else { return Some((second, 0, rest)) };
+    let (digits, rest) = fraction.split_digits();
+    let fraction = digits.decimal()?;
+    let microseconds = match digits.length {
         places @ 1..=6 => (fraction * POWERS_OF_TEN[6 - places]) as i64,
         // The server rounds a double. The quotient of two exact ones is what `strtod` gives it.
         places @ 7..=9 => {
@@ -99,7 +107,7 @@ fn parse_time(text: &[u8]) -> Option<(u32, i64, &[u8])> {
         }
         _ => return None,
     };
-    Some((second, microseconds, rest))
+    Some((second, microseconds, rest.bytes()))
 }
 
 #[inline(always)]

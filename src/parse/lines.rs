@@ -1,7 +1,7 @@
 //! Splitting a line of the text or CSV format into fields.
 
 use super::specials::{self, Block, Needles, Specials};
-use super::{Extent, Field};
+use super::{Extent, Field, Text};
 
 /// How lines end. COPY learns that from the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,31 +29,33 @@ pub struct Dialect {
 
 #[derive(Clone, Copy, Default)]
 enum Form {
-    /// As it stands in the line. It may be a marker.
+    /// In the line, perhaps inside a pair of quotes.
     #[default]
     Plain,
-    /// The inside of a pair of quotes.
-    Quoted,
     /// In [`LineSplitter::decoded`].
     Decoded,
+    Null,
+    Default,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Span {
     start: u32,
-    end: u32,
+    length: u32,
     form: Form,
 }
 
 impl Span {
     #[inline(always)]
     fn new(start: usize, end: usize, form: Form) -> Self {
-        Self { start: start as u32, end: end as u32, form }
+        Self { start: start as u32, length: (end - start) as u32, form }
     }
 }
 
 pub struct LineSplitter {
     dialect: Dialect,
+    /// No longer field is a marker.
+    marker_length: usize,
     needles: Needles,
     uses_vectors: bool,
     /// One for each field.
@@ -75,6 +77,7 @@ impl LineSplitter {
         let has_vectors = false;
         Some(Self {
             needles: [dialect.delimiter, b'\n', b'\r', quote, escape],
+            marker_length: dialect.null.len().max(dialect.default.as_ref().map_or(0, Vec::len)),
             dialect,
             uses_vectors: may_use_vectors && has_vectors,
             spans: vec![Span::default(); fields].into(),
@@ -118,16 +121,19 @@ impl LineSplitter {
         if input.starts_with(b"\\.") {
             return None;
         }
+        let (marker_length, delimiter) = (self.marker_length, self.dialect.delimiter);
         let Self { dialect, spans, decoded, .. } = self;
         let line_break = if eol == Eol::Nl { b'\n' } else { b'\r' };
         let mut specials = Specials::new(input, find);
         let (mut start, mut lines, last) = (0, 1, spans.len() - 1);
         decoded.clear();
         for (number, span) in spans.iter_mut().enumerate() {
-            let terminator = if number < last { dialect.delimiter } else { line_break };
+            let terminator = if number < last { delimiter } else { line_break };
             let mut end = specials.next()?;
             if input[end] == terminator {
-                *span = Span::new(start, end, Form::Plain);
+                let marker =
+                    (end - start <= marker_length).then(|| dialect.marker(&input[start..end]));
+                *span = Span::new(start, end, marker.flatten().unwrap_or(Form::Plain));
                 start = end + 1;
                 continue;
             }
@@ -149,18 +155,19 @@ impl LineSplitter {
                 end = specials.next()?;
             }
             let (raw, from) = (&input[start..end], decoded.len());
+            let marker = (marks == 0).then(|| dialect.marker(raw)).flatten();
             *span = match dialect.csv {
+                _ if marker.is_some() => Span::new(start, end, marker?),
                 Some(_) if marks == 0 => Span::new(start, end, Form::Plain),
                 Some(Csv { quote, .. })
                     if marks == 2 && raw.first() == Some(&quote) && raw.last() == Some(&quote) =>
                 {
-                    Span::new(start + 1, end - 1, Form::Quoted)
+                    Span::new(start + 1, end - 1, Form::Plain)
                 }
                 Some(csv) => {
                     csv.unquote(raw, decoded);
                     Span::new(from, decoded.len(), Form::Decoded)
                 }
-                None if dialect.marker(raw).is_some() => Span::new(start, end, Form::Plain),
                 None => {
                     unescape(raw, decoded)?;
                     Span::new(from, decoded.len(), Form::Decoded)
@@ -179,19 +186,20 @@ impl LineSplitter {
 
     /// The fields of the line that was last split, from the same input.
     #[inline(always)]
-    pub fn fields<'a>(&'a self, input: &'a [u8]) -> impl Iterator<Item = Field<'a>> {
+    pub fn fields<'a>(&'a self, input: &'a [u8]) -> impl Iterator<Item = Field<'a>> + Clone {
         self.spans.iter().map(
             #[inline(always)]
-            |span| {
-                let range = span.start as usize..span.end as usize;
-                match span.form {
-                    Form::Plain => {
-                        let text = &input[range];
-                        self.dialect.marker(text).unwrap_or(Field::Value(text))
-                    }
-                    Form::Quoted => Field::Value(&input[range]),
-                    Form::Decoded => Field::Value(&self.decoded[range]),
-                }
+            move |span| {
+                let buffer = match span.form {
+                    Form::Plain => input,
+                    Form::Decoded => &self.decoded,
+                    Form::Null => return Field::Null,
+                    Form::Default => return Field::Default,
+                };
+                Field::Value(Text {
+                    rest: &buffer[span.start as usize..],
+                    length: span.length as usize,
+                })
             },
         )
     }
@@ -199,13 +207,13 @@ impl LineSplitter {
 
 impl Dialect {
     #[inline(always)]
-    fn marker(&self, raw: &[u8]) -> Option<Field<'static>> {
+    fn marker(&self, raw: &[u8]) -> Option<Form> {
         // A marker is too short to be worth a call of `memcmp`.
         let is = |marker: &[u8]| raw.len() == marker.len() && raw.iter().eq(marker);
         if is(&self.null) {
-            Some(Field::Null)
+            Some(Form::Null)
         } else {
-            self.default.as_deref().is_some_and(is).then_some(Field::Default)
+            self.default.as_deref().is_some_and(is).then_some(Form::Default)
         }
     }
 }

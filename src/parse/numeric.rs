@@ -1,10 +1,11 @@
 //! `numeric`, in its short form: a header, then digits in base 10,000.
 
-use super::{Arena, POWERS_OF_TEN, decimal, split_sign};
+use super::text::POWERS_OF_TEN;
+use super::{Text, TupleBuilder};
 
 const BASE: u64 = 10_000;
 const DIGITS_IN_BASE: usize = 4;
-/// So many decimal places are a whole number of digits that fits a word.
+/// The most decimal digits on either side of the point. That is four of ours.
 const MAX_PLACES: usize = 16;
 
 const SHORT: u16 = 0x8000;
@@ -42,22 +43,19 @@ fn header(is_negative: bool, scale: u16, weight: i16) -> [u8; 2] {
 }
 
 #[inline(always)]
-pub fn parse(text: &[u8], limits: Option<Limits>, arena: &mut Arena) -> Option<usize> {
-    let (is_negative, text) = split_sign(text);
-    let (mut whole, mut point) = (0u64, 0);
-    while let Some(digit @ 0..10) = text.get(point).map(|byte| byte.wrapping_sub(b'0')) {
-        whole = whole.wrapping_mul(10).wrapping_add(digit.into());
-        point += 1;
-    }
-    let fraction = match &text[point..] {
-        [] => &[],
-        [b'.', fraction @ ..] => fraction,
-        _ => return None,
-    };
-    if point > 19 || point + fraction.len() == 0 {
+pub fn parse(
+    text: Text<'_>,
+    limits: Option<Limits>,
+    tuple: &mut TupleBuilder<'_>,
+) -> Option<usize> {
+    let (is_negative, text) = text.split_sign();
+    let (whole, rest) = text.split_digits();
+    let fraction = if rest.length == 0 { rest } else { rest.after(b'.')? };
+    if whole.length + fraction.length == 0 {
         return None;
     }
-    let (mut places, mut fraction) = (fraction.len(), decimal(fraction)?);
+    let (mut places, mut whole, mut fraction) =
+        (fraction.length, whole.decimal()?, fraction.decimal()?);
     let scale = limits.map_or(places, |limits| limits.scale.into());
     if places > scale {
         let unit = POWERS_OF_TEN[places - scale];
@@ -66,31 +64,42 @@ pub fn parse(text: &[u8], limits: Option<Limits>, arena: &mut Arena) -> Option<u
             (whole, fraction) = (whole + 1, 0);
         }
     }
-    if places > MAX_PLACES || limits.is_some_and(|limits| !limits.allows(whole)) {
+    if places > MAX_PLACES
+        || whole >= POWERS_OF_TEN[MAX_PLACES]
+        || limits.is_some_and(|limits| !limits.allows(whole))
+    {
         return None;
     }
 
-    // Least significant first, with no zero at either end.
-    let (mut digits, mut count) = ([0u16; 9], 0);
-    let mut weight = -(places.div_ceil(DIGITS_IN_BASE) as i16) - 1;
-    fraction *= POWERS_OF_TEN[places.next_multiple_of(DIGITS_IN_BASE) - places];
-    while fraction > 0 || whole > 0 {
-        weight += 1;
-        let part = if weight < 0 { &mut fraction } else { &mut whole };
-        digits[count] = (*part % BASE) as u16;
-        count += usize::from(count > 0 || digits[0] > 0);
-        *part /= BASE;
+    // The most significant digit ends up lowest. Zeros at either end take no room.
+    let (mut digits, mut weight) = (0u128, -1);
+    fraction *= POWERS_OF_TEN[places.wrapping_neg() % DIGITS_IN_BASE];
+    for _ in 0..places.div_ceil(DIGITS_IN_BASE) {
+        if fraction > 0 || whole > 0 {
+            (digits, fraction) = (digits << 16 | u128::from(fraction % BASE), fraction / BASE);
+        } else {
+            weight -= 1;
+        }
     }
-    let (datum, data) = arena.varlena(2 + 2 * count);
-    let (head, rest) = data.as_chunks_mut().0.split_first_mut()?;
-    *head = header(is_negative && count > 0, scale as u16, if count > 0 { weight } else { 0 });
-    rest.iter_mut().rev().zip(digits).for_each(|(place, digit)| *place = digit.to_le_bytes());
+    while whole > 0 {
+        (digits, whole, weight) =
+            (digits << 16 | u128::from(whole % BASE), whole / BASE, weight + 1);
+    }
+    let size = 16 - digits.leading_zeros() as usize / 16 * 2;
+    let (datum, data) = tuple.varlena(2 + size);
+    let head = header(is_negative && size > 0, scale as u16, if size > 0 { weight } else { 0 });
+    data[2..18].copy_from_slice(&digits.to_le_bytes());
+    data[..2].copy_from_slice(&head);
     Some(datum)
 }
 
 /// Takes only what `numeric_send` would make of a value of this column.
-#[inline]
-pub fn receive(bytes: &[u8], limits: Option<Limits>, arena: &mut Arena) -> Option<usize> {
+#[inline(always)]
+pub fn receive(
+    bytes: &[u8],
+    limits: Option<Limits>,
+    tuple: &mut TupleBuilder<'_>,
+) -> Option<usize> {
     let ([count, weight, sign, scale, digits @ ..], []) = bytes.as_chunks() else { return None };
     let [count, weight, sign, scale] =
         [count, weight, sign, scale].map(|it| u16::from_be_bytes(*it));
@@ -118,7 +127,7 @@ pub fn receive(bytes: &[u8], limits: Option<Limits>, arena: &mut Arena) -> Optio
     if !is_canonical {
         return None;
     }
-    let (datum, data) = arena.varlena(2 + 2 * digits.len());
+    let (datum, data) = tuple.varlena(2 + 2 * digits.len());
     let (head, rest) = data.as_chunks_mut().0.split_first_mut()?;
     *head = header(sign != 0, scale, weight);
     rest.iter_mut().zip(digits).for_each(|(place, &[high, low])| *place = [low, high]);

@@ -57,7 +57,7 @@ proptest! {
         let lines = line.iter().filter(|&&byte| byte == b'\n').count() as u64;
         let extent = Extent { text_length: line.len() - 1, size: line.len(), lines };
         prop_assert_eq!(splitter.split(&line, Eol::Nl), Some(extent));
-        prop_assert!(splitter.fields(&line).eq(values.iter().map(|value| Field::Value(value))));
+        prop_assert!(splitter.fields(&line).eq(values.iter().map(|value| Field::Value(value[..].into()))));
     }
 }
 
@@ -101,7 +101,7 @@ fn common_spellings_are_not_left_to_the_server() {
         (Parser::Float4, &["1.5", "-0", "3e-7"]),
         (Parser::Float8, &["0.0", ".5", "1.7976931348623157E+308"]),
         (money, &["0", "-1.5", "12.345", "9999999999999.99"]),
-        (Parser::Numeric(None), &["1234567890123456789.1234567890123456"]),
+        (Parser::Numeric(None), &["1234567890123456.1234567890123456"]),
         (Parser::Date, &["1999-12-31"]),
         (Parser::timestamp(3, true), &times),
         (Parser::Uuid, &["A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11"]),
@@ -110,12 +110,15 @@ fn common_spellings_are_not_left_to_the_server() {
         (Parser::Char(4), &["a", "日本"]),
     ] {
         for text in spellings {
-            let arena = &mut Arena::default();
-            arena.reset(text.len() + Arena::OVERHEAD + parser.padding());
-            assert!(
-                parser.parse(text.as_bytes(), Encoding::Utf8, &mut Utc, arena).is_some(),
-                "{text}"
+            let (space, size) =
+                (&mut TupleSpace::default(), text.len() + TupleSpace::OVERHEAD + parser.padding());
+            let datum = parser.parse(
+                text.as_bytes().into(),
+                Encoding::Utf8,
+                &mut Utc,
+                &mut space.begin(1, size),
             );
+            assert!(datum.is_some(), "{text}");
         }
     }
 }

@@ -4,7 +4,7 @@ use std::num::FpCategory;
 
 use super::datetime::{self, Date, TimeZone};
 use super::numeric::{self, Limits};
-use super::{Arena, decimal, split_sign};
+use super::{Text, TupleBuilder};
 
 /// A type modifier counts a varlena's header in.
 const MODIFIER_BIAS: i32 = 4;
@@ -23,11 +23,11 @@ pub enum Encoding {
 impl Encoding {
     /// `None` if the text is not known to be valid.
     #[inline(always)]
-    fn count_characters(self, text: &[u8]) -> Option<usize> {
+    fn count_characters(self, text: Text<'_>) -> Option<usize> {
         match self {
-            _ if text.is_ascii() => Some(text.len()),
-            Self::Utf8 => Some(str::from_utf8(text).ok()?.chars().count()),
-            Self::SingleByte => Some(text.len()),
+            _ if text.is_ascii() => Some(text.length),
+            Self::Utf8 => Some(str::from_utf8(text.bytes()).ok()?.chars().count()),
+            Self::SingleByte => Some(text.length),
             Self::Other => None,
         }
     }
@@ -35,6 +35,7 @@ impl Encoding {
 
 /// A column's type, with its modifier.
 #[derive(Clone, Copy, Debug)]
+#[repr(u8)]
 pub enum Parser {
     Bool,
     Int2,
@@ -83,63 +84,78 @@ impl Parser {
         }
     }
 
-    /// What a value may take in an [`Arena`], beyond its overhead and the length of its field.
+    /// What a value may take in a tuple, beyond the usual overhead and the length of its field.
     pub fn padding(self) -> usize {
         if let Self::Char(length) = self { length as usize } else { 0 }
     }
 
-    /// For the text and CSV formats, whose encoding the server has checked.
+    /// For the text and CSV formats, whose encoding the server has checked. Adds the value to
+    /// `tuple`, and returns its datum.
     #[inline(always)]
     pub fn parse(
-        self,
-        text: &[u8],
+        &self,
+        text: Text<'_>,
         encoding: Encoding,
         zone: &mut impl TimeZone,
-        arena: &mut Arena,
+        tuple: &mut TupleBuilder<'_>,
     ) -> Option<usize> {
-        Some(match self {
-            Self::Bool => parse_bool(text)?.into(),
-            Self::Int2 => i16::try_from(parse_integer(text)?).ok()? as usize,
-            Self::Int4 => i32::try_from(parse_integer(text)?).ok()? as usize,
-            Self::Int8 => parse_integer(text)? as usize,
-            Self::Float4 => parse_float(text, f32::classify)?.to_bits() as i32 as usize,
-            Self::Float8 => parse_float(text, f64::classify)?.to_bits() as usize,
-            Self::Numeric(limits) => numeric::parse(text, limits, arena)?,
-            Self::Date => Date::parse(text)?.days() as usize,
+        Some(match *self {
+            Self::Bool => tuple.by_value::<1>(parse_bool(text.bytes())?.into()),
+            Self::Int2 => tuple.by_value::<2>(i16::try_from(parse_integer(text)?).ok()? as usize),
+            Self::Int4 => tuple.by_value::<4>(i32::try_from(parse_integer(text)?).ok()? as usize),
+            Self::Int8 => tuple.by_value::<8>(parse_integer(text)? as usize),
+            Self::Float4 => tuple
+                .by_value::<4>(parse_float(text.bytes(), f32::classify)?.to_bits() as i32 as usize),
+            Self::Float8 => {
+                tuple.by_value::<8>(parse_float(text.bytes(), f64::classify)?.to_bits() as usize)
+            }
+            Self::Numeric(limits) => numeric::parse(text, limits, tuple)?,
+            Self::Date => tuple.by_value::<4>(Date::parse(text.bytes())?.days() as usize),
             Self::Timestamp { has_zone, places } => {
-                datetime::round(datetime::parse_timestamp(text, has_zone, zone)?, places) as usize
+                let timestamp = datetime::parse_timestamp(text, has_zone, zone)?;
+                tuple.by_value::<8>(datetime::round(timestamp, places) as usize)
             }
             // Only the two plain forms.
-            Self::Uuid if !matches!(text.len(), 32 | 36) => return None,
-            Self::Uuid => arena.fixed(uuid::Uuid::try_parse_ascii(text).ok()?.as_bytes()),
-            Self::Bytea => parse_bytea(text, arena)?,
-            Self::Text(most) => varchar(text, most, encoding, arena)?,
-            Self::Char(length) => char(text, length, encoding, arena)?,
+            Self::Uuid if !matches!(text.length, 32 | 36) => return None,
+            Self::Uuid => tuple.uuid(uuid::Uuid::try_parse_ascii(text.bytes()).ok()?.as_bytes()),
+            Self::Bytea => parse_bytea(text, tuple)?,
+            Self::Text(most) => varchar(text, most, encoding, tuple)?,
+            Self::Char(length) => char(text, length, encoding, tuple)?,
         })
     }
 
-    /// For the binary format. `encoding` is the client's too, or text is not ours to read.
+    /// The same for the binary format. `encoding` must hold for the client too.
     #[inline(always)]
-    pub fn receive(self, bytes: &[u8], encoding: Encoding, arena: &mut Arena) -> Option<usize> {
-        let is_text = || {
-            bytes.iter().fold(true, |is_plain, byte| is_plain & matches!(byte, 1..0x80))
-                || (!bytes.contains(&0) && encoding.count_characters(bytes).is_some())
-        };
-        Some(match self {
-            Self::Bool => (u8::from_be_bytes(bytes.try_into().ok()?) != 0).into(),
-            Self::Int2 => i16::from_be_bytes(bytes.try_into().ok()?) as usize,
-            Self::Int4 | Self::Float4 => i32::from_be_bytes(bytes.try_into().ok()?) as usize,
-            Self::Int8 | Self::Float8 => usize::from_be_bytes(bytes.try_into().ok()?),
-            Self::Numeric(limits) => numeric::receive(bytes, limits, arena)?,
-            Self::Date => datetime::receive_date(bytes)? as usize,
-            Self::Timestamp { places, .. } => {
-                datetime::round(datetime::receive_timestamp(bytes)?, places) as usize
+    pub fn receive(
+        &self,
+        field: Text<'_>,
+        encoding: Encoding,
+        tuple: &mut TupleBuilder<'_>,
+    ) -> Option<usize> {
+        let bytes = field.bytes();
+        let is_text =
+            || memchr::memchr(0, bytes).is_none() && encoding.count_characters(field).is_some();
+        Some(match *self {
+            Self::Bool => {
+                tuple.by_value::<1>((u8::from_be_bytes(bytes.try_into().ok()?) != 0).into())
             }
-            Self::Uuid => arena.fixed(<&[u8; 16]>::try_from(bytes).ok()?),
-            Self::Bytea => copy(bytes, arena),
-            Self::Text(_) | Self::Char(_) if !is_text() => return None,
-            Self::Text(most) => varchar(bytes, most, encoding, arena)?,
-            Self::Char(length) => char(bytes, length, encoding, arena)?,
+            Self::Int2 => tuple.by_value::<2>(i16::from_be_bytes(bytes.try_into().ok()?) as usize),
+            Self::Int4 | Self::Float4 => {
+                tuple.by_value::<4>(i32::from_be_bytes(bytes.try_into().ok()?) as usize)
+            }
+            Self::Int8 | Self::Float8 => {
+                tuple.by_value::<8>(usize::from_be_bytes(bytes.try_into().ok()?))
+            }
+            Self::Numeric(limits) => numeric::receive(bytes, limits, tuple)?,
+            Self::Date => tuple.by_value::<4>(datetime::receive_date(bytes)? as usize),
+            Self::Timestamp { places, .. } => tuple
+                .by_value::<8>(
+                    datetime::round(datetime::receive_timestamp(bytes)?, places) as usize
+                ),
+            Self::Uuid => tuple.uuid(bytes.try_into().ok()?),
+            Self::Bytea => tuple.text(field, 0),
+            Self::Text(most) => is_text().then(|| varchar(field, most, encoding, tuple))??,
+            Self::Char(length) => is_text().then(|| char(field, length, encoding, tuple))??,
         })
     }
 }
@@ -156,15 +172,15 @@ fn parse_bool(text: &[u8]) -> Option<bool> {
 }
 
 #[inline(always)]
-fn parse_integer(text: &[u8]) -> Option<i64> {
-    let (is_negative, digits) = split_sign(text);
-    let value = i64::try_from(decimal(digits).filter(|_| !digits.is_empty())?).ok()?;
+fn parse_integer(text: Text<'_>) -> Option<i64> {
+    let (is_negative, digits) = text.split_sign();
+    let value = i64::try_from(digits.decimal().filter(|_| digits.length > 0)?).ok()?;
     Some(if is_negative { -value } else { value })
 }
 
 /// Both this and the server's `strtod` round correctly. Only the server knows what to say of a
 /// value that is out of range.
-#[inline(always)]
+#[inline(never)]
 fn parse_float<F: fast_float2::FastFloat>(
     text: &[u8],
     classify: impl Fn(F) -> FpCategory,
@@ -177,36 +193,35 @@ fn parse_float<F: fast_float2::FastFloat>(
 }
 
 #[inline(always)]
-fn copy(bytes: &[u8], arena: &mut Arena) -> usize {
-    let (datum, data) = arena.varlena(bytes.len());
-    data.copy_from_slice(bytes);
-    datum
-}
-
-fn parse_bytea(text: &[u8], arena: &mut Arena) -> Option<usize> {
-    let Some(hex) = text.strip_prefix(b"\\x") else {
-        return (!text.contains(&b'\\')).then(|| copy(text, arena));
+fn parse_bytea(text: Text<'_>, tuple: &mut TupleBuilder<'_>) -> Option<usize> {
+    let Some(hex) = text.bytes().strip_prefix(b"\\x") else {
+        return (!text.bytes().contains(&b'\\')).then(|| tuple.text(text, 0));
     };
-    // The decoder would skip a prefix.
+    // Before anything is added. And the decoder would skip a prefix.
     if !const_hex::check_raw(hex) || hex.len() % 2 == 1 {
         return None;
     }
-    let (datum, data) = arena.varlena(hex.len() / 2);
-    const_hex::decode_to_slice(hex, data).ok().and(Some(datum))
+    let (datum, data) = tuple.varlena(hex.len() / 2);
+    const_hex::decode_to_slice(hex, &mut data[..hex.len() / 2]).ok().and(Some(datum))
 }
 
 #[inline(always)]
-fn varchar(text: &[u8], most: u32, encoding: Encoding, arena: &mut Arena) -> Option<usize> {
-    let fits = text.len() <= most as usize || encoding.count_characters(text)? <= most as usize;
-    fits.then(|| copy(text, arena))
+fn varchar(
+    text: Text<'_>,
+    most: u32,
+    encoding: Encoding,
+    tuple: &mut TupleBuilder<'_>,
+) -> Option<usize> {
+    let fits = text.length <= most as usize || encoding.count_characters(text)? <= most as usize;
+    if fits { Some(tuple.text(text, 0)) } else { None }
 }
 
 #[inline(always)]
-fn char(text: &[u8], length: u32, encoding: Encoding, arena: &mut Arena) -> Option<usize> {
-    let spaces = (length as usize).checked_sub(encoding.count_characters(text)?)?;
-    let (datum, data) = arena.varlena(text.len() + spaces);
-    let (start, rest) = data.split_at_mut(text.len());
-    start.copy_from_slice(text);
-    rest.fill(b' ');
-    Some(datum)
+fn char(
+    text: Text<'_>,
+    length: u32,
+    encoding: Encoding,
+    tuple: &mut TupleBuilder<'_>,
+) -> Option<usize> {
+    Some(tuple.text(text, (length as usize).checked_sub(encoding.count_characters(text)?)?))
 }

@@ -87,6 +87,8 @@ fn newer_options_keep_their_meaning() {
         (16, "DEFAULT 'D'", format!("{good}1\tv\tD\n"), false),
         (17, "DEFAULT 'D', ON_ERROR ignore", spoiled.clone(), true),
         (17, "DEFAULT 'D', ON_ERROR ignore, LOG_VERBOSITY verbose", format!("{spoiled}1\n"), false),
+        (16, "DEFAULT 'D'", format!("{good}x\tv\tD\n"), false),
+        (17, "DEFAULT 'D', ON_ERROR ignore", format!("{spoiled}\\N\tv\t1\n"), false),
         (18, "DEFAULT 'D', ON_ERROR ignore, REJECT_LIMIT 1000", spoiled.clone(), true),
         (18, "DEFAULT 'D', ON_ERROR ignore, REJECT_LIMIT 999", spoiled.clone(), false),
     ] {
@@ -220,11 +222,26 @@ fn parameter(cluster: &Cluster, key: &str) -> String {
 }
 
 #[test]
+fn a_trigger_cannot_truncate_a_partition_that_took_rows() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{}; CREATE FUNCTION empty() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN TRUNCATE t_1; RETURN NULL; END'",
+        hash_partitions(3)
+    ));
+    load(twin, COPY, &lines(3000));
+    twin.run("CREATE TRIGGER a AFTER INSERT ON t EXECUTE FUNCTION empty()");
+    assert_eq!(twin.copy(COPY, lines(3000).as_bytes()).unwrap_err().code, "55006");
+    assert_eq!(twin.copy(&format!("{COPY} WHERE ctid = '(0,0)'"), lines(3000).as_bytes()), Ok(0));
+}
+
+#[test]
 fn what_cannot_be_fast_says_why() {
     let cluster = Cluster::start(&[]);
     let trigger = |when: &str| format!("CREATE TRIGGER a {when} EXECUTE FUNCTION announce()");
     let stable =
         "ALTER FUNCTION rows_so_far STABLE; ALTER TABLE t ADD seen int DEFAULT rows_so_far()";
+    let partitioned = |then: &str| format!("DROP TABLE t; {}; {then}", hash_partitions(3));
     let foreign = "DROP TABLE t; CREATE TABLE t (id int, v text) PARTITION BY LIST (id);
         CREATE TABLE rest PARTITION OF t DEFAULT; CREATE EXTENSION file_fdw; CREATE SERVER s FOREIGN DATA WRAPPER file_fdw;
         CREATE FOREIGN TABLE far PARTITION OF t FOR VALUES IN (0) SERVER s OPTIONS (program 'true')";
@@ -235,14 +252,12 @@ fn what_cannot_be_fast_says_why() {
         (stable.into(), "batches from ours: rows_so_far"),
         ("ALTER TABLE t ADD CHECK (pg_column_size(v) > 5)".into(), "pg_column_size"),
         (foreign.into(), "foreign"),
+        (partitioned("ALTER TABLE t_1 ADD CHECK (pg_column_size(v) < 7)"), "pg_column_size"),
         (
-            format!(
-                "DROP TABLE t; {}; {}",
-                hash_partitions(3),
-                trigger("BEFORE INSERT ON t_1 FOR EACH ROW")
-            ),
-            "BEFORE ROW",
+            partitioned(&trigger("AFTER INSERT ON t_1 FOR EACH ROW WHEN (pg_trigger_depth() = 0)")),
+            "WHEN",
         ),
+        (partitioned(&trigger("BEFORE INSERT ON t_1 FOR EACH ROW")), "BEFORE ROW"),
         ("SET bulkheap.copy = off".into(), "bulkheap.copy is off"),
         ("SET bulkheap.min_rows = 2500".into(), "min_rows"),
     ] {

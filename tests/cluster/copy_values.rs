@@ -7,6 +7,8 @@ use harness::{Cluster, Twin, Way};
 
 use crate::fixtures::fuzz_rounds;
 
+const NULLS: usize = 8;
+
 type Spelling = fn(&mut Rng) -> String;
 
 fn pick(rng: &mut Rng, options: &[&str]) -> String {
@@ -158,9 +160,10 @@ fn mutate(rng: &mut Rng, text: String) -> String {
     characters.into_iter().collect()
 }
 
-/// The first line is always the server's to read.
+/// The first line is always the server's to read. The last ones let a value be read by words.
 fn as_csv<'a>(values: impl IntoIterator<Item = &'a String>) -> Vec<u8> {
-    values.into_iter().fold("\n".to_owned(), |lines, value| format!("{lines}\"{value}\"\n")).into()
+    let lines: String = values.into_iter().map(|value| format!("\"{value}\"\n")).collect();
+    format!("\n{lines}{}", "\n".repeat(NULLS)).into()
 }
 
 fn as_binary<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
@@ -185,7 +188,10 @@ fn compare_type(twin: &mut Twin, rng: &mut Rng, name: &str, spell: Spelling) {
         values.iter().filter(|&value| twin.copy(CSV, &as_csv([value])).is_ok()).collect();
     twin.run("TRUNCATE t");
     twin.copy(CSV, &as_csv(valid.iter().copied())).unwrap();
-    assert!(valid.len() > 5 && twin.ours.last_load().parsed_rows == valid.len() as i64, "{name}");
+    assert!(
+        valid.len() > 5 && twin.ours.last_load().parsed_rows == (valid.len() + NULLS) as i64,
+        "{name}"
+    );
     twin.same_pages("t");
 
     let send =

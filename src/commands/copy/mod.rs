@@ -17,6 +17,7 @@ use crate::fallback::{self, Reason};
 use crate::modify::Totals;
 use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::commands::copy_trap::{Trap, UtilityCall};
+use crate::pg::executor::copy_target::CopyTarget;
 use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::{Format, Oid, Relation, ServerText, TableName};
 use crate::settings;
@@ -74,11 +75,11 @@ pub fn relation_changed() {
     backend::all::<Set>().iter().for_each(|set| set.0.relation_changed());
 }
 
-fn take(state: CopyFromState<'_>) -> Option<u64> {
+fn take<'q>(state: CopyFromState<'q>, open: &dyn Fn() -> &'q CopyTarget) -> Option<u64> {
     let copy = backend::find::<Running>()?;
     let loaded = fallback::for_copy(state)?.and_then(|()| {
         copy.is_taken.set(true);
-        rows::load(state)
+        rows::load(state, open())
     });
     copy.is_taken.set(loaded.is_ok());
     let stats = loaded.map_err(|reason| copy.decline(state.table(), reason)).ok()?;

@@ -5,13 +5,14 @@ use crate::fallback::{InsertRules, Reason};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::commands::copy_reader::CopyReader;
 use crate::pg::commands::copy_state::CopyFromState;
+use crate::pg::executor::copy_target::CopyTarget;
 use crate::settings;
 use crate::stats::{Command, LoadStats, Tracker};
 
 /// Reads and stores every row, or else reads none.
-pub fn load(copy: CopyFromState<'_>) -> Result<LoadStats, Reason> {
-    copy.with_target(|copy, insert, options| {
-        let (table, rules) = (copy.table(), InsertRules::of_copy(insert)?);
+pub fn load<'q>(copy: CopyFromState<'q>, target: &'q CopyTarget) -> Result<LoadStats, Reason> {
+    target.enter(|insert| {
+        let (table, options, rules) = (copy.table(), copy.options(), InsertRules::of_copy(insert)?);
         ErrorContext::around(copy, |errors| {
             let tracker = Tracker::begin(table.public_name(), Command::Copy, None);
             let mut inserter = Inserter::of_copy(tracker, insert, rules, options, errors.clone());

@@ -1,6 +1,7 @@
 //! Names and rows from the system catalogs.
 
 pub mod class;
+pub mod constraints;
 pub mod foreign_key;
 pub mod functions;
 pub mod partitions;
@@ -12,6 +13,7 @@ pub use functions::{Function, Volatility};
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 pub use text::ServerText;
 
+use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw;
 use crate::pg::{Format, nodes};
 
@@ -84,6 +86,21 @@ pub(in crate::pg) fn scan(
         }
         pg_sys::systable_endscan(scan);
         pg_sys::table_close(table, lock);
+    }
+}
+
+/// # Safety
+/// `row` has these columns, and `column` holds an expression tree or null.
+unsafe fn tree_in<'a>(
+    row: pg_sys::HeapTuple,
+    columns: pg_sys::TupleDesc,
+    column: u32,
+) -> Option<Node<'a>> {
+    let mut is_null = false;
+    // SAFETY: the caller's.
+    unsafe {
+        let text = pg_sys::heap_getattr(row, column as i32, columns, &mut is_null);
+        (!is_null).then(|| Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())))?
     }
 }
 

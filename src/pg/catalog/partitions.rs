@@ -2,46 +2,60 @@
 
 use pgrx::pg_sys::{self, Oid};
 
-use super::{class_of, format_of, scan};
+use super::constraints::{Checked, checks_of};
+use super::{class_of, format_of, scan, tree_in};
+use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw;
-use crate::pg::{Format, nodes};
+use crate::pg::{Format, Relation, nodes};
 
-/// A partition that has none of its own.
-pub struct Partition {
+/// A partition that has none of its own. Its expressions last as long as the current memory.
+pub struct Partition<'a> {
     /// [`Format::Other`] for a foreign table too.
     pub format: Format,
+    /// For INSERT, as are the clauses.
     pub has_before_row_trigger: bool,
+    pub when_clauses: Vec<Node<'a>>,
+    /// Its CHECK constraints, unless it has only the root's.
+    pub checks: Vec<Node<'a>>,
 }
 
-pub fn leaves_of(table: Oid) -> Vec<Partition> {
-    let (no_lock, no_parents) = (pg_sys::NoLock as pg_sys::LOCKMODE, std::ptr::null_mut());
+pub fn leaves_of<'a>(table: Relation<'_>) -> Vec<Partition<'a>> {
+    let (root, no_lock) = (table.oid(), pg_sys::NoLock as pg_sys::LOCKMODE);
     // SAFETY: it returns a list of OIDs.
     let members = unsafe {
-        nodes::oids(raw::guarded(|| raw::find_all_inheritors(table, no_lock, no_parents)))
+        nodes::oids(raw::guarded(|| raw::find_all_inheritors(root, no_lock, std::ptr::null_mut())))
     };
     let classes = members.into_iter().filter_map(class_of);
     let leaves = classes.filter(|class| class.relkind as u8 != pg_sys::RELKIND_PARTITIONED_TABLE);
-    let describe = |class: pg_sys::FormData_pg_class| Partition {
-        format: format_of(&class),
-        has_before_row_trigger: class.relhastriggers && has_before_row_trigger(class.oid),
+    let describe = |class: pg_sys::FormData_pg_class| {
+        let has_own_checks = class.relchecks > table.class().relchecks;
+        let mut partition = Partition {
+            format: format_of(&class),
+            has_before_row_trigger: false,
+            when_clauses: Vec::new(),
+            checks: if has_own_checks { checks_of(Checked::Table, class.oid) } else { Vec::new() },
+        };
+        if class.relhastriggers {
+            partition.read_triggers(class.oid);
+        }
+        partition
     };
     leaves.map(describe).collect()
 }
 
-/// For INSERT.
-fn has_before_row_trigger(table: Oid) -> bool {
-    const BY_TABLE: u32 = 2701;
-    let kind = pg_sys::TRIGGER_TYPE_BEFORE | pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
-    let mut is_found = false;
-    scan(
-        (pg_sys::TriggerRelationId, BY_TABLE),
-        (pg_sys::Anum_pg_trigger_tgrelid, table),
-        |row, _| {
-            // SAFETY: that is what the row begins with.
-            let trigger =
-                unsafe { &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row) };
-            is_found |= trigger.tgtype as u32 & kind == kind;
-        },
-    );
-    is_found
+impl Partition<'_> {
+    fn read_triggers(&mut self, table: Oid) {
+        const BY_TABLE: u32 = 2701;
+        let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
+        let key = (pg_sys::Anum_pg_trigger_tgrelid, table);
+        // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
+        scan((pg_sys::TriggerRelationId, BY_TABLE), key, |row, columns| unsafe {
+            let flags =
+                (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row)).tgtype as u32;
+            if flags & kind == kind {
+                self.has_before_row_trigger |= flags & pg_sys::TRIGGER_TYPE_BEFORE != 0;
+                self.when_clauses.extend(tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual));
+            }
+        });
+    }
 }

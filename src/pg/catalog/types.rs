@@ -1,10 +1,8 @@
-//! `pg_type`, and the constraints of domains.
+//! `pg_type`.
 
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
-use super::foreign_key::PG_CONSTRAINT;
 use super::{class_of, is_built_in, read_row};
-use crate::pg::nodes::tree::Node;
 
 fn type_of(type_id: Oid) -> Option<pg_sys::FormData_pg_type> {
     // SAFETY: that is what the row begins with.
@@ -60,23 +58,4 @@ pub fn has_built_in_functions(mut type_id: Oid) -> bool {
         };
     }
     ![pg_sys::RECORDOID, pg_sys::RECORDARRAYOID].contains(&type_id)
-}
-
-/// A domain's own CHECK expressions. The type cache would simplify them, which can fail.
-pub fn domain_checks<'a>(domain: Oid) -> Vec<Node<'a>> {
-    const BY_TYPE: u32 = 2666;
-    let (constraints, mut checks) = (PG_CONSTRAINT.into(), Vec::new());
-    // SAFETY: the columns exist. `conbin` is a tree, or null.
-    unsafe {
-        let [of_type, tree] =
-            [c"contypid", c"conbin"].map(|column| pg_sys::get_attnum(constraints, column.as_ptr()));
-        super::scan((constraints, BY_TYPE), (of_type as u32, domain), |row, columns| {
-            let mut is_null = false;
-            let text = pg_sys::heap_getattr(row, tree.into(), columns, &mut is_null);
-            if !is_null {
-                checks.extend(Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())));
-            }
-        });
-    }
-    checks
 }

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Datum};
 
 use super::copy_state::CopyFromState;
-use crate::parse::{Arena, Date, Encoding, Parser, TimeZone};
+use crate::parse::{Date, Encoding, Parser, TimeZone};
 use crate::pg::sys::version;
 
 /// A column of the input.
@@ -53,11 +53,14 @@ impl CopyFromState<'_> {
         // SAFETY: each of the arrays has an entry for every column of the table.
         let column = |number: usize| unsafe {
             let attribute = attributes.get(number).expect("a listed column exists");
+            let is_unpackable =
+                attribute.attlen == -1 && attribute.attstorage as u8 == pg_sys::TYPSTORAGE_PLAIN;
             let forces_null = *state.opts.force_null_flags.add(number);
             let forces_not_null = *state.opts.force_notnull_flags.add(number);
             Column {
                 number,
-                parser: parser_for((*state.in_functions.add(number)).fn_oid, attribute.atttypmod),
+                parser: parser_for((*state.in_functions.add(number)).fn_oid, attribute.atttypmod)
+                    .filter(|_| !is_unpackable),
                 is_forced: forces_null || forces_not_null,
                 forces_null,
                 forces_not_null,
@@ -101,16 +104,11 @@ impl CopyFromState<'_> {
         work()
     }
 
-    /// Calls the type's own function, in the current memory context. `None` if it has refused the
-    /// value without an error, which leaves the row to the server.
+    /// Calls the type's own function on a field that has a zero after it. `None` if it has refused
+    /// the value without an error, which leaves the row to the server.
     #[inline(never)]
-    pub(super) fn convert(
-        self,
-        column: &Column,
-        field: Option<&[u8]>,
-        arena: &mut Arena,
-    ) -> Option<Datum> {
-        let text = field.map_or(null_mut(), |field| arena.terminated(field));
+    pub(super) fn convert(self, column: &Column, field: Option<(*mut u8, usize)>) -> Option<Datum> {
+        let (text, len) = field.map_or((null_mut(), 0), |(text, length)| (text, length as i32));
         // SAFETY: the arguments are those that `NextCopyFrom` passes.
         self.in_column(column, text, || unsafe {
             let function = self.data().in_functions.add(column.number);
@@ -124,7 +122,6 @@ impl CopyFromState<'_> {
                     column.modifier,
                 );
             }
-            let len = field.map_or(0, <[u8]>::len) as i32;
             let mut buffer =
                 pg_sys::StringInfoData { data: text.cast(), len, maxlen: len + 1, cursor: 0 };
             let given = if field.is_some() { &raw mut buffer } else { null_mut() };

@@ -7,7 +7,7 @@ use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
 use pgrx::pg_sys;
 
 use super::copy_state::CopyFromState;
-use crate::parse::{Eol, Extent};
+use crate::parse::Eol;
 use crate::pg::Error;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
@@ -33,15 +33,21 @@ impl CopyFromState<'_> {
         unsafe { slice::from_raw_parts(buffer.add(start as usize).cast(), (end - start) as usize) }
     }
 
-    /// Goes past a row that [`Self::unread`] began with.
+    /// Goes past the first bytes of [`Self::unread`].
     #[inline(always)]
-    pub(super) fn consume(self, row: Extent) {
+    pub(super) fn consume(self, size: usize) {
+        self.change(|state| match state.opts.binary {
+            true => state.raw_buf_index += size as c_int,
+            false => state.input_buf_index += size as c_int,
+        });
+    }
+
+    /// A row that ON_ERROR skipped leaves its column behind, until the next is converted.
+    #[inline(always)]
+    pub(super) fn move_to_line(self, number: u64) {
         self.change(|state| {
-            state.cur_lineno += row.lines;
-            match state.opts.binary {
-                true => state.raw_buf_index += row.size as c_int,
-                false => state.input_buf_index += row.size as c_int,
-            }
+            state.cur_lineno = number;
+            (state.cur_attname, state.cur_attval) = Default::default();
         });
     }
 

@@ -119,7 +119,6 @@ unsafe extern "C-unwind" fn describe(context: *mut c_void) {
         if let Some(excerpt) = &mut excerpt {
             state.line_buf.data = excerpt.as_mut_ptr().cast();
         }
-        // A row that ON_ERROR skipped leaves its column behind, which stock then names too.
         raw::CopyFromErrorCallback((&raw mut state).cast());
     }
 }

@@ -42,7 +42,7 @@ impl<'a> CopyFromState<'a> {
     }
 
     /// Those that `CopyFrom` has chosen.
-    pub(in crate::pg) fn options(self) -> InsertOptions {
+    pub fn options(self) -> InsertOptions {
         let table = self.table();
         let is_new = table.is_stored_table() && table.has_new_storage();
         let flags = if is_new { pg_sys::TABLE_INSERT_SKIP_FSM as i32 } else { 0 };

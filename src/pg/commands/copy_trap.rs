@@ -5,7 +5,7 @@
 //! a slot, which its loop clears before each row. So for that moment the table gets a routine of
 //! ours, whose kind of slot calls back.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::c_void;
 use std::mem::offset_of;
 use std::ptr::{NonNull, null_mut};
@@ -16,9 +16,10 @@ use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot, TupleTableSlotOps}
 use super::copy_state::CopyFromState;
 use crate::pg::Relation;
 use crate::pg::access::tableam;
+use crate::pg::executor::copy_target::CopyTarget;
 use crate::pg::nodes::utility;
 use crate::pg::sys::raw::{self, called_by_server};
-use crate::pg::sys::stack;
+use crate::pg::sys::{memory, stack};
 
 /// A call of our utility hook.
 #[derive(Clone, Copy)]
@@ -62,8 +63,9 @@ impl UtilityCall {
     }
 }
 
-/// Takes all the rows of a COPY and returns how many it stored, or else reads none.
-pub type Take = fn(CopyFromState<'_>) -> Option<u64>;
+/// Takes all the rows of a COPY and returns how many it stored, or else reads none. Its second
+/// argument opens the target.
+pub type Take = for<'q> fn(CopyFromState<'q>, &dyn Fn() -> &'q CopyTarget) -> Option<u64>;
 
 /// It must be dropped with the subtransaction that set it, or sooner.
 pub struct Trap {
@@ -76,6 +78,8 @@ pub struct Trap {
     call: UtilityCall,
     take: Take,
     rows: Cell<Option<u64>>,
+    /// Until the triggers have fired.
+    target: Cell<Option<CopyTarget>>,
 }
 
 impl Trap {
@@ -98,6 +102,7 @@ impl Trap {
             call,
             take,
             rows: Cell::new(None),
+            target: Cell::new(None),
         });
         trap.relation_changed();
         trap
@@ -158,23 +163,30 @@ unsafe extern "C-unwind" fn clear(slot: *mut TupleTableSlot) {
         (*slot).tts_ops = trap.own_slot_kind;
         (*trap.own_slot_kind).clear.unwrap_unchecked()(slot);
         called_by_server(|| {
-            if trap.rows.get().is_some() {
-                call_back_after_counting();
-            } else if utility::is_caller_copy() {
-                trap.rows.set((trap.take)(CopyFromState::from_raw(
-                    (*pg_sys::error_context_stack).arg.cast(),
-                )));
-                if trap.rows.get().is_some() && trap.call.has_next_hook {
+            if trap.rows.get().is_none() && utility::is_caller_copy() {
+                let copy = CopyFromState::from_raw((*pg_sys::error_context_stack).arg.cast());
+                let (target, open) = (OnceCell::new(), || {
+                    memory::within(trap.call.memory, || CopyTarget::open(copy))
+                });
+                trap.rows.set((trap.take)(copy, &|| target.get_or_init(open)));
+                trap.target.set(target.into_inner());
+                if trap.rows.get().is_some() {
+                    // It is cleared once more, after the last trigger.
                     (*slot).tts_ops = ours;
+                    return;
                 }
+            }
+            trap.target.take().into_iter().for_each(CopyTarget::close);
+            if trap.rows.get().is_some() && trap.call.has_next_hook {
+                call_back_after_counting();
             }
         });
     }
 }
 
 /// A later hook, such as that of pg_stat_statements, reads the command tag before ours can correct
-/// it. Between the two the server only processes the command's invalidations. So this, which runs
-/// after the last trigger, adds one for an OID that no relation has.
+/// it. Between the two the server only processes the command's invalidations. So this adds
+/// one for an OID that no relation has.
 fn call_back_after_counting() {
     let mut class = pg_sys::FormData_pg_class::default();
     let mut nothing =

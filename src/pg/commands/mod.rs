@@ -4,5 +4,6 @@ pub mod copy_columns;
 pub mod copy_input;
 pub mod copy_lines;
 pub mod copy_reader;
+pub mod copy_row;
 pub mod copy_state;
 pub mod copy_trap;

@@ -12,31 +12,32 @@ use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{memory, version};
 use crate::pg::{InsertOptions, Slot, nodes};
 
-impl<'a> CopyFromState<'a> {
-    /// Runs `work` on a node like the one that `CopyFrom` makes, which has no plan. AFTER triggers
-    /// that it queues are fired by the server, with those of the statement.
-    pub fn with_target<T>(
-        self,
-        work: impl for<'q> FnOnce(CopyFromState<'q>, ModifyTableState<'q>, InsertOptions) -> T,
-    ) -> T {
-        let options = self.options();
-        // SAFETY: the steps of `CopyFrom`. After an error the abort releases everything.
+/// A node like the one that `CopyFrom` makes, which has no plan. The AFTER triggers that it queues
+/// are fired by the server, with those of the statement. After an error the abort releases it.
+#[must_use]
+pub struct CopyTarget(*mut pg_sys::ModifyTableState);
+
+impl CopyTarget {
+    /// # Safety
+    /// The current memory context lasts until the command ends, and so does the result.
+    pub(in crate::pg) unsafe fn open(copy: CopyFromState<'_>) -> Self {
+        // SAFETY: the steps of `CopyFrom`.
         unsafe {
             let estate = pg_sys::CreateExecutorState();
-            let result = memory::within((*estate).es_query_cxt, || {
-                ((*estate).es_output_cid, (*estate).es_snapshot) =
-                    (options.command, pg_sys::GetActiveSnapshot());
-                version::init_range_table(estate, self.data());
+            (*estate).es_output_cid = copy.options().command;
+            (*estate).es_snapshot = pg_sys::GetActiveSnapshot();
+            memory::within((*estate).es_query_cxt, || {
+                version::init_range_table(estate, copy.data());
                 let root = nodes::allocate(pg_sys::ResultRelInfo {
                     type_: NodeTag::T_ResultRelInfo,
                     ..Default::default()
                 });
                 pg_sys::ExecInitResultRelation(estate, root, 1);
-                let (table, mut routing) = (self.table().as_ptr(), null_mut());
-                if self.table().is_partitioned() {
+                let (table, mut routing) = (copy.table().as_ptr(), null_mut());
+                if copy.table().is_partitioned() {
                     routing = guarded(|| raw::ExecSetupPartitionTupleRouting(estate, table));
                 }
-                let node = nodes::allocate(pg_sys::ModifyTableState {
+                Self(nodes::allocate(pg_sys::ModifyTableState {
                     ps: pg_sys::PlanState {
                         type_: NodeTag::T_ModifyTableState,
                         state: estate,
@@ -47,21 +48,36 @@ impl<'a> CopyFromState<'a> {
                     mt_nrels: 1,
                     resultRelInfo: root,
                     rootResultRelInfo: root,
-                    mt_transition_capture: self.data().transition_capture,
+                    mt_transition_capture: copy.data().transition_capture,
                     mt_partition_tuple_routing: routing,
                     ..Default::default()
-                });
-                let result = work(self, ModifyTableState::from_raw(node), options);
-                pg_sys::ExecResetTupleTable((*estate).es_tupleTable, false);
-                if !routing.is_null() {
-                    guarded(|| raw::ExecCleanupTupleRouting(node, routing));
-                }
-                pg_sys::ExecCloseResultRelations(estate);
-                pg_sys::ExecCloseRangeTableRelations(estate);
-                result
-            });
+                }))
+            })
+        }
+    }
+
+    /// Runs `work` in the node's memory.
+    pub fn enter<'q, T>(&'q self, work: impl FnOnce(ModifyTableState<'q>) -> T) -> T {
+        // SAFETY: it is open.
+        unsafe {
+            memory::within((*(*self.0).ps.state).es_query_cxt, || {
+                work(ModifyTableState::from_raw(self.0))
+            })
+        }
+    }
+
+    /// While a partition is open, no trigger can drop or truncate it.
+    pub(in crate::pg) fn close(self) {
+        // SAFETY: the steps of `CopyFrom`.
+        unsafe {
+            let (estate, routing) = ((*self.0).ps.state, (*self.0).mt_partition_tuple_routing);
+            pg_sys::ExecResetTupleTable((*estate).es_tupleTable, false);
+            if !routing.is_null() {
+                guarded(|| raw::ExecCleanupTupleRouting(self.0, routing));
+            }
+            pg_sys::ExecCloseResultRelations(estate);
+            pg_sys::ExecCloseRangeTableRelations(estate);
             pg_sys::FreeExecutorState(estate);
-            result
         }
     }
 }

@@ -1,0 +1,113 @@
+//! A field's bytes, read a word at a time.
+
+pub const POWERS_OF_TEN: [u64; 20] = {
+    let (mut powers, mut n) = ([1; 20], 1);
+    while n < 20 {
+        powers[n] = powers[n - 1] * 10;
+        n += 1;
+    }
+    powers
+};
+
+const fn repeated(byte: u8) -> u64 {
+    u64::from_ne_bytes([byte; 8])
+}
+
+/// Some bytes, with those that follow them in their buffer. A loop over a short field ends at a
+/// point that the processor cannot predict, and reading past its end spares that.
+#[derive(Clone, Copy, Debug)]
+pub struct Text<'a> {
+    pub(super) rest: &'a [u8],
+    pub(super) length: usize,
+}
+
+impl PartialEq for Text<'_> {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes() == other.bytes()
+    }
+}
+
+impl<'a> From<&'a [u8]> for Text<'a> {
+    fn from(rest: &'a [u8]) -> Self {
+        Self { rest, length: rest.len() }
+    }
+}
+
+/// The top bit of each byte that is 10 or more.
+#[inline(always)]
+pub fn non_digits(values: u64) -> u64 {
+    (((values & repeated(0x7F)) + repeated(0x76)) | values) & repeated(0x80)
+}
+
+impl<'a> Text<'a> {
+    #[inline(always)]
+    pub fn bytes(self) -> &'a [u8] {
+        &self.rest[..self.length]
+    }
+
+    #[inline(always)]
+    pub(super) fn split_at(self, at: usize) -> (Self, Self) {
+        (Self { length: at, ..self }, Self { rest: &self.rest[at..], length: self.length - at })
+    }
+
+    /// What follows `byte`, if it starts with that.
+    #[inline(always)]
+    pub(super) fn after(self, byte: u8) -> Option<Self> {
+        (self.length > 0 && self.rest.first() == Some(&byte)).then(|| self.split_at(1).1)
+    }
+
+    /// Whether a number is negative, and the rest of it.
+    #[inline(always)]
+    pub(super) fn split_sign(self) -> (bool, Self) {
+        match self.after(b'-') {
+            Some(rest) => (true, rest),
+            None => (false, self.after(b'+').unwrap_or(self)),
+        }
+    }
+
+    /// Its first eight bytes, with each digit as its value.
+    #[inline(always)]
+    fn digit_values(self) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.rest.first_chunk()?) ^ repeated(b'0'))
+    }
+
+    /// The digits that it starts with, and the rest.
+    #[inline(always)]
+    pub(super) fn split_digits(self) -> (Self, Self) {
+        self.split_at(match self.digit_values().map(non_digits) {
+            Some(others @ 1..) => (others.trailing_zeros() as usize / 8).min(self.length),
+            _ => self.bytes().iter().take_while(|byte| byte.is_ascii_digit()).count(),
+        })
+    }
+
+    /// The value of up to 19 decimal digits. No digits are 0.
+    #[inline(always)]
+    pub(super) fn decimal(self) -> Option<u64> {
+        let Some(values) = self.digit_values().filter(|_| matches!(self.length, 1..=8)) else {
+            return if self.length == 0 { Some(0) } else { long_decimal(self.bytes()) };
+        };
+        let digits = values << (64 - 8 * self.length);
+        // Each step joins neighbours: digits into pairs, pairs into fours, and those into one.
+        let pairs = (digits.wrapping_mul(10 << 8 | 1) >> 8) & 0x00FF_00FF_00FF_00FF;
+        let fours = (pairs.wrapping_mul(100 << 16 | 1) >> 16) & 0x0000_FFFF_0000_FFFF;
+        (non_digits(digits) == 0).then_some(fours.wrapping_mul(10_000 << 32 | 1) >> 32)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_ascii(self) -> bool {
+        let word = |bytes: &[u8; 16]| u128::from_le_bytes(*bytes);
+        // If what follows is not, then the exact test runs.
+        (self.length <= 32
+            && self.rest.first_chunk::<32>().is_some_and(|bytes| {
+                let both = bytes.as_chunks().0.iter().fold(0, |both, half| both | word(half));
+                both & word(&[0x80; 16]) == 0
+            }))
+            || self.bytes().is_ascii()
+    }
+}
+
+#[inline(never)]
+fn long_decimal(digits: &[u8]) -> Option<u64> {
+    let add = |value: u64, byte: &u8| Some(value * 10 + u64::from(char::from(*byte).to_digit(10)?));
+    (digits.len() < POWERS_OF_TEN.len()).then(|| digits.iter().try_fold(0, add))?
+}

@@ -1,0 +1,136 @@
+//! Laying values out as a heap tuple has them, while they are parsed.
+//!
+//! A datum is the address of its value here. If a row's values all come this way, in the order of
+//! their columns, then a header in front makes them its tuple, with no second pass.
+
+use super::Text;
+use crate::page::{TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE};
+
+const LONG_HEADER_SIZE: usize = 4;
+const MAX_SHORT_LENGTH: usize = 126;
+/// So many bytes are copied whatever a value's length, which is quicker than a call of `memcpy`.
+pub(super) const STRIDE: usize = 32;
+
+const HAS_NULL: u16 = 0x0001;
+const HAS_VARWIDTH: u16 = 0x0002;
+
+/// The memory for one row at a time.
+#[derive(Default)]
+pub struct TupleSpace(Vec<u8>);
+
+impl TupleSpace {
+    /// What any value may take beyond the length of its field, but for a `char(n)`'s padding.
+    pub const OVERHEAD: usize = 32;
+
+    /// Starts a row of so many columns, whose values take at most `size` bytes.
+    #[inline(always)]
+    pub fn begin(&mut self, columns: usize, size: usize) -> TupleBuilder<'_> {
+        let start = header_size(columns);
+        if self.0.len() < start + size + 4 * STRIDE {
+            self.0.resize((start + size + 4 * STRIDE).next_power_of_two(), 0);
+        }
+        let misalignment = self.0.as_ptr().addr().wrapping_neg() % 8;
+        TupleBuilder { bytes: &mut self.0[misalignment..], used: start, flags: 0 }
+    }
+}
+
+/// With a bitmap for so many columns.
+#[inline(always)]
+fn header_size(columns: usize) -> usize {
+    (TUPLE_HEADER_SIZE + columns.div_ceil(8)).next_multiple_of(8)
+}
+
+pub struct TupleBuilder<'a> {
+    bytes: &'a mut [u8],
+    used: usize,
+    flags: u16,
+}
+
+impl<'a> TupleBuilder<'a> {
+    /// Adds zeros up to a multiple of `N`.
+    #[inline(always)]
+    fn align<const N: usize>(&mut self) {
+        self.bytes[self.used..][..N].fill(0);
+        self.used = (self.used + N - 1) & !(N - 1);
+    }
+
+    /// The datum and the bytes of a value, followed by more that may be overwritten.
+    #[inline(always)]
+    fn allocate(&mut self, size: usize) -> (usize, &mut [u8]) {
+        let place = &mut self.bytes[self.used..];
+        self.used += size;
+        (place.as_mut_ptr().expose_provenance(), place)
+    }
+
+    /// For a type that is passed by value, and aligned to its size.
+    #[inline(always)]
+    pub(super) fn by_value<const N: usize>(&mut self, datum: usize) -> usize {
+        self.align::<N>();
+        self.allocate(N).1[..N].copy_from_slice(&datum.to_le_bytes()[..N]);
+        datum
+    }
+
+    #[inline(always)]
+    pub(super) fn uuid(&mut self, value: &[u8; 16]) -> usize {
+        let (datum, place) = self.allocate(16);
+        place[..16].copy_from_slice(value);
+        datum
+    }
+
+    /// The datum, and where to put its `length` bytes. Twice [`STRIDE`] more may be overwritten.
+    #[inline(always)]
+    pub(super) fn varlena(&mut self, length: usize) -> (usize, &mut [u8]) {
+        self.flags |= HAS_VARWIDTH;
+        if length <= MAX_SHORT_LENGTH {
+            let (datum, place) = self.allocate(1 + length);
+            place[0] = ((1 + length) << 1 | 1) as u8;
+            return (datum, &mut place[1..]);
+        }
+        self.align::<4>();
+        let (datum, place) = self.allocate(LONG_HEADER_SIZE + length);
+        let (header, data) = place.split_at_mut(LONG_HEADER_SIZE);
+        header.copy_from_slice(&(((LONG_HEADER_SIZE + length) as u32) << 2).to_le_bytes());
+        (datum, data)
+    }
+
+    /// A varlena of this text, and then so many spaces.
+    #[inline(always)]
+    pub(super) fn text(&mut self, text: Text<'_>, spaces: usize) -> usize {
+        let (datum, data) = self.varlena(text.length + spaces);
+        match text.rest.first_chunk::<{ 2 * STRIDE }>() {
+            Some(bytes) if text.length <= 2 * STRIDE => data[..2 * STRIDE].copy_from_slice(bytes),
+            _ => data[..text.length].copy_from_slice(text.bytes()),
+        }
+        match spaces {
+            0 => {}
+            1..=STRIDE => data[text.length..][..STRIDE].fill(b' '),
+            _ => data[text.length..][..spaces].fill(b' '),
+        }
+        datum
+    }
+
+    /// A copy with a zero after it, for an input function. It spoils the tuple.
+    #[inline(always)]
+    pub fn terminated(&mut self, text: &[u8]) -> *mut u8 {
+        let (_, place) = self.allocate(text.len() + 1);
+        place[..text.len()].copy_from_slice(text);
+        place[text.len()] = 0;
+        place.as_mut_ptr()
+    }
+
+    /// The tuple, whose transaction fields and TID mean nothing. `nulls` has a flag for each column.
+    #[inline(always)]
+    pub fn finish(self, nulls: &[bool], has_null: bool) -> &'a mut [u8] {
+        let size = header_size(if has_null { nulls.len() } else { 0 });
+        let tuple = &mut self.bytes[header_size(nulls.len()) - size..self.used];
+        let flags = self.flags | if has_null { HAS_NULL } else { 0 };
+        let ([count_low, count_high], [low, high]) =
+            ((nulls.len() as u16).to_le_bytes(), flags.to_le_bytes());
+        tuple[TUPLE_FIELDS_SIZE..][..6]
+            .copy_from_slice(&[count_low, count_high, low, high, size as u8, 0]);
+        if has_null {
+            crate::page::write_null_bitmap(nulls, &mut tuple[TUPLE_HEADER_SIZE..size]);
+        }
+        tuple
+    }
+}
