@@ -32,7 +32,7 @@ impl RowBuffer {
 
     /// Adds a formed tuple, given without its first [`TUPLE_FIELDS_SIZE`](super::TUPLE_FIELDS_SIZE)
     /// bytes. Returns false, adding nothing, if it cannot be stored as it is.
-    #[inline]
+    #[inline(always)]
     pub fn push_tuple(&mut self, layout: &Layout, rest: &[u8]) -> bool {
         let frozen = self.frozen;
         self.push(layout, |out| layout.copy(rest, frozen, out))

@@ -186,7 +186,7 @@ impl Layout {
 
     /// Encodes a tuple that is already formed, given its bytes after the transaction fields and TID. Returns `None`
     /// where [`Self::form`] does, and for a tuple with another number of columns.
-    #[inline]
+    #[inline(always)]
     pub(super) fn copy(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
         let contents = read_u16(rest, 2) & CONTENT_BITS;
         let count = usize::from(read_u16(rest, 0) & COLUMN_COUNT_BITS);

@@ -1,16 +1,14 @@
 //! Splitting a row of the binary format into fields.
 
-use std::ops::Range;
+use super::fields::{Form, Span};
+use super::{Extent, Fields};
 
-use super::{Extent, Field, Text};
-
-/// Has where each field is, or `None` for a null.
-pub struct BinarySplitter(Box<[Option<Range<u32>>]>);
+pub struct BinarySplitter(Box<[Span]>);
 
 impl BinarySplitter {
     /// For rows of so many fields.
     pub fn new(fields: usize) -> Self {
-        Self(vec![None; fields].into())
+        Self(vec![Span::default(); fields].into())
     }
 
     /// Splits the first row of `input`, which is under 2 GB, if it is whole and well formed.
@@ -22,26 +20,16 @@ impl BinarySplitter {
         let mut size = 2;
         for field in &mut self.0 {
             let length = i32::from_be_bytes(*input.get(size..)?.first_chunk()?);
-            size += 4;
-            *field = None;
-            if length != -1 {
-                let start = size;
-                size += usize::try_from(length).ok()?;
-                *field = Some(start as u32..size as u32);
-            }
+            let start = size + 4;
+            size = start + if length == -1 { 0 } else { usize::try_from(length).ok()? };
+            *field = Span::new(start, size, if length == -1 { Form::Null } else { Form::Plain });
         }
         (size <= input.len()).then_some(Extent { text_length: 0, size, lines: 1 })
     }
 
     /// The fields of the row that was last split, from the same input.
     #[inline(always)]
-    pub fn fields<'a>(&'a self, input: &'a [u8]) -> impl Iterator<Item = Field<'a>> + Clone {
-        self.0.iter().map(|field| match field {
-            Some(range) => Field::Value(Text {
-                rest: &input[range.start as usize..],
-                length: (range.end - range.start) as usize,
-            }),
-            None => Field::Null,
-        })
+    pub fn fields<'a>(&'a self, input: &'a [u8]) -> Fields<'a> {
+        Fields { spans: &self.0, input, decoded: &[] }
     }
 }

@@ -1,7 +1,8 @@
 //! Splitting a line of the text or CSV format into fields.
 
+use super::fields::{Form, Span};
 use super::specials::{self, Block, Needles, Specials};
-use super::{Extent, Field, Text};
+use super::{Extent, Fields};
 
 /// How lines end. COPY learns that from the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,31 +26,6 @@ pub struct Dialect {
     pub csv: Option<Csv>,
     pub null: Vec<u8>,
     pub default: Option<Vec<u8>>,
-}
-
-#[derive(Clone, Copy, Default)]
-enum Form {
-    /// In the line, perhaps inside a pair of quotes.
-    #[default]
-    Plain,
-    /// In [`LineSplitter::decoded`].
-    Decoded,
-    Null,
-    Default,
-}
-
-#[derive(Clone, Copy, Default)]
-struct Span {
-    start: u32,
-    length: u32,
-    form: Form,
-}
-
-impl Span {
-    #[inline(always)]
-    fn new(start: usize, end: usize, form: Form) -> Self {
-        Self { start: start as u32, length: (end - start) as u32, form }
-    }
 }
 
 pub struct LineSplitter {
@@ -186,22 +162,8 @@ impl LineSplitter {
 
     /// The fields of the line that was last split, from the same input.
     #[inline(always)]
-    pub fn fields<'a>(&'a self, input: &'a [u8]) -> impl Iterator<Item = Field<'a>> + Clone {
-        self.spans.iter().map(
-            #[inline(always)]
-            move |span| {
-                let buffer = match span.form {
-                    Form::Plain => input,
-                    Form::Decoded => &self.decoded,
-                    Form::Null => return Field::Null,
-                    Form::Default => return Field::Default,
-                };
-                Field::Value(Text {
-                    rest: &buffer[span.start as usize..],
-                    length: span.length as usize,
-                })
-            },
-        )
+    pub fn fields<'a>(&'a self, input: &'a [u8]) -> Fields<'a> {
+        Fields { spans: &self.spans, input, decoded: &self.decoded }
     }
 }
 

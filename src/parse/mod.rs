@@ -5,6 +5,7 @@
 
 mod binary;
 mod datetime;
+mod fields;
 mod lines;
 mod numeric;
 mod specials;
@@ -16,6 +17,7 @@ mod values;
 
 pub use binary::BinarySplitter;
 pub use datetime::{Date, TimeZone};
+pub use fields::{Field, Fields, Row, Step};
 pub use lines::{Csv, Dialect, Eol, LineSplitter};
 pub use text::Text;
 pub use tuple::{TupleBuilder, TupleSpace};
@@ -30,21 +32,4 @@ pub struct Extent {
     pub size: usize,
     /// How far it moves COPY's line number.
     pub lines: u64,
-}
-
-/// What a field says.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Field<'a> {
-    Null,
-    /// The marker of COPY's DEFAULT option.
-    Default,
-    /// With no quotes or escapes left.
-    Value(Text<'a>),
-}
-
-impl<'a> Field<'a> {
-    #[inline(always)]
-    pub fn value(self) -> Option<&'a [u8]> {
-        if let Self::Value(text) = self { Some(text.bytes()) } else { None }
-    }
 }

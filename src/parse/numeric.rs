@@ -64,14 +64,32 @@ pub fn parse(
             (whole, fraction) = (whole + 1, 0);
         }
     }
-    if places > MAX_PLACES
-        || whole >= POWERS_OF_TEN[MAX_PLACES]
-        || limits.is_some_and(|limits| !limits.allows(whole))
-    {
+    if limits.is_some_and(|limits| !limits.allows(whole)) {
         return None;
     }
+    let (digits, size, weight) = if places <= DIGITS_IN_BASE && whole < BASE * BASE {
+        let fraction = fraction * POWERS_OF_TEN[DIGITS_IN_BASE - places];
+        let digits = (whole / BASE) | (whole % BASE) << 16 | fraction << 32;
+        let zeros = digits.trailing_zeros() / 16 % 4;
+        let digits = digits >> (16 * zeros);
+        (digits.into(), 8 - digits.leading_zeros() as usize / 16 * 2, 1 - zeros as i16)
+    } else {
+        any_digits(whole, fraction, places)?
+    };
+    let (datum, data) = tuple.varlena(2 + size);
+    let head = header(is_negative && size > 0, scale as u16, if size > 0 { weight } else { 0 });
+    data[2..18].copy_from_slice(&digits.to_le_bytes());
+    data[..2].copy_from_slice(&head);
+    Some(datum)
+}
 
-    // The most significant digit ends up lowest. Zeros at either end take no room.
+/// The digits with the most significant lowest, the bytes that they take, and the first's weight.
+/// Zeros at either end take no room.
+#[inline(never)]
+fn any_digits(mut whole: u64, mut fraction: u64, places: usize) -> Option<(u128, usize, i16)> {
+    if places > MAX_PLACES || whole >= POWERS_OF_TEN[MAX_PLACES] {
+        return None;
+    }
     let (mut digits, mut weight) = (0u128, -1);
     fraction *= POWERS_OF_TEN[places.wrapping_neg() % DIGITS_IN_BASE];
     for _ in 0..places.div_ceil(DIGITS_IN_BASE) {
@@ -85,12 +103,7 @@ pub fn parse(
         (digits, whole, weight) =
             (digits << 16 | u128::from(whole % BASE), whole / BASE, weight + 1);
     }
-    let size = 16 - digits.leading_zeros() as usize / 16 * 2;
-    let (datum, data) = tuple.varlena(2 + size);
-    let head = header(is_negative && size > 0, scale as u16, if size > 0 { weight } else { 0 });
-    data[2..18].copy_from_slice(&digits.to_le_bytes());
-    data[..2].copy_from_slice(&head);
-    Some(datum)
+    Some((digits, 16 - digits.leading_zeros() as usize / 16 * 2, weight))
 }
 
 /// Takes only what `numeric_send` would make of a value of this column.

@@ -42,7 +42,7 @@ proptest! {
         for end in padding..=input.len() {
             let part = vector.split(&input[..end], eol);
             prop_assert!(part == whole || (part.is_none() && end < input.len()));
-            prop_assert!(part.is_none() || vector.fields(&input).eq(portable.fields(&input)));
+            prop_assert!(part.is_none() || (0..fields).all(|n| vector.fields(&input).get(n) == portable.fields(&input).get(n)));
         }
     }
 
@@ -57,7 +57,7 @@ proptest! {
         let lines = line.iter().filter(|&&byte| byte == b'\n').count() as u64;
         let extent = Extent { text_length: line.len() - 1, size: line.len(), lines };
         prop_assert_eq!(splitter.split(&line, Eol::Nl), Some(extent));
-        prop_assert!(splitter.fields(&line).eq(values.iter().map(|value| Field::Value(value[..].into()))));
+        prop_assert!((0..).zip(&values).all(|(n, value)| splitter.fields(&line).get(n).value() == Some(value)));
     }
 }
 

@@ -93,16 +93,20 @@ impl<'a> Text<'a> {
         (non_digits(digits) == 0).then_some(fours.wrapping_mul(10_000 << 32 | 1) >> 32)
     }
 
+    /// Whether it is quickly seen to be ASCII with no zero.
     #[inline(always)]
-    pub(super) fn is_ascii(self) -> bool {
-        let word = |bytes: &[u8; 16]| u128::from_le_bytes(*bytes);
-        // If what follows is not, then the exact test runs.
-        (self.length <= 32
-            && self.rest.first_chunk::<32>().is_some_and(|bytes| {
-                let both = bytes.as_chunks().0.iter().fold(0, |both, half| both | word(half));
-                both & word(&[0x80; 16]) == 0
-            }))
-            || self.bytes().is_ascii()
+    pub(super) fn is_plain_ascii(self) -> bool {
+        let mut left = self.length;
+        for word in self.rest.as_chunks().0 {
+            // Taking 1 from each byte sets the top bit of the first zero.
+            let word = u64::from_le_bytes(*word);
+            let others = (word | word.wrapping_sub(repeated(1))) & repeated(0x80);
+            if others != 0 || left <= 8 {
+                return others.trailing_zeros() as usize / 8 >= left;
+            }
+            left -= 8;
+        }
+        false
     }
 }
 

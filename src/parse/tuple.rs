@@ -11,6 +11,9 @@ const MAX_SHORT_LENGTH: usize = 126;
 /// So many bytes are copied whatever a value's length, which is quicker than a call of `memcpy`.
 pub(super) const STRIDE: usize = 32;
 
+/// Room for any value of [`TupleBuilder::in_window`], and for what may be overwritten after it.
+const WINDOW: usize = 256;
+
 const HAS_NULL: u16 = 0x0001;
 const HAS_VARWIDTH: u16 = 0x0002;
 
@@ -26,8 +29,8 @@ impl TupleSpace {
     #[inline(always)]
     pub fn begin(&mut self, columns: usize, size: usize) -> TupleBuilder<'_> {
         let start = header_size(columns);
-        if self.0.len() < start + size + 4 * STRIDE {
-            self.0.resize((start + size + 4 * STRIDE).next_power_of_two(), 0);
+        if self.0.len() < start + size + WINDOW + 8 {
+            self.0.resize((start + size + WINDOW + 8).next_power_of_two(), 0);
         }
         let misalignment = self.0.as_ptr().addr().wrapping_neg() % 8;
         TupleBuilder { bytes: &mut self.0[misalignment..], used: start, flags: 0 }
@@ -37,9 +40,10 @@ impl TupleSpace {
 /// With a bitmap for so many columns.
 #[inline(always)]
 fn header_size(columns: usize) -> usize {
-    (TUPLE_HEADER_SIZE + columns.div_ceil(8)).next_multiple_of(8)
+    (TUPLE_HEADER_SIZE + columns.div_ceil(8) + 7) & !7
 }
 
+#[derive(Default)]
 pub struct TupleBuilder<'a> {
     bytes: &'a mut [u8],
     used: usize,
@@ -47,6 +51,20 @@ pub struct TupleBuilder<'a> {
 }
 
 impl<'a> TupleBuilder<'a> {
+    /// Has `add` add a value of at most 128 bytes, to memory whose size the compiler knows.
+    #[inline(always)]
+    pub(super) fn in_window<T>(&mut self, add: impl FnOnce(&mut TupleBuilder<'_>) -> T) -> T {
+        let start = self.used & !7;
+        let mut window = TupleBuilder {
+            bytes: &mut self.bytes[start..start + WINDOW],
+            used: self.used & 7,
+            flags: self.flags,
+        };
+        let result = add(&mut window);
+        (self.used, self.flags) = (start + window.used, window.flags);
+        result
+    }
+
     /// Adds zeros up to a multiple of `N`.
     #[inline(always)]
     fn align<const N: usize>(&mut self) {

@@ -24,10 +24,19 @@ impl Encoding {
     /// `None` if the text is not known to be valid.
     #[inline(always)]
     fn count_characters(self, text: Text<'_>) -> Option<usize> {
+        if text.is_plain_ascii() {
+            Some(text.length)
+        } else {
+            self.count_any_characters(text.bytes())
+        }
+    }
+
+    #[inline(never)]
+    fn count_any_characters(self, text: &[u8]) -> Option<usize> {
         match self {
-            _ if text.is_ascii() => Some(text.length),
-            Self::Utf8 => Some(str::from_utf8(text.bytes()).ok()?.chars().count()),
-            Self::SingleByte => Some(text.length),
+            _ if text.is_ascii() => Some(text.len()),
+            Self::Utf8 => Some(str::from_utf8(text).ok()?.chars().count()),
+            Self::SingleByte => Some(text.len()),
             Self::Other => None,
         }
     }
@@ -133,8 +142,7 @@ impl Parser {
         tuple: &mut TupleBuilder<'_>,
     ) -> Option<usize> {
         let bytes = field.bytes();
-        let is_text =
-            || memchr::memchr(0, bytes).is_none() && encoding.count_characters(field).is_some();
+        let is_text = || !bytes.contains(&0) && encoding.count_any_characters(bytes).is_some();
         Some(match *self {
             Self::Bool => {
                 tuple.by_value::<1>((u8::from_be_bytes(bytes.try_into().ok()?) != 0).into())
@@ -154,8 +162,9 @@ impl Parser {
                 ),
             Self::Uuid => tuple.uuid(bytes.try_into().ok()?),
             Self::Bytea => tuple.text(field, 0),
-            Self::Text(most) => is_text().then(|| varchar(field, most, encoding, tuple))??,
-            Self::Char(length) => is_text().then(|| char(field, length, encoding, tuple))??,
+            Self::Text(_) | Self::Char(_) if !field.is_plain_ascii() && !is_text() => return None,
+            Self::Text(most) => varchar(field, most, encoding, tuple)?,
+            Self::Char(length) => char(field, length, encoding, tuple)?,
         })
     }
 }

@@ -7,7 +7,7 @@ use harness::{Cluster, Twin, Way};
 
 use crate::fixtures::fuzz_rounds;
 
-const NULLS: usize = 8;
+const NULLS: usize = 64;
 
 type Spelling = fn(&mut Rng) -> String;
 
@@ -171,6 +171,7 @@ fn as_binary<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     [
         b"PGCOPY\n\xFF\r\n\0\0\0\0\0\0\0\0\0".into(),
         values.into_iter().flat_map(row).collect::<Vec<_>>(),
+        [0, 1, 0xFF, 0xFF, 0xFF, 0xFF].repeat(NULLS),
     ]
     .concat()
 }
@@ -201,7 +202,7 @@ fn compare_type(twin: &mut Twin, rng: &mut Rng, name: &str, spell: Spelling) {
     let mut sent: Vec<Vec<u8>> = sent.unwrap().iter().map(|row| row.get(0)).collect();
     twin.run("TRUNCATE t");
     twin.copy(BINARY, &as_binary(sent.iter().map(Vec::as_slice))).unwrap();
-    assert_eq!(twin.ours.last_load().parsed_rows, sent.len() as i64);
+    assert_eq!(twin.ours.last_load().parsed_rows, (sent.len() + NULLS) as i64);
     twin.same_pages("t");
     sent.retain_mut(|value| {
         let at = rng.usize(..=value.len());

@@ -14,8 +14,6 @@ pub struct Column {
     /// In the table, from 0.
     pub number: usize,
     pub parser: Option<Parser>,
-    /// FORCE_NULL or FORCE_NOT_NULL names it.
-    pub is_forced: bool,
     pub forces_null: bool,
     pub forces_not_null: bool,
     pub default: Option<*mut pg_sys::ExprState>,
@@ -61,7 +59,6 @@ impl CopyFromState<'_> {
                 number,
                 parser: parser_for((*state.in_functions.add(number)).fn_oid, attribute.atttypmod)
                     .filter(|_| !is_unpackable),
-                is_forced: forces_null || forces_not_null,
                 forces_null,
                 forces_not_null,
                 default: self.marked_default(number),
@@ -106,7 +103,7 @@ impl CopyFromState<'_> {
 
     /// Calls the type's own function on a field that has a zero after it. `None` if it has refused
     /// the value without an error, which leaves the row to the server.
-    #[inline(never)]
+    #[inline]
     pub(super) fn convert(self, column: &Column, field: Option<(*mut u8, usize)>) -> Option<Datum> {
         let (text, len) = field.map_or((null_mut(), 0), |(text, length)| (text, length as i32));
         // SAFETY: the arguments are those that `NextCopyFrom` passes.

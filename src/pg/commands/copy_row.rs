@@ -7,7 +7,9 @@ use pgrx::pg_sys::{self, Datum, ExprState};
 
 use super::copy_columns::{Column, SessionZone};
 use super::copy_state::CopyFromState;
-use crate::parse::{Dialect, Encoding, Field, Parser, Text, TupleBuilder, TupleSpace};
+use crate::parse::{
+    Dialect, Encoding, Field, Fields, Parser, Row, Step, Text, TupleBuilder, TupleSpace,
+};
 use crate::pg::sys::raw::guarded;
 use crate::pg::{Slot, Tid};
 
@@ -15,6 +17,7 @@ pub struct RowMaker<'a> {
     /// Of the kind for heap tuples. It has the row's values too, or only those.
     slot: *mut pg_sys::HeapTupleTableSlot,
     columns: Box<[Column]>,
+    steps: Box<[Step]>,
     /// The columns that the input lacks.
     unlisted: Vec<usize>,
     defaults: Vec<(usize, *mut ExprState)>,
@@ -62,6 +65,10 @@ impl<'a> RowMaker<'a> {
         columns.iter().for_each(|column| is_listed[column.number] = true);
         let overhead =
             |column: &Column| TupleSpace::OVERHEAD + column.parser.map_or(0, Parser::padding);
+        let step = |column: &Column| Step {
+            parser: column.parser.filter(|_| !column.forces_null && !column.forces_not_null),
+            column: column.number as u16,
+        };
         // SAFETY: the executor's state owns both, and frees them.
         let (slot, context) = unsafe {
             let (row_type, kind) = (copy.table().data().rd_att, &raw const pg_sys::TTSOpsHeapTuple);
@@ -79,6 +86,7 @@ impl<'a> RowMaker<'a> {
             zone: SessionZone::default(),
             space: TupleSpace::default(),
             overhead: columns.iter().map(overhead).sum(),
+            steps: columns.iter().map(step).collect(),
             columns,
             odd_fields: OddFields { copy, context, dialect: copy.dialect() },
         }
@@ -122,63 +130,43 @@ impl<'a> RowMaker<'a> {
     /// Gives the slot its values, from a row whose input has `size` bytes. `None` leaves the row to
     /// the server, with no default drawn.
     #[inline(never)]
-    pub(super) fn fill<'f, const IS_BINARY: bool>(
+    pub(super) fn fill<const IS_BINARY: bool>(
         &mut self,
-        fields: impl Iterator<Item = Field<'f>> + Clone,
+        fields: Fields<'_>,
         size: usize,
     ) -> Option<()> {
         // SAFETY: the slot has a value and a flag for each column, and is not in use.
-        let (values, nulls) = unsafe {
+        let (datums, nulls) = unsafe {
             let slot = &(*self.slot).base;
             let count = slot.tts_nvalid as usize;
             (
-                slice::from_raw_parts_mut(slot.tts_values, count),
+                slice::from_raw_parts_mut(slot.tts_values.cast(), count),
                 slice::from_raw_parts_mut(slot.tts_isnull, count),
             )
         };
-        let Self { columns, odd_fields, zone, encoding, .. } = self;
-        let marked = || {
-            columns.iter().zip(fields.clone()).filter(|(_, field)| matches!(field, Field::Default))
-        };
-        let has_markers = !IS_BINARY && odd_fields.has_marker() && marked().next().is_some();
-        if has_markers && marked().any(|(column, _)| column.default.is_none()) {
+        let Self { columns, odd_fields, .. } = self;
+        let has_markers = !IS_BINARY && odd_fields.has_marker() && fields.marked().next().is_some();
+        if has_markers && fields.marked().any(|place| columns[place].default.is_none()) {
             return None;
         }
-
-        let mut tuple = self.space.begin(nulls.len(), size + self.overhead);
-        let (mut is_whole, mut has_null) =
-            (self.is_in_order && !has_markers, !self.unlisted.is_empty());
         nulls.fill(false);
-        for (column, mut field) in columns.iter().zip(fields.clone()) {
-            if !IS_BINARY && column.is_forced {
-                field = odd_fields.force(column, field);
-            }
-            let datum = match (&column.parser, field) {
-                (Some(parser), Field::Value(bytes)) if IS_BINARY => {
-                    parser.receive(bytes, *encoding, &mut tuple)
-                }
-                (Some(parser), Field::Value(text)) => {
-                    parser.parse(text, *encoding, zone, &mut tuple)
-                }
-                (_, Field::Default) => continue,
-                (parser, Field::Null) => {
-                    (nulls[column.number], has_null) = (true, true);
-                    parser.and(Some(0))
-                }
-                (None, Field::Value(_)) => None,
-            };
-            values[column.number] = match datum {
-                Some(datum) => datum.into(),
-                None => {
-                    let text = field.value().map(|text| (tuple.terminated(text), text.len()));
-                    is_whole &= text.is_none();
-                    odd_fields.copy.convert(column, text)?
-                }
-            };
-        }
         self.unlisted.iter().for_each(|&number| nulls[number] = true);
+        let mut row = Row {
+            tuple: self.space.begin(nulls.len(), size + self.overhead),
+            datums,
+            nulls,
+            has_null: !self.unlisted.is_empty(),
+            encoding: self.encoding,
+            zone: &mut self.zone,
+        };
+        let (mut is_whole, mut next) = (self.is_in_order && !has_markers, 0);
+        while let Some(place) = fields.convert::<IS_BINARY>(&self.steps, next, &mut row) {
+            is_whole &=
+                odd_fields.convert::<IS_BINARY>(&columns[place], fields.get(place), &mut row)?;
+            next = place + 1;
+        }
         if is_whole {
-            let tuple = tuple.finish(nulls, has_null);
+            let tuple = row.tuple.finish(row.nulls, row.has_null);
             // SAFETY: the bytes stay as they are until the next row. The slot has room for the header.
             unsafe {
                 let header = &raw mut (*self.slot).tupdata;
@@ -188,13 +176,16 @@ impl<'a> RowMaker<'a> {
             }
             return Some(());
         }
-        for (column, _) in has_markers.then(marked).into_iter().flatten() {
-            (values[column.number], nulls[column.number]) =
-                odd_fields.draw_default(column, &mut tuple)?;
+        for column in
+            has_markers.then(|| fields.marked()).into_iter().flatten().map(|place| &columns[place])
+        {
+            let (datum, is_null) = odd_fields.draw_default(column, &mut row.tuple)?;
+            (row.datums[column.number], row.nulls[column.number]) = (datum.value(), is_null);
         }
         for &(number, default) in &self.defaults {
             // SAFETY: a default refers to no column.
-            (values[number], nulls[number]) = unsafe { evaluate(default, odd_fields.context) };
+            let (datum, is_null) = unsafe { evaluate(default, odd_fields.context) };
+            (row.datums[number], row.nulls[number]) = (datum.value(), is_null);
         }
         Some(())
     }
@@ -206,8 +197,34 @@ impl OddFields<'_> {
         self.dialect.as_ref().is_some_and(|dialect| dialect.default.is_some())
     }
 
-    /// FORCE_NULL and FORCE_NOT_NULL.
+    /// Returns whether the row's tuple is still whole.
     #[inline(never)]
+    fn convert<const IS_BINARY: bool>(
+        &self,
+        column: &Column,
+        field: Field<'_>,
+        row: &mut Row<'_, SessionZone>,
+    ) -> Option<bool> {
+        let field = self.force(column, field);
+        let parsed = match (column.parser, field) {
+            (_, Field::Default) => return Some(false),
+            (Some(parser), Field::Value(text)) => row.convert::<IS_BINARY>(parser, text),
+            (None, Field::Value(_)) => None,
+            (parser, Field::Null) => {
+                (row.nulls[column.number], row.has_null) = (true, true);
+                parser.and(Some(0))
+            }
+        };
+        let text = field
+            .value()
+            .filter(|_| parsed.is_none())
+            .map(|text| (row.tuple.terminated(text), text.len()));
+        row.datums[column.number] =
+            parsed.or_else(|| Some(self.copy.convert(column, text)?.value()))?;
+        Some(text.is_none())
+    }
+
+    /// FORCE_NULL and FORCE_NOT_NULL.
     fn force<'f>(&'f self, column: &Column, field: Field<'f>) -> Field<'f> {
         let null = self.dialect.as_ref().map(|dialect| Text::from(&dialect.null[..]));
         match (field, null) {

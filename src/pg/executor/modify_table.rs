@@ -142,7 +142,7 @@ impl<'q> ModifyTableState<'q> {
     }
 
     /// The table that `row` belongs in.
-    #[inline]
+    #[inline(always)]
     pub fn route(self, row: &mut Slot<'_>) -> ResultRelInfo<'q> {
         let (routing, root) = (self.state().mt_partition_tuple_routing, self.root());
         if routing.is_null() {
@@ -169,7 +169,7 @@ impl<'q> ModifyTableState<'q> {
     }
 
     /// Frees what constraints, index expressions and routing allocated for a row.
-    #[inline]
+    #[inline(always)]
     pub fn reset_row_memory(self) {
         // SAFETY: the server resets both between rows, so nothing in them outlives a row.
         unsafe {

@@ -209,7 +209,7 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     /// A row of the root's type as a row of this table. Its values stay where they are.
-    #[inline]
+    #[inline(always)]
     pub fn adapt<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
         let estate = self.node.estate();
         // SAFETY: routing makes a slot exactly for the partitions that need a map. The slots
@@ -273,13 +273,13 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check_row_security(self, row: &mut Slot<'_>) {
         self.run_check_options(WCOKind::WCO_RLS_INSERT_CHECK, row);
     }
 
     /// NOT NULL and CHECK.
-    #[inline]
+    #[inline(always)]
     pub fn check_constraints(self, row: &mut Slot<'_>) {
         if self.constraints().is_some() {
             // SAFETY: see `run_check_options`.
@@ -293,7 +293,7 @@ impl<'q> ResultRelInfo<'q> {
         self.table().is_partition() && !self.is_routed()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check_partition_bounds(self, row: &mut Slot<'_>) {
         if self.must_check_bounds() {
             // SAFETY: see `run_check_options`.

@@ -83,7 +83,7 @@ impl Slot<'_> {
 
     /// The formed tuple if the slot has one, and otherwise its values. `layout` is the
     /// [`Self::layout`] of a slot with the same column types.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn contents<'a>(&'a mut self, layout: &'a Layout) -> Contents<'a> {
         let slot = self.as_ptr();
         // SAFETY: the operations tell which struct the slot is. A minimal tuple has a heap
@@ -129,7 +129,7 @@ impl Slot<'_> {
     }
 
     /// Whether it is a row of loose values, one of which is an array or record expanded in memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn has_expanded_value(&self, varlenas: &VarlenaColumns) -> bool {
         // SAFETY: the columns are of this row type, and a virtual slot has all its values.
         unsafe {
