@@ -14,12 +14,14 @@ use crate::modify::{ChosenLoad, Resources};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::executor::route_cache::RouteCache;
 use crate::pg::{InsertOptions, Relation, Slot, VarlenaColumns};
 use crate::stats::Tracker;
 
 pub struct Checks<'q> {
     pub insert: ModifyTableState<'q>,
     rules: InsertRules<'q>,
+    router: RouteCache<'q>,
     options: InsertOptions,
     /// `None` outside COPY.
     errors: Option<Rc<ErrorContext<'q>>>,
@@ -53,6 +55,7 @@ impl<'q> Checks<'q> {
         Self {
             insert,
             rules,
+            router: RouteCache::new(insert),
             options,
             errors,
             varlenas,
@@ -76,7 +79,7 @@ impl<'q> Checks<'q> {
     where
         'q: 'a,
     {
-        let table = self.insert.route(row);
+        let table = self.router.route(row);
         let label = table.label().unwrap_or_else(|| self.add_route(table, buffers, tracker));
         let route = self.routes[label]?;
         // A constraint could edit or free an expanded value.

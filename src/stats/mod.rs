@@ -98,6 +98,11 @@ impl Tracker {
         Self::new(Progress::claim(&table, command, estimated_rows), table, command)
     }
 
+    /// For a load that has ended already.
+    pub fn afterwards(table: TableName, command: Command) -> Self {
+        Self::new(Progress::join(None), table, command)
+    }
+
     /// For one process's part in the parallel load that has this [entry](Progress::index).
     pub fn join(entry: Option<usize>) -> Self {
         // The leader names the load.

@@ -21,8 +21,9 @@ fn load(twin: &mut Twin, sql: &str, data: &str) -> LastLoad {
 #[test]
 fn every_format_gets_the_pages_of_heap() {
     let cluster = Cluster::start(&[]);
-    for way in [Way::USING, Way::ALL] {
+    for (way, parses) in [(Way::USING, true), (Way::ALL, true), (Way::USING, false)] {
         let twin = &mut Twin::new(&cluster, way);
+        twin.ours.run(&format!("SET bulkheap.copy = {parses}"));
         twin.run(&format!("{MIXED}; CREATE TABLE t (LIKE mixed); CREATE EXTENSION pg_visibility"));
         for (format, options) in [("text", ""), ("csv", ""), ("binary", ""), ("text", ", FREEZE")] {
             let data = twin.stock.copy_out(&format!("COPY mixed TO STDOUT (FORMAT {format})"));
@@ -32,7 +33,7 @@ fn every_format_gets_the_pages_of_heap() {
                 Ok(6000)
             );
             let load = twin.was_batched();
-            assert!(load.rows == 6000 && load.parsed_rows > 5900, "{load:?}");
+            assert!(load.rows == 6000 && (load.parsed_rows > 5900) == parses, "{load:?}");
             twin.run("COMMIT; SELECT count(*) FROM pg_visibility_map('t') WHERE all_frozen; SELECT pg_check_frozen('t')");
             twin.same_pages("t");
         }

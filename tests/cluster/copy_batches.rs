@@ -9,25 +9,6 @@ use crate::fixtures::*;
 const OFF: &[&str] = &["bulkheap.copy = off"];
 
 #[test]
-fn every_format_gets_the_pages_of_heap() {
-    let cluster = Cluster::start(OFF);
-    let twin = &mut Twin::new(&cluster, Way::USING);
-    twin.run(&format!("{MIXED}; {TABLE}; CREATE EXTENSION pg_visibility"));
-    for (format, options) in [("text", ""), ("csv", ""), ("binary", ""), ("text", ", FREEZE")] {
-        let data = twin.stock.copy_out(&format!("COPY mixed TO STDOUT (FORMAT {format})"));
-        twin.run("BEGIN; TRUNCATE t");
-        assert_eq!(
-            twin.copy(&format!("COPY t FROM STDIN (FORMAT {format}{options})"), &data),
-            Ok(6000)
-        );
-        let load = twin.was_batched();
-        assert_eq!((load.command.as_str(), load.rows), ("COPY", 6000));
-        twin.run("COMMIT; SELECT count(*) FROM pg_visibility_map('t') WHERE all_frozen; SELECT pg_check_frozen('t')");
-        twin.same_pages("t");
-    }
-}
-
-#[test]
 fn errors_keep_their_line_numbers() {
     let cluster = Cluster::start(OFF);
     let twin = &mut Twin::new(&cluster, Way::USING);

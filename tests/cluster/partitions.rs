@@ -108,3 +108,23 @@ fn a_tree_of_plain_tables_is_left_alone() {
     );
     assert_eq!(session.number("SELECT count(*) FROM t"), 10_000);
 }
+
+#[test]
+fn a_key_that_comes_again_goes_where_stock_sends_it() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    // Keys 4,096 apart share a place in the cache, and below `deep` another column decides.
+    twin.run(
+        "CREATE TABLE t (id int, key int) PARTITION BY RANGE (key);
+         CREATE TABLE low PARTITION OF t FOR VALUES FROM (-10) TO (3);
+         CREATE TABLE high PARTITION OF t FOR VALUES FROM (4096) TO (4099);
+         CREATE TABLE rest PARTITION OF t DEFAULT;
+         CREATE TABLE deep PARTITION OF t FOR VALUES FROM (3) TO (5) PARTITION BY HASH (id);
+         CREATE TABLE a PARTITION OF deep FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+         CREATE TABLE b PARTITION OF deep FOR VALUES WITH (MODULUS 2, REMAINDER 1)",
+    );
+    twin.load(
+        "INSERT INTO t SELECT n, nullif(n % 11 - 3 + n / 100 % 2 * 4096, 2) FROM generate_series(1, 20000) AS n",
+    );
+    ["low", "high", "rest", "a", "b"].into_iter().for_each(|table| twin.same_rows(table));
+}

@@ -49,7 +49,7 @@ pub fn around_utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut d
     let take_traps = || backend::take(|set: &Set| Rc::ptr_eq(&set.1, &copy));
     scopeguard::defer_on_unwind!(drop(take_traps()));
     run();
-    take_traps().last().iter().for_each(|set| set.0.correct_count());
+    take_traps().iter().rev().for_each(|set| set.0.end());
     copy.finish();
 }
 
@@ -109,7 +109,7 @@ impl Running {
     fn finish(&self) {
         let declined = || {
             let (table, reason) = self.declined.take()?;
-            let mut tracker = Tracker::begin(TableName::of(table), Command::Copy, None);
+            let mut tracker = Tracker::afterwards(TableName::of(table), Command::Copy);
             tracker.note(reason);
             tracker.count_rows(self.call?.counted_rows()?);
             Some(tracker.finish(Totals::default()))

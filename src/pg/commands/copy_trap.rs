@@ -73,7 +73,7 @@ pub struct Trap {
     slot_kind: TupleTableSlotOps,
     own_routine: *const TableAmRoutine,
     own_slot_kind: *const TupleTableSlotOps,
-    /// Null once it has its own routine back.
+    /// We hold a reference to it. Null once it has its own routine back.
     table: Cell<pg_sys::Relation>,
     call: UtilityCall,
     take: Take,
@@ -86,8 +86,9 @@ impl Trap {
     /// For the table that `DoCopy` has just checked: heap, bulkheap or partitioned.
     pub fn set(table: Relation<'_>, call: UtilityCall, take: Take) -> Rc<Self> {
         let own_routine = table.data().rd_tableam;
-        // SAFETY: routines and kinds of slot are never freed.
+        // SAFETY: the table is open. Routines and kinds of slot are never freed.
         let (routine, own_slot_kind) = unsafe {
+            pg_sys::RelationIncrementReferenceCount(table.as_ptr());
             (
                 *own_routine.as_ref().unwrap_or(tableam::heap()),
                 &*pg_sys::table_slot_callbacks(table.as_ptr()),
@@ -110,22 +111,34 @@ impl Trap {
 
     /// Call after each relation cache invalidation, which gives a table its own routine back.
     pub fn relation_changed(self: &Rc<Self>) {
-        // SAFETY: `DoCopy` has the table open. The callbacks find the whole trap from the pointer.
+        // SAFETY: the table is open. The callbacks find the whole trap from the pointer.
         if let Some(table) = unsafe { self.table.get().as_mut() } {
             table.rd_tableam = Rc::as_ptr(self).wrapping_byte_add(offset_of!(Self, routine)).cast();
         }
         self.correct_count();
     }
 
-    fn release_table(&self) {
+    fn restore_table(&self) -> Option<pg_sys::Relation> {
         // SAFETY: as above. After an error the table is closed only once we have been dropped.
-        if let Some(table) = unsafe { self.table.replace(null_mut()).as_mut() } {
-            table.rd_tableam = self.own_routine;
-        }
+        let table = unsafe { self.table.replace(null_mut()).as_mut() }?;
+        table.rd_tableam = self.own_routine;
+        Some(table)
+    }
+
+    fn release_table(&self) {
+        // SAFETY: it is our reference.
+        self.restore_table()
+            .inspect(|&table| unsafe { pg_sys::RelationDecrementReferenceCount(table) });
+    }
+
+    /// Call when the command has succeeded.
+    pub fn end(&self) {
+        self.release_table();
+        self.correct_count();
     }
 
     /// Puts our rows in the command tag, where the server's loop has counted none.
-    pub fn correct_count(&self) {
+    fn correct_count(&self) {
         if let (Some(rows), Some(mut completion)) = (self.rows.get(), self.call.completion)
             && self.call.counted_rows() == Some(0)
         {
@@ -137,7 +150,7 @@ impl Trap {
 
 impl Drop for Trap {
     fn drop(&mut self) {
-        self.release_table();
+        self.restore_table();
     }
 }
 
@@ -149,7 +162,7 @@ unsafe extern "C-unwind" fn slot_callbacks(table: pg_sys::Relation) -> *const Tu
         if pg_sys::CurrentMemoryContext != (*trap).call.memory {
             return (*trap).own_slot_kind;
         }
-        (*trap).release_table();
+        called_by_server(|| (*trap).release_table());
         trap.byte_add(offset_of!(Trap, slot_kind)).cast()
     }
 }
@@ -185,8 +198,8 @@ unsafe extern "C-unwind" fn clear(slot: *mut TupleTableSlot) {
 }
 
 /// A later hook, such as that of pg_stat_statements, reads the command tag before ours can correct
-/// it. Between the two the server only processes the command's invalidations. So this adds
-/// one for an OID that no relation has.
+/// it. Between the two the server only processes the command's invalidations. So this adds one
+/// for an OID that no relation has.
 fn call_back_after_counting() {
     let mut class = pg_sys::FormData_pg_class::default();
     let mut nothing =

@@ -8,6 +8,7 @@ pub mod modify_table;
 pub mod query_desc;
 pub mod receiver;
 pub mod result_rel_info;
+pub mod route_cache;
 pub mod row_type;
 pub mod slot;
 pub mod slot_pool;

@@ -6,8 +6,12 @@ use crate::page::{HeapTupleFields, PAGE_SIZE, RecordFlags, Run};
 use crate::pg::storage::append_queue::Turn;
 use crate::pg::storage::buffer::{PinnedBuffer, VisibilityMapPin};
 use crate::pg::storage::direct_pages::DirectWrite;
+use crate::pg::storage::wal;
 use crate::pg::sys::{raw, session, version};
 use crate::pg::{BulkInsertState, Format, InsertOptions, Relation};
+
+/// A smaller write is not worth a signal.
+const MIN_PAGES_TO_WAKE: usize = 8;
 
 /// Appends pages to one table.
 pub(crate) struct NewPages<'a> {
@@ -55,6 +59,9 @@ impl<'a> NewPages<'a> {
             self.append_in_buffers(runs)
         };
         turn.into_iter().for_each(Turn::end);
+        if self.needs_wal && blocks.len() >= MIN_PAGES_TO_WAKE {
+            wal::wake_wal_writer();
+        }
         blocks
     }
 

@@ -37,6 +37,13 @@ pub fn in_critical_section(work: impl FnOnce()) {
     unsafe { pg_sys::CritSectionCount -= 1 };
 }
 
+/// Has the WAL writer write and sync this backend's records while it goes on. Left asleep, it falls
+/// behind a load, which then waits for each segment itself.
+pub fn wake_wal_writer() {
+    // SAFETY: what an asynchronous commit does. It promises nothing, and cannot fail.
+    unsafe { pg_sys::XLogSetAsyncXactLSN(pg_sys::XactLastRecEnd) }
+}
+
 /// Whether a page's next record will hold an image of it, as far as this backend knows.
 pub fn is_image_due(page: &Page) -> bool {
     let (mut checkpoint, mut is_on) = (0, false);

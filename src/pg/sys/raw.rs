@@ -144,6 +144,7 @@ unsafe extern "C-unwind" {
     );
     // partition.h
     pub fn get_partition_ancestors(partition: Oid) -> *mut List;
+    pub fn get_default_partition_oid(parent: Oid) -> Oid;
     pub fn index_get_partition(partition: Relation, parent_index: Oid) -> Oid;
     // partcache.h
     pub fn RelationGetPartitionKey(table: Relation) -> *const PartitionKeyData;
