@@ -176,6 +176,15 @@ fn as_binary<'a>(values: impl IntoIterator<Item = &'a [u8]>) -> Vec<u8> {
     .concat()
 }
 
+/// In storage of the same transaction, heap puts no later row into an earlier page.
+#[track_caller]
+fn reload(twin: &mut Twin, sql: &str, data: &[u8]) {
+    twin.run("BEGIN; TRUNCATE t");
+    twin.copy(sql, data).unwrap();
+    twin.run("COMMIT");
+    twin.same_pages("t");
+}
+
 fn compare_type(twin: &mut Twin, rng: &mut Rng, name: &str, spell: Spelling) {
     const CSV: &str = "COPY t FROM STDIN CSV";
     const BINARY: &str = "COPY t FROM STDIN BINARY";
@@ -187,23 +196,19 @@ fn compare_type(twin: &mut Twin, rng: &mut Rng, name: &str, spell: Spelling) {
     let values: Vec<_> = (0..120).map(|_| spelling()).collect();
     let valid: Vec<_> =
         values.iter().filter(|&value| twin.copy(CSV, &as_csv([value])).is_ok()).collect();
-    twin.run("TRUNCATE t");
-    twin.copy(CSV, &as_csv(valid.iter().copied())).unwrap();
+    reload(twin, CSV, &as_csv(valid.iter().copied()));
     assert!(
         valid.len() > 5 && twin.ours.last_load().parsed_rows == (valid.len() + NULLS) as i64,
         "{name}"
     );
-    twin.same_pages("t");
 
     let send =
         twin.stock.text(&format!("SELECT typsend FROM pg_type WHERE oid = '{name}'::regtype"));
     let sent =
         twin.stock.client.query(&format!("SELECT {send}(v) FROM t WHERE v IS NOT NULL"), &[]);
     let mut sent: Vec<Vec<u8>> = sent.unwrap().iter().map(|row| row.get(0)).collect();
-    twin.run("TRUNCATE t");
-    twin.copy(BINARY, &as_binary(sent.iter().map(Vec::as_slice))).unwrap();
+    reload(twin, BINARY, &as_binary(sent.iter().map(Vec::as_slice)));
     assert_eq!(twin.ours.last_load().parsed_rows, (sent.len() + NULLS) as i64);
-    twin.same_pages("t");
     sent.retain_mut(|value| {
         let at = rng.usize(..=value.len());
         match (value.get_mut(at), rng.u8(..6)) {
@@ -214,9 +219,7 @@ fn compare_type(twin: &mut Twin, rng: &mut Rng, name: &str, spell: Spelling) {
         }
         twin.copy(BINARY, &as_binary([value.as_slice()])).is_ok()
     });
-    twin.run("TRUNCATE t");
-    twin.copy(BINARY, &as_binary(sent.iter().map(Vec::as_slice))).unwrap();
-    twin.same_pages("t");
+    reload(twin, BINARY, &as_binary(sent.iter().map(Vec::as_slice)));
 }
 
 #[test]
