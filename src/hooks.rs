@@ -4,14 +4,12 @@ use std::rc::Rc;
 
 use crate::am::held::{self, Held};
 use crate::backend::{self, Hold};
-use crate::commands::{apply, copy, create_as, insert, rewrite};
+use crate::commands::{apply, copy, create_as, modify, rewrite};
 use crate::exec::pending;
-use crate::on_commit;
 use crate::parallel::planning;
 use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::commands::copy_trap::UtilityCall;
-use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
@@ -19,6 +17,7 @@ use crate::pg::nodes::utility::{self, AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::hooks::{Hooks, TransactionEvent};
 use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
+use crate::{fallback, on_commit};
 
 pub struct Bulkheap;
 
@@ -36,20 +35,28 @@ impl Hooks for Bulkheap {
         pending::before_utility(statement);
     }
 
-    fn executor_run(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
+    fn watches_function(function: Oid) -> bool {
+        fallback::catching_function(function).is_some()
+    }
+
+    fn before_function(function: Oid) {
+        pending::before_function(function);
+    }
+
+    fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
         let _inside_apply = session::is_apply_worker().then(|| {
             apply::enter_user_code();
             scopeguard::guard((), |()| apply::leave_user_code())
         });
-        on_commit::around_query(query, &mut || match ModifyTableState::of_insert(query) {
-            Some(statement) => insert::run(query, statement, run),
-            None if query.fills_table() => create_as::run(query, run),
-            None => run(),
+        on_commit::around_query(query, &mut || {
+            modify::run(query, is_limited, &mut || {
+                if query.fills_table() { create_as::run(query, run) } else { run() }
+            })
         });
     }
 
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
-        on_commit::around_query(query, run);
+        on_commit::around_query(query, &mut || modify::finish(query, run));
     }
 
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {

@@ -82,6 +82,15 @@ pub const WORKLOADS: &[Workload] = &[
         EMPTY,
         "WITH new AS (INSERT INTO t SELECT * FROM lineitem RETURNING orderkey) SELECT count(*) FROM new",
     ),
+    workload(
+        "insert-trigger",
+        &[Lineitem],
+        "CREATE TABLE t (LIKE lineitem, loaded_at timestamptz);
+         CREATE OR REPLACE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN NEW.loaded_at := now(); RETURN NEW; END';
+         CREATE TRIGGER stamp BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION stamp()",
+        INSERT,
+    ),
     workload("copy", &[Lineitem], EMPTY, COPY),
     workload("copy-client", &[Lineitem], EMPTY, "\\copy t FROM '{files}/lineitem.csv' CSV"),
     workload("copy-2-cores", &[Lineitem], EMPTY, COPY),

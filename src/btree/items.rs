@@ -22,6 +22,8 @@ pub(super) fn copy_words(to: &mut [u8], from: &[u8]) {
 pub(super) struct Cursor {
     /// The offset of the next old tuple.
     pub old: u16,
+    /// How many of that one's TIDs have been taken.
+    pub tids: u16,
     /// How many new entries have been taken.
     pub new: u32,
 }

@@ -15,6 +15,8 @@ const LINE_POINTER_NORMAL: u32 = 1;
 const LINE_POINTER_DEAD: u32 = 3;
 
 const LEAF: u16 = 1 << 0;
+const DELETED: u16 = 1 << 2;
+const HALF_DEAD: u16 = 1 << 4;
 pub const SPLIT_END: u16 = 1 << 5;
 const HAS_GARBAGE: u16 = 1 << 6;
 const INCOMPLETE_SPLIT: u16 = 1 << 7;
@@ -36,6 +38,10 @@ impl Opaque {
             flags: u16_at(page, SPECIAL + 12),
             vacuum_cycle: u16_at(page, SPECIAL + 14),
         }
+    }
+
+    pub fn is_live_leaf(self) -> bool {
+        self.flags & (LEAF | DELETED | HALF_DEAD) == LEAF
     }
 
     /// Those of the halves of the page `left`, which is not the root, until `right` has a downlink.
@@ -94,9 +100,14 @@ impl<'a> LeafPage<'a> {
         usize::from(u16_at(self.0, 14) - u16_at(self.0, 12))
     }
 
-    /// Whether a scan has marked any tuple as safe to delete.
+    /// Whether a scan has marked the tuple as safe to delete.
+    #[inline]
+    pub fn is_dead(self, offset: usize) -> bool {
+        self.line_pointer(offset) >> 15 & 3 == LINE_POINTER_DEAD
+    }
+
     pub(super) fn has_dead_tuples(self) -> bool {
-        self.offsets().any(|offset| self.line_pointer(offset) >> 15 & 3 == LINE_POINTER_DEAD)
+        self.offsets().any(|offset| self.is_dead(offset))
     }
 }
 

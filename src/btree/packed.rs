@@ -7,7 +7,7 @@
 use std::cmp::Ordering;
 
 use super::tuple::{header_size, write_header};
-use super::{IndexTuple, Position, SortedEntries};
+use super::{IndexTuple, Position, SortedEntries, push_sparingly};
 
 pub(super) const POSITION_BITS: usize = 24;
 const POSITION_MASK: u64 = (1 << POSITION_BITS) - 1;
@@ -148,10 +148,7 @@ impl<const N: usize> Packed<N> {
             let part = field.is_big_endian.then(|| usize::from(field.null_flag.is_none()));
             key.put_field(field, value(field.column, part));
         }
-        if self.keys.len() == self.keys.capacity() {
-            self.keys.reserve_exact(self.keys.len() / 8 + 32);
-        }
-        self.keys.push(key);
+        push_sparingly(&mut self.keys, key);
     }
 
     #[inline(always)]
@@ -299,6 +296,11 @@ impl PackedKeys {
     #[inline]
     pub fn push(&mut self, value: impl FnMut(usize, KeyPart) -> Option<u64>) {
         with_packed!(self, packed => packed.push(value));
+    }
+
+    /// Takes back the latest entry, before any sort.
+    pub fn pop(&mut self) {
+        with_packed!(self, packed => _ = packed.keys.pop());
     }
 
     /// Returns whether they were in order already.

@@ -1,7 +1,7 @@
 //! What the next sorted entries do to the leaf on which the first of them belongs.
 //!
 //! A run of entries ends before any that stock must look at: one whose key a unique index has
-//! already, one that falls inside a posting list, or one that is too large.
+//! already, or one that is too large.
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::ops::Range;
@@ -18,7 +18,7 @@ const MIN_ENTRIES_TO_SPLIT: usize = 8;
 /// `BTREE_SINGLEVAL_FILLFACTOR`.
 const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
 
-/// What an index's definition says.
+/// What an index's definition says, and what is known of the entries.
 #[derive(Clone, Copy)]
 pub struct Options {
     pub key_columns: usize,
@@ -26,6 +26,9 @@ pub struct Options {
     pub has_distinct_nulls: bool,
     pub deduplicates: bool,
     pub fill_percent: usize,
+    /// Some entries are of new row versions with the old key. In a unique index all are, and so
+    /// none is a duplicate.
+    pub has_versions: bool,
 }
 
 impl Options {
@@ -66,6 +69,8 @@ impl<E: SortedEntries> Batch<'_, E> {
 pub enum Change<'a> {
     /// The first entry is stock's to insert. It has the key of this tuple, if any.
     None(Option<usize>),
+    /// So many are stock's to insert. Some fall inside posting lists, and are not worth an image.
+    Few(usize),
     /// These tuples, each at its offset once those before it are in.
     Insert(Vec<(u16, IndexTuple<'a>)>),
     Replace(usize, &'a LeafImage),
@@ -117,19 +122,26 @@ pub(super) fn partition_point(
     low
 }
 
+/// Where an entry goes: before this old tuple, or after so many of its TIDs.
+#[derive(Clone, Copy)]
+struct Place {
+    offset: u16,
+    tids: u16,
+}
+
 /// The entries of a run that have found their places.
 #[derive(Default)]
 struct Placed {
     tuples: Vec<u8>,
-    /// Where each one's tuple starts, and the offset of the old tuple that it comes before.
-    places: Vec<(u32, u16)>,
+    /// With where each one's tuple starts.
+    places: Vec<(u32, Place)>,
 }
 
 impl Placed {
     #[inline]
-    fn get(&self, number: usize) -> (IndexTuple<'_>, usize) {
-        let (start, before) = self.places[number];
-        (IndexTuple::first_of(&self.tuples[start as usize..]), before.into())
+    fn get(&self, number: usize) -> (IndexTuple<'_>, Place) {
+        let (start, place) = self.places[number];
+        (IndexTuple::first_of(&self.tuples[start as usize..]), place)
     }
 
     fn size(&self) -> usize {
@@ -142,6 +154,8 @@ struct Run<'a, E> {
     options: Options,
     page: LeafPage<'a>,
     placed: &'a mut Placed,
+    /// For a part of a posting list.
+    part: &'a mut Vec<u8>,
     first: usize,
     /// The entries before this are below the high key.
     below_high_key: usize,
@@ -163,7 +177,7 @@ impl<E: SortedEntries> Run<'_, E> {
             let (tid, mut tids) = (self.batch.tid(entry), old.heap_tids());
             let first = tids.next().expect("a leaf tuple has a TID");
             match tids.next_back().unwrap_or(first) {
-                _ if self.options.must_be_unique(tuple) => Equal,
+                _ if self.options.must_be_unique(tuple) && !self.options.has_versions => Equal,
                 last if tid > last => Greater,
                 _ if tid < first => Less,
                 _ => Equal,
@@ -173,7 +187,7 @@ impl<E: SortedEntries> Run<'_, E> {
 
     /// Finds the place of an entry whose tuple is written, unless the run must end before it.
     #[inline(always)]
-    fn find_place(&mut self, entry: usize, start: usize) -> Option<usize> {
+    fn find_place(&mut self, entry: usize, start: usize) -> Option<Place> {
         let (batch, tuple) = (self.batch, IndexTuple(&self.placed.tuples[start..]));
         let is_out_of_turn = entry > self.first
             && (self.options.is_unique || batch.tid(entry) < batch.tid(entry - 1))
@@ -197,8 +211,17 @@ impl<E: SortedEntries> Run<'_, E> {
             }
             order == Greater
         });
-        self.equal = equal;
-        equal.is_none().then_some(before)
+        let mut tids = 0;
+        if equal.is_some() {
+            let (tid, old) = (batch.tid(entry), self.page.tuple(before));
+            tids = old.heap_tids().take_while(|&other| other < tid).count();
+            let is_new = old.heap_tids().nth(tids) != Some(tid);
+            if !is_new || (self.options.must_be_unique(tuple) && !self.options.has_versions) {
+                self.equal = equal;
+                return None;
+            }
+        }
+        Some(Place { offset: before as u16, tids: tids as u16 })
     }
 
     /// Returns false once the run has ended.
@@ -207,9 +230,9 @@ impl<E: SortedEntries> Run<'_, E> {
         let (entry, start) = (self.first + self.placed.places.len(), self.placed.tuples.len());
         if entry < self.end && self.batch.entries.position(entry) < self.batch.limit {
             self.batch.write(entry, &mut self.placed.tuples);
-            if let Some(before) = self.find_place(entry, start) {
-                self.placed.places.push((start as u32, before as u16));
-                self.later.start = before;
+            if let Some(place) = self.find_place(entry, start) {
+                self.placed.places.push((start as u32, place));
+                self.later.start = place.offset.into();
                 return true;
             }
             self.placed.tuples.truncate(start);
@@ -224,12 +247,18 @@ impl<E: SortedEntries> Run<'_, E> {
         while items.size() <= size {
             let has_new = (cursor.new as usize) < self.placed.places.len() || self.place_next();
             let new = has_new.then(|| self.placed.get(cursor.new as usize));
-            let before = new.map_or(self.later.end, |(_, before)| before);
-            while usize::from(cursor.old) < before {
-                cursor.old += 1;
-                items.push(self.page.tuple(usize::from(cursor.old) - 1), *cursor);
+            let before = new.map_or(self.later.end as u16, |(_, place)| place.offset);
+            while cursor.old < before {
+                let old = self.page.tuple(cursor.old.into()).after(cursor.tids, self.part);
+                (cursor.old, cursor.tids) = (cursor.old + 1, 0);
+                items.push(old, *cursor);
             }
-            let Some((tuple, _)) = new else { return true };
+            let Some((tuple, place)) = new else { return true };
+            if cursor.tids < place.tids {
+                let tids =
+                    std::mem::replace(&mut cursor.tids, place.tids).into()..place.tids.into();
+                items.push(self.page.tuple(before.into()).part(tids, self.part), *cursor);
+            }
             cursor.new += 1;
             items.push(tuple, *cursor);
         }
@@ -246,6 +275,7 @@ impl<E: SortedEntries> Run<'_, E> {
 pub struct Planner {
     options: Options,
     placed: Placed,
+    part: Vec<u8>,
     items: Items,
     images: [Box<LeafImage>; 2],
     halving: Halving,
@@ -256,7 +286,8 @@ impl Planner {
         let mut items = Items::default();
         items.deduplicates = options.deduplicates;
         let images = [LeafImage::new(), LeafImage::new()];
-        Self { options, placed: Placed::default(), items, images, halving: Halving::default() }
+        let (placed, halving) = Default::default();
+        Self { options, placed, part: Vec::new(), items, images, halving }
     }
 
     /// `page` is the first leaf on which the entry `first` could be. With `is_image_due`, its next
@@ -269,7 +300,7 @@ impl Planner {
         may_split: bool,
         is_image_due: bool,
     ) -> Change<'_> {
-        let Self { options, placed, items, images: [left, right], halving } = self;
+        let Self { options, placed, part, items, images: [left, right], halving } = self;
         placed.tuples.clear();
         placed.places.clear();
         let (entries, count) = (batch.entries, batch.entries.len());
@@ -284,6 +315,7 @@ impl Planner {
             options,
             page,
             placed,
+            part,
             first,
             below_high_key,
             end,
@@ -308,7 +340,7 @@ impl Planner {
         if wants_image && !page.has_dead_tuples() {
             let high_key = page.high_key();
             let room = CAPACITY - high_key.map_or(0, |key| key.0.len() + LINE_POINTER_SIZE);
-            let mut cursor = Cursor { old: page.offsets().start as u16, new: 0 };
+            let mut cursor = Cursor { old: page.offsets().start as u16, tids: 0, new: 0 };
             items.clear();
             if run.merge_into(items, &mut cursor, room) && items.size() <= room {
                 left.fill(
@@ -319,8 +351,9 @@ impl Planner {
             if may_split
                 && let Some((count, on_right)) = divide(&mut run, items, cursor, room, halving)
             {
-                let Cursor { old, new } = items.after(on_right.end - 1);
-                let old = (old.into()..page.offsets().end).map(|offset| page.tuple(offset));
+                let Cursor { old, tids, new } = items.after(on_right.end - 1);
+                let mut old = (old.into()..page.offsets().end).map(|offset| page.tuple(offset));
+                let old = old.next().map(|cut| cut.after(tids, part)).into_iter().chain(old);
                 right.fill(
                     high_key.into_iter().chain(on_right.map(|item| items.tuple(item))).chain(old),
                 );
@@ -331,9 +364,12 @@ impl Planner {
             return Change::None(run.equal.filter(|_| !is_full));
         }
         let placed = &self.placed;
+        if placed.places[..fitting].iter().any(|(_, place)| place.tids > 0) {
+            return Change::Few(fitting);
+        }
         let at_offset = |number| {
-            let (tuple, before) = placed.get(number);
-            ((before + number) as u16, tuple)
+            let (tuple, place) = placed.get(number);
+            (place.offset + number as u16, tuple)
         };
         Change::Insert((0..fitting).map(at_offset).collect())
     }

@@ -116,6 +116,10 @@ fn merge(
                 refused.push(batch.entries.position(next));
                 (1, vec![leaves[at].clone()])
             }
+            Change::Few(count) => {
+                refused.extend((next..next + count).map(|entry| batch.entries.position(entry)));
+                (count, vec![leaves[at].clone()])
+            }
             Change::Insert(new) => {
                 let mut all: Vec<_> =
                     (1..page.offsets().end).map(|offset| page.tuple(offset)).collect();
@@ -148,12 +152,14 @@ proptest! {
         deduplicates: bool,
         // An odd stride visits every block, but not in order.
         stride in prop::sample::select(&[1, 1, 37]),
+        // Later rows then lie between earlier ones, and so inside posting lists.
+        fills_gaps: bool,
     ) {
         let deduplicates = deduplicates && !is_unique;
         let key_columns = columns.len();
-        let options = Options { key_columns, is_unique, has_distinct_nulls: true, deduplicates, fill_percent: 90 };
+        let options = Options { key_columns, is_unique, has_distinct_nulls: true, deduplicates, fill_percent: 90, has_versions: false };
         let (mut leaves, mut expected, mut rows_before) = (vec![page_of(&LeafImage::new(), 0)], Vec::new(), 0);
-        for rows in &batches {
+        for (rows, batch) in batches.iter().zip(0..) {
             let mut keys = PackedKeys::new(&columns).unwrap();
             for row in rows {
                 keys.push(|column, part| row[column].map(|value| match part {
@@ -163,8 +169,8 @@ proptest! {
             }
             keys.sort(|| {});
             let numbers = rows_before..rows_before + rows.len() as u32;
-            rows_before = numbers.end;
-            let tids: Vec<_> = numbers.map(|n| HeapTid::new(n / 50 * stride % 128 * 1000, n as u16 % 50 + 1)).collect();
+            rows_before = if fills_gaps { 0 } else { numbers.end };
+            let tids: Vec<_> = numbers.map(|n| HeapTid::new(n / 50 * stride % 128 * 1000, n as u16 % 50 * 4 + 1 + batch)).collect();
             let refused = with_packed!(&keys, entries => {
                 merge(&mut leaves, options, &Batch { entries, tids: &tids, limit: Position::MAX })
             });
@@ -182,5 +188,30 @@ proptest! {
         prop_assert!(!read.is_empty());
         prop_assert!(!is_unique || read.windows(2).all(|pair| pair[0].0 != pair[1].0 || pair[0].0.contains(&None)));
         prop_assert!(read == expected);
+    }
+}
+
+#[test]
+fn many_entries_inside_posting_lists_are_merged() {
+    let column =
+        KeyColumn { kind: KeyKind::Signed(4), is_descending: false, has_nulls_first: false };
+    let options = Options {
+        key_columns: 1,
+        is_unique: false,
+        has_distinct_nulls: true,
+        deduplicates: true,
+        fill_percent: 90,
+        has_versions: false,
+    };
+    let mut leaves = vec![page_of(&LeafImage::new(), 0)];
+    for offset in [1, 2] {
+        let mut keys = PackedKeys::new(&[column]).unwrap();
+        (0..20_000).for_each(|n| keys.push(|_, _| Some(n % 7)));
+        keys.sort(|| {});
+        let tids: Vec<_> = (0..20_000).map(|block| HeapTid::new(block, offset)).collect();
+        let refused = with_packed!(&keys, entries => {
+            merge(&mut leaves, options, &Batch { entries, tids: &tids, limit: Position::MAX })
+        });
+        assert!(refused.len() < 1000, "{} were left to stock", refused.len());
     }
 }

@@ -1,5 +1,7 @@
 //! `IndexTupleData`, with nbtree's pivot and posting list forms.
 
+use std::ops::Range;
+
 const HEADER_SIZE: usize = 8;
 /// The null bitmap always has room for 32 columns.
 const HEADER_SIZE_WITH_NULLS: usize = 16;
@@ -118,6 +120,30 @@ impl<'a> IndexTuple<'a> {
 
     pub fn heap_tids(self) -> impl DoubleEndedIterator<Item = HeapTid> + 'a {
         self.tids().chunks_exact(TID_SIZE).map(HeapTid::read)
+    }
+
+    /// The same key with only some of its TIDs, which are in order. `space` is overwritten.
+    pub(super) fn part<'s>(self, tids: Range<usize>, space: &'s mut Vec<u8>) -> IndexTuple<'s> {
+        let (key_size, count) = (self.key_size(), tids.len());
+        let tids = &self.tids()[tids.start * TID_SIZE..tids.end * TID_SIZE];
+        space.clear();
+        space.extend_from_slice(&self.0[..key_size]);
+        if count == 1 {
+            let info = self.info() & !(SIZE_MASK | ALTERNATIVE_TID) | key_size as u16;
+            space[..TID_SIZE].copy_from_slice(tids);
+            space[6..8].copy_from_slice(&info.to_le_bytes());
+        } else {
+            space.extend_from_slice(tids);
+            space.resize(space.len().next_multiple_of(8), 0);
+            write_posting_header(space, key_size, count);
+        }
+        IndexTuple(space)
+    }
+
+    /// The same without its first TIDs.
+    #[inline(always)]
+    pub(super) fn after(self, tids: u16, space: &'a mut Vec<u8>) -> Self {
+        if tids == 0 { self } else { self.part(tids.into()..self.tids().len() / TID_SIZE, space) }
     }
 
     /// Whether two leaf tuples have the very same values, so that one posting list can hold both.

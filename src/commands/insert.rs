@@ -4,47 +4,41 @@
 //! it can batch. So statement triggers, the first `bulkheap.min_rows` rows, and every table that
 //! we cannot batch into are handled by the server's own code.
 
-use crate::exec::{Inserter, Watch};
+use super::modify::{Statement, is_covered};
+use crate::exec::{FiredKeys, Inserter, Watch};
 use crate::fallback::{self, InsertRules};
 use crate::index::Deferrable;
-use crate::modify::{Totals, WriterId};
+use crate::modify::Totals;
+use crate::pg::Slot;
 use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::receiver::Receiver;
-use crate::pg::{Relation, Slot};
+use crate::pg::executor::receiver::{Receiver, ReturningReceiver};
 use crate::settings::{self, Tables};
-use crate::stats::{Command, LoadStats, Tracker};
+use crate::stats::{Command, Tracker};
 
-pub fn run(query: QueryDesc<'_>, insert: ModifyTableState<'_>, run: &mut dyn FnMut()) {
-    let (root, min_rows) = (insert.root().table(), settings::min_rows());
-    // A concurrent refresh fills a table of differences, which is not the load that the user ran.
-    let is_internal = || root.is_temporary() && super::create_as::is_refreshing();
-    if (insert.is_single_row() && min_rows > 0)
-        || !(root.is_partitioned() || (root.is_plain_table() && is_covered(root)))
-        || is_internal()
-    {
-        return run();
-    }
-    let stage = Stage::Untracked { partitions_seen: 0 };
-    let mut input = Input { query, insert, min_rows, watch: None, stage };
-    if !root.is_partitioned() || settings::TABLES.get() == Tables::All {
+pub fn run(statement: Statement<'_>, run: &mut dyn FnMut()) {
+    let (insert, min_rows) = (statement.node, settings::min_rows());
+    let (stage, keys) = (Stage::Untracked { partitions_seen: 0 }, None);
+    let mut input = Input { statement, insert, min_rows, watch: None, stage, keys };
+    if !insert.root().table().is_partitioned() || settings::TABLES.get() == Tables::All {
         input.start_tracking(0);
     }
-    insert.run_with_receiver(&mut input, run);
+    if insert.has_returning() {
+        insert.run_with_returning(&mut input, run);
+    } else {
+        insert.run_with_receiver(&mut input, run);
+    }
     input.report();
 }
 
-fn is_covered(table: Relation<'_>) -> bool {
-    WriterId::for_table(table).is_some()
-}
-
 struct Input<'q> {
-    query: QueryDesc<'q>,
+    statement: Statement<'q>,
     insert: ModifyTableState<'q>,
     min_rows: u64,
     /// Until batching starts.
     watch: Option<Watch<'q>>,
     stage: Stage<'q>,
+    /// Once batching has ended.
+    keys: Option<FiredKeys>,
 }
 
 enum Stage<'q> {
@@ -59,15 +53,16 @@ enum Stage<'q> {
     /// All rows go to the server.
     Stock(Tracker),
     Batching(Box<Inserter<'q>>),
-    Ended(Option<LoadStats>),
 }
 
 impl<'q> Input<'q> {
     fn start_tracking(&mut self, rows: u64) {
         let name = self.insert.root().table().public_name();
-        let mut tracker = Tracker::begin(name, Command::Insert, Some(self.query.estimated_rows()));
+        let mut tracker = Tracker::begin(name, Command::Insert, Some(self.insert.estimated_rows()));
         tracker.count_rows(rows);
-        self.stage = match fallback::for_insert(self.insert) {
+        let Statement { query, is_limited, .. } = self.statement;
+        let is_limited = is_limited && query.top_writer() == Some(self.insert);
+        self.stage = match fallback::for_insert(self.insert, is_limited) {
             Some(reason) => {
                 tracker.note(reason);
                 Stage::Stock(tracker)
@@ -79,15 +74,14 @@ impl<'q> Input<'q> {
     /// A partitioned table becomes ours once the server has routed a row to one of our tables.
     fn look_at_new_partitions(&mut self) {
         let Stage::Untracked { partitions_seen } = &mut self.stage else { return };
-        let opened = self.insert.opened_partitions();
-        let seen = std::mem::replace(partitions_seen, opened.len());
-        if opened.skip(seen).any(is_covered) {
+        let seen = std::mem::replace(partitions_seen, self.insert.opened_partitions());
+        if self.insert.partitions_since(seen).iter().any(|result| is_covered(result.table())) {
             self.start_tracking(self.insert.counted_rows().unwrap_or(0));
         }
     }
 
     fn take_stage(&mut self) -> Stage<'q> {
-        std::mem::replace(&mut self.stage, Stage::Ended(None))
+        std::mem::replace(&mut self.stage, Stage::Untracked { partitions_seen: 0 })
     }
 
     #[cold]
@@ -96,7 +90,7 @@ impl<'q> Input<'q> {
         self.stage = match self.take_stage() {
             // BEFORE STATEMENT triggers have run by now, and no row is stored yet.
             Stage::Starting(tracker) => self
-                .wait(tracker, Deferrable::find(self.insert.root(), self.query.estimated_rows())),
+                .wait(tracker, Deferrable::find(self.insert.root(), self.insert.estimated_rows())),
             Stage::Waiting(tracker, deferrable) => self.wait(tracker, deferrable),
             other => other,
         };
@@ -106,34 +100,47 @@ impl<'q> Input<'q> {
         if tracker.stats.totals.rows < self.min_rows {
             return Stage::Waiting(tracker, deferrable);
         }
-        let watch = self.watch.take().filter(|watch| !watch.was_read());
-        match (InsertRules::of(self.query, self.insert), watch) {
-            (Ok(rules), Some(watch)) => {
+        let Statement { query, is_limited, .. } = self.statement;
+        let watch = self.watch.take().expect("it is made before the first row");
+        let rules = InsertRules::of(query, self.insert, is_limited);
+        match rules.and_then(|rules| watch.reason().map_or(Ok(rules), Err)) {
+            Ok(rules) => {
                 let inserter =
                     Inserter::of_statement(tracker, self.insert, rules, watch, deferrable);
                 Stage::Batching(Box::new(inserter))
             }
-            (rules, _) => {
-                tracker.note(rules.err().unwrap_or_else(fallback::for_reader));
+            Err(reason) => {
+                tracker.note(reason);
                 Stage::Stock(tracker)
             }
         }
     }
 
+    #[inline]
+    fn before_row(&mut self) {
+        match &self.stage {
+            Stage::Untracked { .. } | Stage::Starting(_) => self.advance_stage(),
+            Stage::Waiting(tracker, _) if tracker.stats.totals.rows >= self.min_rows => {
+                self.advance_stage();
+            }
+            _ => {}
+        }
+    }
+
     fn report(mut self) {
         self.look_at_new_partitions();
-        let mut stats = match self.stage {
+        let (insert, is_done) = (self.insert, self.insert.is_done());
+        if !is_done {
+            insert.enter(|| self.shutdown());
+        }
+        let stats = match self.stage {
             Stage::Starting(tracker) | Stage::Waiting(tracker, _) | Stage::Stock(tracker) => {
                 tracker.finish(Totals::default())
             }
-            Stage::Ended(Some(stats)) => stats,
+            Stage::Batching(inserter) => inserter.finish(),
             Stage::Untracked { .. } => return,
-            Stage::Batching(_) | Stage::Ended(None) => {
-                panic!("the INSERT ended before its input did")
-            }
         };
-        stats.totals.rows = self.insert.counted_rows().unwrap_or(stats.totals.rows);
-        self.query.after_success(|| stats.publish());
+        self.statement.report(stats, self.keys);
     }
 }
 
@@ -145,20 +152,14 @@ impl Receiver for Input<'_> {
     }
 
     #[inline]
-    fn is_idle(&self) -> bool {
+    fn skips_next(&mut self) -> bool {
         matches!(self.stage, Stage::Untracked { partitions_seen }
-            if self.insert.opened_partitions().len() == partitions_seen)
+            if self.insert.opened_partitions() == partitions_seen)
     }
 
     #[inline]
     fn receive(&mut self, row: &mut Slot<'_>) -> bool {
-        match &self.stage {
-            Stage::Untracked { .. } | Stage::Starting(_) => self.advance_stage(),
-            Stage::Waiting(tracker, _) if tracker.stats.totals.rows >= self.min_rows => {
-                self.advance_stage();
-            }
-            _ => {}
-        }
+        self.before_row();
         match &mut self.stage {
             Stage::Batching(inserter) => return inserter.insert(self.insert.root().table(), row),
             Stage::Waiting(tracker, _) | Stage::Stock(tracker) => tracker.count_rows(1),
@@ -168,9 +169,27 @@ impl Receiver for Input<'_> {
     }
 
     fn shutdown(&mut self) {
-        self.stage = match self.take_stage() {
-            Stage::Batching(inserter) => Stage::Ended(Some(inserter.finish())),
-            other => other,
-        };
+        if let Stage::Batching(inserter) = &mut self.stage {
+            inserter.complete(self.keys.get_or_insert_default());
+        }
+    }
+}
+
+impl ReturningReceiver for Input<'_> {
+    fn pass(&mut self) {
+        self.before_row();
+        match &mut self.stage {
+            Stage::Batching(inserter) => inserter.tracker.count_rows(1),
+            Stage::Waiting(tracker, _) | Stage::Stock(tracker) => tracker.count_rows(1),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn next_returned(&mut self) -> Option<Slot<'_>> {
+        match &mut self.stage {
+            Stage::Batching(inserter) => inserter.next_returned(),
+            _ => None,
+        }
     }
 }

@@ -3,5 +3,7 @@
 pub mod apply;
 pub mod copy;
 pub mod create_as;
-pub mod insert;
+mod insert;
+pub mod modify;
 pub mod rewrite;
+mod update;

@@ -9,8 +9,9 @@ use super::schedule::Schedule;
 use crate::index::{Deferrable, Deferred, Spool};
 use crate::modify::Totals;
 use crate::pg::executor::caller::Caller;
-use crate::pg::{Relation, Slot};
-use crate::stats::PhaseCell;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::{Relation, Slot, Tid};
+use crate::stats::{PhaseCell, Tracker};
 
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.
 const WAITING_ROW_SIZE: usize = 48;
@@ -35,12 +36,14 @@ pub struct Buffers<'q> {
     trigger_order: VecDeque<u32>,
     /// Where stock's order is not the input's, rows pass through this on their way there.
     pub copy_order: Option<CopyOrder>,
+    /// For each row that RETURNING is to read once it is stored, its leaf.
+    pub return_order: VecDeque<u32>,
     /// Sums over the leaves.
     memory: usize,
     pub pages: u64,
     /// Flushes for a lack of memory, or before a row for the server.
     pub forced_flushes: u64,
-    schedule: Schedule,
+    pub schedule: Schedule,
     pub phase: PhaseCell,
     deferred: Option<Deferred<'q>>,
 }
@@ -76,7 +79,13 @@ impl<'q> Buffers<'q> {
 
     #[inline]
     pub fn memory(&self) -> usize {
-        self.memory + self.trigger_order.len() * WAITING_ROW_SIZE
+        self.memory + (self.trigger_order.len() + self.return_order.len()) * WAITING_ROW_SIZE
+    }
+
+    /// After a reader, triggers may wait though every row is stored.
+    #[inline]
+    pub fn needs_flush(&self) -> bool {
+        !self.is_empty() || !self.trigger_order.is_empty()
     }
 
     /// Takes a row that has passed its checks.
@@ -193,12 +202,19 @@ impl<'q> Buffers<'q> {
         }
     }
 
-    /// How many indexes, and how many foreign keys.
-    pub fn batched(&self) -> (usize, usize) {
-        self.leaves
-            .iter()
-            .map(Leaf::batched)
-            .fold((0, 0), |sum, leaf| (sum.0 + leaf.0, sum.1 + leaf.1))
+    /// Adds its indexes and foreign keys to the account.
+    pub fn count_batched(&self, tracker: &mut Tracker) {
+        let indexes = self.leaves.iter().flat_map(Leaf::spool).flat_map(Spool::batched);
+        indexes.for_each(|index| tracker.count_batched_index(index.oid()));
+        tracker.stats.batched_foreign_keys =
+            self.leaves.iter().map(Leaf::batched_foreign_keys).sum();
+    }
+
+    /// The earliest row in [`Self::return_order`], once it is stored.
+    pub fn next_unreturned(&mut self) -> Option<(ResultRelInfo<'q>, Tid)> {
+        let stored = self.leaves[*self.return_order.front()? as usize].next_unreturned()?;
+        self.return_order.pop_front();
+        Some(stored)
     }
 
     #[inline]
@@ -212,10 +228,10 @@ impl<'q> Buffers<'q> {
 
     #[cold]
     pub fn free_memory(&mut self) {
-        if self.trigger_order.is_empty() {
+        if self.trigger_order.is_empty() && self.return_order.is_empty() {
             self.flush_larger_than(self.memory / self.leaves.len() / 2);
         } else {
-            // One small buffer can keep every later row's triggers waiting.
+            // One small buffer can keep every later row's triggers waiting, or its RETURNING.
             self.flush_all();
         }
     }

@@ -1,7 +1,8 @@
-//! The steps of `ExecInsert` before a row is stored: routing, generated columns, and checks.
+//! The steps of `ExecInsert` before a row is stored: routing, BEFORE triggers, generated columns,
+//! and checks.
 //!
-//! Defaults are part of the plan. The buffers are free during these steps, so that a constraint
-//! that reads the table can have them stored.
+//! Defaults are part of the plan. The buffers are free during these steps, so that a trigger or
+//! a constraint that reads the table can have them stored.
 
 use std::rc::Rc;
 
@@ -9,18 +10,19 @@ use super::buffers::Buffers;
 use super::foreign_keys::ForeignKeys;
 use super::leaf::Leaf;
 use super::pending::Pending;
-use crate::fallback::{self, InsertRules};
+use crate::fallback::{self, InsertRules, Returning};
 use crate::modify::{ChosenLoad, Resources};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::route_cache::RouteCache;
+use crate::pg::executor::triggers::Events;
 use crate::pg::{InsertOptions, Relation, Slot, VarlenaColumns};
 use crate::stats::Tracker;
 
 pub struct Checks<'q> {
     pub insert: ModifyTableState<'q>,
-    rules: InsertRules<'q>,
+    pub rules: InsertRules<'q>,
     router: RouteCache<'q>,
     options: InsertOptions,
     /// `None` outside COPY.
@@ -28,7 +30,9 @@ pub struct Checks<'q> {
     varlenas: VarlenaColumns,
     pub resources: Rc<Resources>,
     /// By each table's label. `None` for a table whose rows go to the server.
-    routes: Vec<Option<Route>>,
+    routes: Vec<(ResultRelInfo<'q>, Option<Route>)>,
+    /// Whether any of them has an AFTER ROW trigger that is not a foreign key's.
+    pub has_user_triggers: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +46,14 @@ pub struct CheckedRow<'a> {
     pub leaf: usize,
     pub table: Relation<'a>,
     pub row: Slot<'a>,
+}
+
+pub enum Checked<'a, 'q> {
+    Row(CheckedRow<'a>, ResultRelInfo<'q>),
+    /// By a BEFORE trigger.
+    Skipped,
+    /// Nothing has been checked, and the server must insert it.
+    NotOurs,
 }
 
 impl<'q> Checks<'q> {
@@ -61,37 +73,40 @@ impl<'q> Checks<'q> {
             varlenas,
             resources: Resources::new(),
             routes: Vec::new(),
+            has_user_triggers: false,
         }
     }
 
-    pub fn is_for_copy(&self) -> bool {
-        self.errors.is_some()
+    /// Those that rows have come for.
+    pub fn tables(&self) -> impl Iterator<Item = ResultRelInfo<'q>> {
+        self.routes.iter().map(|&(table, _)| table)
     }
 
-    /// Returns `None`, having checked nothing, for a row that the server must insert.
     #[inline(always)]
     pub fn run<'a>(
         &mut self,
         row: &'a mut Slot<'_>,
         buffers: &Pending<Buffers<'q>>,
         tracker: &mut Tracker,
-    ) -> Option<CheckedRow<'a>>
+    ) -> Checked<'a, 'q>
     where
         'q: 'a,
     {
         let table = self.router.route(row);
         let label = table.label().unwrap_or_else(|| self.add_route(table, buffers, tracker));
-        let route = self.routes[label]?;
+        let Some(route) = self.routes[label].1 else { return Checked::NotOurs };
         // A constraint could edit or free an expanded value.
         let mut row = if route.needs_formed_rows || row.has_expanded_value(&self.varlenas) {
-            table.form(row)
+            if table.has_before_row_trigger() && self.insert.has_unsent_foreign_rows() {
+                return Checked::NotOurs;
+            }
+            let Some(formed) = table.form(row) else { return Checked::Skipped };
+            formed
         } else {
             table.adapt(row)
         };
-        table.check_row_security(&mut row);
-        table.check_constraints(&mut row);
-        table.check_partition_bounds(&mut row);
-        Some(CheckedRow { leaf: route.leaf, table: table.table(), row })
+        table.check_new_row(&mut row);
+        Checked::Row(CheckedRow { leaf: route.leaf, table: table.table(), row }, table)
     }
 
     #[cold]
@@ -111,17 +126,22 @@ impl<'q> Checks<'q> {
             let table = result.table();
             let load = ChosenLoad::begin(writer, table, self.options, self.resources.clone());
             buffers.add_partition(table.oid());
-            let keys = foreign_keys_of(result, is_covered, buffers, tracker);
-            let (leaf, reason) = Leaf::new(load, result, keys, is_covered, self.errors.clone());
+            let batches_keys = is_covered && !self.rules.checks_keys_last;
+            let keys = foreign_keys_of(result, batches_keys, buffers, tracker);
+            self.has_user_triggers |=
+                result.after_row_triggers(Events::INSERT).any(|it| !it.is_referential);
+            let (mut leaf, reason) = Leaf::new(load, result, keys, is_covered, self.errors.clone());
+            if self.rules.returning == Returning::OnceStored {
+                leaf.remember_places();
+            }
             tracker.note_of_index(reason);
             Route {
                 leaf: buffers.with(|buffers| buffers.add(leaf)),
-                needs_formed_rows: result.has_stored_generated_columns()
-                    || fallback::needs_formed_rows(result),
+                needs_formed_rows: fallback::needs_formed_rows(result),
             }
         });
-        result.set_label(self.routes.len());
-        self.routes.push(route);
+        result.set_label(Some(self.routes.len()));
+        self.routes.push((result, route));
         self.routes.len() - 1
     }
 }
@@ -129,11 +149,11 @@ impl<'q> Checks<'q> {
 /// The keys to batch. Once any partition queues triggers for every row, all do.
 fn foreign_keys_of(
     result: ResultRelInfo<'_>,
-    is_covered: bool,
+    may_batch: bool,
     buffers: &Pending<Buffers<'_>>,
     tracker: &mut Tracker,
 ) -> Option<ForeignKeys> {
-    let keys = if is_covered { fallback::for_foreign_keys(result) } else { Ok(Vec::new()) };
+    let keys = if may_batch { fallback::for_foreign_keys(result) } else { Ok(Vec::new()) };
     let mut keys =
         keys.map_err(|reason| tracker.note_of_foreign_key(reason)).ok().and_then(ForeignKeys::new);
     let has_lost_keys = buffers.with(|buffers| match keys {

@@ -37,7 +37,7 @@ impl ForeignKeys {
             key,
             has_triggered,
             parent: None,
-            answers: Answers { memory, ..Answers::default() },
+            answers: Answers::within(memory),
             bytes: Vec::new(),
             last: (Vec::new(), false),
         };
@@ -73,16 +73,14 @@ struct Check<'a> {
 impl Check<'_> {
     #[inline]
     fn passes(&mut self, row: &mut Slot<'_>) -> bool {
-        let lookup = &self.key.lookup;
-        match lookup.key_of(row, &mut self.bytes) {
-            0 => {}
-            nulls => return !self.key.is_match_full || nulls == lookup.columns.len(),
+        if let Some(passes) = self.key.read(row, &mut self.bytes) {
+            return passes;
         }
         if !std::mem::replace(self.has_triggered, true) {
             return false;
         }
         if self.bytes != self.last.0 {
-            let parent = self.parent.get_or_insert_with(|| Referenced::open(lookup));
+            let parent = self.parent.get_or_insert_with(|| Referenced::open(&self.key.lookup));
             self.last.1 = self.answers.get_or_ask(&self.bytes, || parent.lock_parent_of(row));
             std::mem::swap(&mut self.last.0, &mut self.bytes);
         }
@@ -92,7 +90,7 @@ impl Check<'_> {
 
 /// Whether each key has a locked parent. When it is full it starts again.
 #[derive(Default)]
-struct Answers {
+pub(super) struct Answers {
     /// Those of one word.
     short: HashMap<[u8; 8], bool>,
     long: HashMap<Box<[u8]>, bool>,
@@ -101,9 +99,17 @@ struct Answers {
 }
 
 impl Answers {
-    fn get_or_ask(&mut self, key: &[u8], ask: impl FnOnce() -> bool) -> bool {
+    pub fn within(memory: usize) -> Self {
+        Self { memory, ..Self::default() }
+    }
+
+    pub fn clear(&mut self) {
+        *self = Self::within(self.memory);
+    }
+
+    pub fn get_or_ask(&mut self, key: &[u8], ask: impl FnOnce() -> bool) -> bool {
         if self.used > self.memory {
-            *self = Self { memory: self.memory, ..Self::default() };
+            self.clear();
         }
         if let Ok(word) = key.try_into() {
             return *self.short.entry(word).or_insert_with(|| {

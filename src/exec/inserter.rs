@@ -3,13 +3,15 @@
 use std::rc::Rc;
 
 use super::buffers::{Buffers, Taken};
-use super::checks::{CheckedRow, Checks};
+use super::checks::{Checked, CheckedRow, Checks};
 use super::copy_order::CopyOrder;
+use super::fired_keys::FiredKeys;
 use super::leaf::Leaf;
-use super::pending::{PendingRows, Registered};
-use crate::fallback::{self, InsertRules, Reason};
+use super::pending::Registered;
+use super::schedule::Schedule;
+use crate::fallback::{self, InsertRules, Reason, Returning};
 use crate::index::Deferrable;
-use crate::modify::{ChosenLoad, Resources, WriterId};
+use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::modify_table::ModifyTableState;
@@ -31,6 +33,10 @@ pub struct Inserter<'q> {
     rows: u64,
     /// All further rows go to the server.
     is_stopped: bool,
+    /// What RETURNING has given for the latest row.
+    returned: Option<Slot<'q>>,
+    /// What the writers have stored, once they have ended.
+    totals: Option<Totals>,
 }
 
 /// How rows that need nothing but storing are batched.
@@ -62,8 +68,9 @@ impl<'q> Watch<'q> {
         Self(Registered::new(insert.root().table(), Some(insert.options()), Buffers::default()))
     }
 
-    pub fn was_read(&self) -> bool {
-        self.0.was_read()
+    /// Why the statement must not be batched, if any code has.
+    pub fn reason(&self) -> Option<Reason> {
+        self.0.reason()
     }
 }
 
@@ -78,6 +85,8 @@ impl<'q> Inserter<'q> {
             unbatched_rows: 0,
             rows: 0,
             is_stopped: false,
+            returned: None,
+            totals: None,
         }
     }
 
@@ -112,7 +121,8 @@ impl<'q> Inserter<'q> {
     fn with_checks(tracker: Tracker, checks: Checks<'q>, buffers: Registered<Buffers<'q>>) -> Self {
         let caller = Caller::of(checks.insert);
         buffers.with(|buffers| {
-            (buffers.caller, buffers.phase) = (Some(caller), tracker.progress.phase())
+            (buffers.caller, buffers.phase) = (Some(caller), tracker.progress.phase());
+            buffers.schedule = Schedule::of(checks.insert);
         });
         Self { checks: Some(checks), ..Self::new(tracker, buffers) }
     }
@@ -146,17 +156,43 @@ impl<'q> Inserter<'q> {
     #[inline(always)]
     pub fn insert(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
         if self.buffers.was_read() && !self.is_stopped {
-            self.stop(fallback::for_reader());
+            self.buffers.reason().into_iter().for_each(|reason| self.stop(reason));
         }
         if self.is_stopped {
             self.tracker.count_rows(1);
             return false;
         }
-        let checked = match &mut self.checks {
-            Some(checks) => checks.run(row, &self.buffers, &mut self.tracker),
-            None => Some(CheckedRow { leaf: 0, table, row: row.reborrow() }),
+        let Some(checks) = &mut self.checks else {
+            return self.take(CheckedRow { leaf: 0, table, row: row.reborrow() });
         };
-        let Some(checked) = checked else { return self.leave_to_server() };
+        let (insert, returning, input) = (checks.insert, checks.rules.returning, row.place());
+        let (CheckedRow { leaf, table, mut row }, result) =
+            match checks.run(row, &self.buffers, &mut self.tracker) {
+                Checked::Row(row, result) => (row, result),
+                Checked::Skipped => {
+                    insert.reset_row_memory();
+                    return true;
+                }
+                Checked::NotOurs => return self.leave_to_server(),
+            };
+        if returning == Returning::OnceStored {
+            self.buffers.with(|buffers| buffers.return_order.push_back(leaf as u32));
+        }
+        let is_taken = self.take(CheckedRow { leaf, table, row: row.reborrow() });
+        assert!(is_taken, "only a parallel load refuses rows");
+        insert.count_row();
+        if self.deferrable.is_some() && self.tracker.stats.totals.rows >= Deferrable::MIN_ROWS {
+            self.defer_indexes();
+        }
+        insert.reset_row_memory();
+        if returning == Returning::AtOnce {
+            self.returned = Some(result.project_returning(&mut row, Some(input)));
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn take(&mut self, checked: CheckedRow<'_>) -> bool {
         let taken = self.store(checked);
         if taken == Taken::No {
             return false;
@@ -166,14 +202,20 @@ impl<'q> Inserter<'q> {
         if taken == Taken::WithNewSums {
             self.look_at_sums();
         }
-        if let Some(&Checks { insert, .. }) = self.checks.as_ref() {
-            insert.count_row();
-            if self.deferrable.is_some() && self.tracker.stats.totals.rows >= Deferrable::MIN_ROWS {
-                self.defer_indexes();
-            }
-            insert.reset_row_memory();
-        }
         true
+    }
+
+    /// As [`ReturningReceiver`](crate::pg::executor::receiver::ReturningReceiver) asks.
+    #[inline]
+    pub fn next_returned(&mut self) -> Option<Slot<'q>> {
+        self.returned.take().or_else(|| {
+            let (result, tid) = self.buffers.with(Buffers::next_unreturned)?;
+            Some(result.with_stored_row(tid, |row| {
+                let mut returned = result.project_returning(row, None);
+                returned.materialize();
+                returned
+            }))
+        })
     }
 
     #[inline(always)]
@@ -211,11 +253,26 @@ impl<'q> Inserter<'q> {
     /// The row's triggers may read any table, and come after those of earlier rows.
     #[inline(never)]
     fn leave_to_server(&mut self) -> bool {
-        self.buffers.with(Buffers::flush_for_server);
         self.tracker.count_rows(1);
+        self.flush_for_server();
+        false
+    }
+
+    /// Stores the buffered rows before the server does something else.
+    pub fn flush_for_server(&mut self) {
+        self.buffers.with(Buffers::flush_for_server);
         self.look_at_sums();
         self.checks.iter().for_each(|checks| checks.insert.reset_row_memory());
-        false
+    }
+
+    #[inline]
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    #[inline]
+    pub fn has_user_triggers(&self) -> bool {
+        self.checks.as_ref().is_some_and(|checks| checks.has_user_triggers)
     }
 
     #[inline(never)]
@@ -228,8 +285,7 @@ impl<'q> Inserter<'q> {
         if memory > checks.resources.memory_limit {
             self.buffers.with(Buffers::free_memory);
         }
-        // A COPY has no faster path left to take.
-        if !checks.is_for_copy()
+        if checks.rules.has_slower_path()
             && let Some(reason) = fallback::for_flushes(forced_flushes, self.rows)
         {
             self.stop(reason);
@@ -265,7 +321,7 @@ impl<'q> Inserter<'q> {
     /// Whether a flush has anything to do. One that has called the access method has not.
     #[inline]
     pub fn has_rows(&self) -> bool {
-        !self.buffers.is_busy() && !self.buffers.with(|buffers| buffers.is_empty())
+        !self.buffers.is_busy() && self.buffers.with(|buffers| buffers.needs_flush())
     }
 
     #[inline]
@@ -273,24 +329,45 @@ impl<'q> Inserter<'q> {
         self.buffers.with(|buffers| buffers.memory())
     }
 
-    /// Stores what is left, and completes the indexes.
-    pub fn finish(self) -> LoadStats {
-        let Self { mut tracker, buffers, .. } = self;
-        let mut totals = buffers.with(|buffers| {
-            let totals = buffers.end();
-            tracker.show_usage(totals.pages, 0);
-            (tracker.stats.batched_indexes, tracker.stats.batched_foreign_keys) = buffers.batched();
-            if let Some(deferred) = buffers.take_deferred() {
-                tracker.progress.phase().set(Phase::BuildingIndexes);
-                tracker.stats.deferred_indexes = deferred.build();
+    /// Stores what is left, and completes the indexes. Rows may still be left to return.
+    fn end(&mut self) -> Totals {
+        let Self { tracker, buffers, totals, .. } = self;
+        *totals.get_or_insert_with(|| {
+            buffers.with(|buffers| {
+                let totals = buffers.end();
+                tracker.show_usage(totals.pages, 0);
+                buffers.count_batched(tracker);
+                if let Some(deferred) = buffers.take_deferred() {
+                    tracker.progress.phase().set(Phase::BuildingIndexes);
+                    tracker.stats.deferred_indexes = deferred.build();
+                }
+                totals
+            })
+        })
+    }
+
+    /// The same for a statement, whose foreign keys may be left to `keys`.
+    pub fn complete(&mut self, keys: &FiredKeys) {
+        self.end();
+        self.tracker.note(self.buffers.reason());
+        self.buffers.unlist();
+        let Some(checks) = self.checks.take() else { return };
+        for table in checks.tables() {
+            // The rest of a CTE's rows are another load's.
+            table.set_label(None);
+            if checks.rules.checks_keys_last {
+                keys.screen(table);
             }
-            totals
-        });
-        tracker.note(buffers.was_read().then(fallback::for_reader));
+        }
+    }
+
+    pub fn finish(mut self) -> LoadStats {
+        let mut totals = self.end();
+        self.tracker.note(self.buffers.reason());
         if let Some(writer) = self.writer.filter(|_| self.rows > self.unbatched_rows) {
-            tracker.use_writer(writer);
+            self.tracker.use_writer(writer);
         }
         totals.single_rows = totals.single_rows.saturating_sub(self.unbatched_rows);
-        tracker.finish(totals)
+        self.tracker.finish(totals)
     }
 }

@@ -36,6 +36,8 @@ struct AfterStoring<'q> {
     may_batch: bool,
     /// The most that have been batched at once.
     batched_foreign_keys: usize,
+    /// Where the rows lie that are stored, and that RETURNING has yet to read.
+    unreturned: Option<VecDeque<Tid>>,
 }
 
 /// The steps of `ExecInsert` after a row's index entries. Foreign keys are among the triggers.
@@ -64,6 +66,9 @@ impl LastSteps<'_> {
 
 impl FlushCallback for AfterStoring<'_> {
     fn row_written(&mut self, written: &mut WrittenRow<'_>) {
+        if let Some(unreturned) = &mut self.unreturned {
+            unreturned.push_back(written.tid());
+        }
         if let Some(spool) = &mut self.spool {
             return spool.row_stored(written.tid());
         }
@@ -109,6 +114,7 @@ impl<'q> Leaf<'q> {
             batched_foreign_keys: foreign_keys.as_ref().map_or(0, ForeignKeys::len),
             foreign_keys,
             may_batch,
+            unreturned: None,
         };
         let mut leaf = Self { after: Some(Box::new(after)), ..Self::bare(load) };
         let reason = leaf.indexes_changed();
@@ -126,8 +132,20 @@ impl<'q> Leaf<'q> {
         after.spool = has_batches.then(|| Spool::new(table, indexes));
         self.spooled_row_size =
             after.spool.as_ref().map_or(0, |spool| spool.row_size() + after.lines.row_size());
-        self.has_work_after_storing = table.has_work_after_storing();
+        self.has_work_after_storing = table.has_work_after_storing() || after.unreturned.is_some();
         reason
+    }
+
+    /// For [`Self::next_unreturned`]. Call before the first row.
+    pub fn remember_places(&mut self) {
+        self.after.iter_mut().for_each(|after| after.unreturned = Some(VecDeque::new()));
+        self.has_work_after_storing = true;
+    }
+
+    /// The earliest row that is stored, and has not been asked for.
+    pub fn next_unreturned(&mut self) -> Option<(ResultRelInfo<'q>, Tid)> {
+        let after = self.after.as_mut()?;
+        Some((after.last_steps.table, after.unreturned.as_mut()?.pop_front()?))
     }
 
     /// Returns false for a row that the leader of a parallel load must store.
@@ -253,11 +271,8 @@ impl<'q> Leaf<'q> {
         self.after.as_ref()?.spool.as_ref()
     }
 
-    /// How many indexes, and how many foreign keys.
-    pub fn batched(&self) -> (usize, usize) {
-        self.after.as_ref().map_or((0, 0), |after| {
-            (after.spool.as_ref().map_or(0, Spool::batched_count), after.batched_foreign_keys)
-        })
+    pub fn batched_foreign_keys(&self) -> usize {
+        self.after.as_ref().map_or(0, |after| after.batched_foreign_keys)
     }
 
     /// Queues the triggers of the earliest waiting row. Returns false if none is stored yet.

@@ -1,18 +1,19 @@
 //! Rows that are not stored yet, and code that should see them.
 //!
-//! Casts, domains, operator classes and default arguments run user code that no plan shows, so no
-//! search finds all of it. But such code reads a table only by starting a query or a command, and
-//! every load registers here to hear of those. Its rows are stored first, and it holds back no
-//! more. Where they cannot be stored, both the reader and the load fail.
+//! Triggers and functions can run any code, and casts, domains and operator classes run some that no
+//! plan shows. But such code reads a table only by starting a query or a command, and every load
+//! registers here to hear of those. Its rows are stored first, and it holds back no more. Where they
+//! cannot be stored, both the reader and the load fail.
 
 use std::cell::{Cell, RefCell};
+use std::collections::HashSet;
 use std::ops::Deref;
 use std::rc::Rc;
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 
 use crate::backend::{self, Hold};
-use crate::fallback::{self, Scans};
+use crate::fallback::{self, Reason, Scans};
 use crate::pg::access::xact;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::utility::AnyUtilityStmt;
@@ -23,20 +24,27 @@ pub trait PendingRows {
     fn is_empty(&self) -> bool;
     /// Makes the table what stock would have made it by now. Runs inside the reader.
     fn store(&mut self);
+    /// Whether what `store` does stays when the subtransaction that it ran in is rolled back.
+    fn outlasts_subtransactions(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Unread,
     Read,
+    /// A function has started that could read the table from a subtransaction.
+    Forestalled,
     /// A reader was refused. It may have caught that error, and gone on to a wrong answer.
     Failed,
 }
 
 pub struct Pending<R: ?Sized> {
     table: Oid,
-    /// Those that have been routed to. One that is being detached names no parent any more.
-    partitions: RefCell<Vec<Oid>>,
+    /// Those that have been written to. An inheritance child, or a partition that is being detached,
+    /// names no parent.
+    partitions: RefCell<HashSet<Oid>>,
     /// A rewrite's new heap, which no code comes upon by chance.
     is_transient: bool,
     /// `None` if every snapshot sees the rows.
@@ -76,6 +84,11 @@ impl<R: PendingRows> Registered<R> {
         Self(pending, Some(Hold::new(Listed(listed))))
     }
 
+    /// For code that works on the rows too, and ends before this does.
+    pub fn share(&self) -> Rc<Pending<R>> {
+        self.0.clone()
+    }
+
     /// For a load that will hold back no more rows, or whose rows no reader can see.
     pub fn unlist(&mut self) {
         self.1 = None;
@@ -96,13 +109,23 @@ impl<R: PendingRows + ?Sized> Pending<R> {
     pub fn was_read(&self) -> bool {
         match self.state.get() {
             State::Unread => false,
-            State::Read => true,
+            State::Read | State::Forestalled => true,
             State::Failed => self.refuse(),
         }
     }
 
+    /// Why it [was read](Self::was_read).
+    pub fn reason(&self) -> Option<Reason> {
+        let is_forestalled = self.state.get() == State::Forestalled;
+        self.was_read().then(if is_forestalled {
+            fallback::for_subtransaction
+        } else {
+            fallback::for_reader
+        })
+    }
+
     pub fn add_partition(&self, partition: Oid) {
-        self.partitions.borrow_mut().push(partition);
+        self.partitions.borrow_mut().insert(partition);
     }
 
     /// Whether a call further up the stack is working on the rows.
@@ -130,9 +153,8 @@ impl<R: PendingRows + ?Sized> Pending<R> {
     fn shares_rows_with(&self, relation: Oid) -> bool {
         relation == self.table
             || catalog::ancestors_of(self.table).contains(&relation)
-            || (catalog::is_partition(relation)
-                && (self.partitions.borrow().contains(&relation)
-                    || catalog::ancestors_of(relation).contains(&self.table)))
+            || self.partitions.borrow().contains(&relation)
+            || catalog::ancestors_of(relation).contains(&self.table)
     }
 
     fn is_seen_by(&self, query: QueryDesc<'_>) -> bool {
@@ -146,11 +168,33 @@ impl<R: PendingRows + ?Sized> Pending<R> {
         in_workers || (is_visible && query.relations().any(|table| self.shares_rows_with(table)))
     }
 
+    fn is_in_own_subtransaction(&self) -> bool {
+        self.subtransaction == xact::subtransaction()
+    }
+
+    /// Stores the rows while that is still possible, for code that may start a subtransaction and
+    /// read the table there. Unless `is_volatile`, it keeps the snapshot that is active.
+    fn forestall(&self, is_volatile: bool) {
+        let is_at_risk = self.state.get() == State::Unread
+            && !self.is_transient
+            && self.is_in_own_subtransaction()
+            && self.rows.try_borrow().is_ok_and(|rows| !rows.outlasts_subtransactions())
+            && (is_volatile || self.options.is_none_or(InsertOptions::is_seen_by_active_snapshot));
+        if is_at_risk {
+            self.store_for_reader();
+            self.state.set(State::Forestalled);
+        }
+    }
+
     fn store_for_reader(&self) {
         let is_ready = self.state.get() != State::Failed
             && match self.rows.try_borrow_mut() {
                 Ok(rows) if rows.is_empty() => true,
-                Ok(mut rows) if self.subtransaction == xact::subtransaction() => {
+                Ok(mut rows)
+                    if self.is_in_own_subtransaction() || rows.outlasts_subtransactions() =>
+                {
+                    // The reader may catch an error that leaves the work half done.
+                    scopeguard::defer_on_unwind!(self.state.set(State::Failed));
                     self.state.set(State::Read);
                     rows.store();
                     self.was_read()
@@ -162,7 +206,9 @@ impl<R: PendingRows + ?Sized> Pending<R> {
         if !is_ready {
             self.refuse();
         }
-        self.state.set(State::Read);
+        if self.state.get() == State::Unread {
+            self.state.set(State::Read);
+        }
     }
 
     #[cold]
@@ -176,7 +222,7 @@ impl<R: PendingRows + ?Sized> Pending<R> {
             "A function that a load calls has used the load's table from a subtransaction, \
                  or from an index.",
         )
-        .hint("Mark the function VOLATILE where the load calls it, or set bulkheap.enabled to off.")
+        .hint("Mark the function that starts the subtransaction VOLATILE, or set bulkheap.enabled to off.")
         .raise()
     }
 }
@@ -209,11 +255,23 @@ pub fn before_query(query: QueryDesc<'_>) {
     }
 }
 
+fn forestall_all(is_volatile: bool) {
+    backend::all::<Listed>().iter().for_each(|load| load.0.forestall(is_volatile));
+}
+
+/// Call before a function runs, at least if it is a [catching one](fallback::catching_function).
+pub fn before_function(function: Oid) {
+    fallback::catching_function(function).inspect(|function| forestall_all(function.is_volatile));
+}
+
 /// Call before a command that is not a query.
 pub fn before_utility(statement: AnyUtilityStmt<'_>) {
     let scans = Scans::of(statement);
+    if let Scans::InSubtransaction = scans {
+        forestall_all(true);
+    }
     store_where(|load| match scans {
-        Scans::Nothing => false,
+        Scans::Nothing | Scans::InSubtransaction => false,
         Scans::Table(table) => load.shares_rows_with(table),
         Scans::AnyTable => !load.is_transient,
     });

@@ -1,6 +1,7 @@
 //! When a statement's index entries and foreign keys are merged.
 
 use crate::btree::MAX_ROWS;
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::sys::session;
 
 /// Merges start small and grow, so that a duplicate is found by the time that the load has come a
@@ -18,13 +19,19 @@ pub struct Schedule {
     most_rows: usize,
     memory: usize,
     checks_rows: bool,
+    /// A MERGE has one schedule for the rows that it inserts, and one for the others.
+    has_half_the_memory: bool,
 }
 
 impl Schedule {
+    pub fn of(node: ModifyTableState<'_>) -> Self {
+        Self { has_half_the_memory: node.operation() == Operation::Merge, ..Self::default() }
+    }
+
     /// Call for each table that has anything to merge.
     pub fn add_table(&mut self, checks_rows: bool) {
         self.checks_rows |= checks_rows;
-        self.memory = session::maintenance_work_mem();
+        self.memory = session::maintenance_work_mem() >> u8::from(self.has_half_the_memory);
         self.plan_next();
     }
 

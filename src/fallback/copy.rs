@@ -5,7 +5,7 @@ use pgrx::pg_sys::TableOidAttributeNumber;
 use super::inert;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
-use super::volatile::volatile_function;
+use super::{for_settings, volatile};
 use crate::pg::Format;
 use crate::pg::catalog::Volatility;
 use crate::pg::catalog::partitions::{self, Partition};
@@ -15,11 +15,7 @@ use crate::settings;
 
 /// What the settings say, before anything is set up.
 pub fn for_copy_settings() -> Option<Reason> {
-    if !settings::ENABLED.get() {
-        Some(Kind::Disabled.into())
-    } else {
-        (!settings::COPY.get()).then(|| Kind::CopySetting.into())
-    }
+    for_settings().or_else(|| (!settings::COPY.get()).then(|| Kind::CopySetting.into()))
 }
 
 /// Call before any row is read. `None` if the settings cover no table that its rows could go to.
@@ -32,24 +28,26 @@ pub fn for_copy(copy: CopyFromState<'_>) -> Option<Result<(), Reason>> {
     if table.is_partitioned() && !leaves.iter().any(|leaf| settings::covers(leaf.format)) {
         return None;
     }
+    let uses_batches = copy.uses_batches();
     let checks = leaves.iter().flat_map(|leaf| &leaf.checks).copied();
     Some(
         leaves
             .iter()
-            .find_map(in_partition)
-            .or_else(|| in_expressions(copy, checks))
+            .find_map(|leaf| in_partition(leaf, uses_batches))
+            .or_else(|| in_expressions(copy, checks, uses_batches))
             .map_or(Ok(()), Err),
     )
 }
 
 /// Its rows would have to be inserted singly, and the triggers of the others' reordered.
-fn in_partition(partition: &Partition<'_>) -> Option<Reason> {
+fn in_partition(partition: &Partition<'_>, uses_batches: bool) -> Option<Reason> {
     if partition.format == Format::Other {
         Some(Kind::UncoveredPartition.into())
-    } else if partition.has_before_row_trigger {
+    } else if partition.has_before_row_trigger && uses_batches {
         Some(Kind::BeforeTrigger.into())
     } else {
-        inert::in_late_parts(Search::expressions(partition.when_clauses.iter().copied()), true)
+        let clauses = Search::expressions(partition.when_clauses.iter().copied());
+        inert::in_late_parts(clauses, true, || !uses_batches)
     }
 }
 
@@ -63,8 +61,9 @@ pub fn for_statement_trigger() -> Reason {
 fn in_expressions<'a>(
     copy: CopyFromState<'a>,
     checks: impl Iterator<Item = Node<'a>>,
+    uses_batches: bool,
 ) -> Option<Reason> {
-    let (table, uses_batches) = (copy.table(), copy.uses_batches());
+    let table = copy.table();
     let expressions = copy.expressions().into_iter().chain(table.check_constraints()).chain(checks);
     let parts: Vec<_> =
         Search::expressions(expressions).chain(Search::types(table.column_types())).collect();
@@ -80,5 +79,6 @@ fn in_expressions<'a>(
         }
         _ => None,
     });
-    volatile_function(parts.into_iter()).or(unfit)
+    let search = if uses_batches { volatile::any_reader } else { volatile::beyond_the_net };
+    search(parts.into_iter()).or(unfit)
 }

@@ -2,7 +2,7 @@
 
 use super::reason::{Kind, Reason};
 use super::search::Search;
-use super::volatile::volatile_function;
+use super::volatile;
 use crate::pg::Relation;
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::session;
@@ -12,6 +12,11 @@ pub fn for_copy_batch(table: Relation<'_>) -> Option<Reason> {
     // A sibling partition's BEFORE trigger expects to see what COPY has handed over.
     (table.may_have_indexes() || table.may_have_triggers() || table.is_partition())
         .then(|| Kind::CopyNeedsTids.into())
+}
+
+/// A check would see only the batches that the server has handed over, and we hold those back.
+pub fn for_copy_checks(table: Relation<'_>) -> Option<Reason> {
+    volatile::any_reader(volatile::parts_of(table))
 }
 
 /// For a COPY that has chosen to insert its rows singly.
@@ -37,5 +42,5 @@ pub fn for_apply(table: Relation<'_>, is_loaded_late: bool) -> Option<Reason> {
 
 /// For a query whose plan we have not seen.
 pub fn for_expressions(query: Option<Node<'_>>) -> Option<Reason> {
-    volatile_function(Search::expressions(query))
+    volatile::beyond_the_net(Search::expressions(query))
 }

@@ -1,6 +1,8 @@
 //! Indexes whose entries must go in one at a time.
 
+use super::inert::is_inert;
 use super::reason::{Kind, Reason};
+use super::search::Search;
 use crate::pg::Format;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::access::nbtree::Btree;
@@ -55,4 +57,45 @@ fn as_btree<'q>(
         return Err(because(Kind::IndexOrder));
     }
     Ok(tree)
+}
+
+/// How the entries that the server makes for an index can wait.
+pub struct Waits<'q> {
+    pub tree: Btree<'q>,
+    /// In a unique index, only if their row is a new version that keeps these columns.
+    pub kept: Option<Vec<usize>>,
+}
+
+type EachIndex<'q> = Vec<(OpenIndex<'q>, Result<Waits<'q>, Reason>)>;
+
+/// For a table whose rows are stored one at a time. An error is for all its indexes.
+pub fn for_entries<'q>(result: ResultRelInfo<'q>) -> Result<EachIndex<'q>, Reason> {
+    // Its conflict kills a speculative row with no sign to us.
+    if let Some(arbiter) = result.arbiters().find(|index| index.is_exclusion()) {
+        return Err(Kind::IndexConstraint.because_of(arbiter.name()));
+    }
+    let arbiters: Vec<_> = result.arbiters().map(OpenIndex::oid).collect();
+    let decide = |index: OpenIndex<'q>| {
+        let tree = as_btree(result, index, false)?;
+        if arbiters.contains(&index.oid()) {
+            return Err(Kind::IndexArbiter.because_of(index.name()));
+        }
+        if !index.is_unique() {
+            return Ok(Waits { tree, kept: None });
+        }
+        // While an index is being built, the old version may lack its entry.
+        let is_sure =
+            index.is_valid() && Search::expressions(index.expressions()).all(|it| is_inert(&it));
+        let kept = index.key_columns().filter(|_| is_sure).ok_or_else(|| for_new_key(index))?;
+        Ok(Waits { tree, kept: Some(kept) })
+    };
+    Ok(result
+        .indexes()
+        .filter(|index| index.is_ready())
+        .map(|index| (index, decide(index)))
+        .collect())
+}
+
+pub fn for_new_key(index: OpenIndex<'_>) -> Reason {
+    Kind::IndexNewKey.because_of(index.name())
 }

@@ -5,6 +5,7 @@
 
 use pgrx::pg_sys::{self, NodeTag, WCOKind};
 
+use super::insert::Returning;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use crate::pg::access::index::OpenIndex;
@@ -12,7 +13,7 @@ use crate::pg::catalog::{Function, Volatility, types};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 
-fn is_inert(part: &Part) -> bool {
+pub(super) fn is_inert(part: &Part) -> bool {
     use NodeTag::*;
     match part {
         Part::Node(tag) => matches!(
@@ -56,6 +57,7 @@ fn is_inert(part: &Part) -> bool {
         }
         Part::Value(type_id) => types::has_built_in_functions(*type_id),
         Part::SystemColumn(column) => *column == pg_sys::TableOidAttributeNumber,
+        Part::InputColumn => true,
         Part::UnversionedScan | Part::UnknownPlanNode => false,
     }
 }
@@ -88,6 +90,43 @@ fn is_subquery(part: &Part) -> bool {
     matches!(part, Part::Node(NodeTag::T_SubPlan | NodeTag::T_Param))
 }
 
+/// For an inert part.
+fn reads_settings(part: &Part) -> bool {
+    matches!(
+        part,
+        Part::Call(Function { volatility: Volatility::Stable, .. })
+            | Part::Node(NodeTag::T_SQLValueFunction)
+    )
+}
+
+/// Whether nothing could tell that it is evaluated twice.
+pub(super) fn is_repeatable(part: &Part) -> bool {
+    is_inert(part) || matches!(part, Part::Node(NodeTag::T_Param))
+}
+
+/// When a table's RETURNING list can be computed. The row is read back for its place, and by then
+/// a lock or a reader may have changed the rest of its header.
+pub(super) fn returning(
+    table: ResultRelInfo<'_>,
+    may_change_settings: impl Fn() -> bool,
+) -> Result<Returning, Reason> {
+    use pg_sys::{MinTransactionIdAttributeNumber as XMIN, SelfItemPointerAttributeNumber as CTID};
+    let Some(list) = table.returning_list() else { return Ok(Returning::Never) };
+    let parts = || Search::expressions([list]);
+    let is_of_header = |part: Part| matches!(part, Part::SystemColumn(_)) && !is_inert(&part);
+    let can_wait = |part: Part| match part {
+        Part::SystemColumn(CTID) => true,
+        Part::SystemColumn(XMIN) => !table.node.routes_rows(),
+        Part::InputColumn => false,
+        _ => is_repeatable(&part) && !(reads_settings(&part) && may_change_settings()),
+    };
+    match parts().any(is_of_header) {
+        false => Ok(Returning::AtOnce),
+        true if parts().all(can_wait) => Ok(Returning::OnceStored),
+        true => Err(Kind::Returning.into()),
+    }
+}
+
 /// What runs once a row is stored.
 fn late_parts(table: ResultRelInfo<'_>) -> Search<'_> {
     Search::expressions(table.check_options(WCOKind::WCO_VIEW_CHECK).chain(table.when_clauses()))
@@ -95,20 +134,29 @@ fn late_parts(table: ResultRelInfo<'_>) -> Search<'_> {
 
 /// Why a table's WHEN clauses or check options cannot wait for the rest of the batch. By then
 /// later rows have drawn their sequence values, and run whatever else the query calls.
-pub fn after_storing(query: Option<QueryDesc<'_>>, table: ResultRelInfo<'_>) -> Option<Reason> {
+pub fn after_storing(
+    query: Option<QueryDesc<'_>>,
+    table: ResultRelInfo<'_>,
+    may_change_settings: impl Fn() -> bool,
+) -> Option<Reason> {
     let has_subquery = late_parts(table).any(|part| is_subquery(&part));
     let subqueries = query
         .filter(|_| has_subquery)
         .into_iter()
         .flat_map(|query| Search::plans(query.subplans()));
-    in_late_parts(late_parts(table).chain(subqueries), table.is_routed())
+    in_late_parts(late_parts(table).chain(subqueries), table.is_routed(), may_change_settings)
 }
 
-pub fn in_late_parts(parts: impl Iterator<Item = Part>, is_routed: bool) -> Option<Reason> {
+pub fn in_late_parts(
+    parts: impl Iterator<Item = Part>,
+    is_routed: bool,
+    may_change_settings: impl Fn() -> bool,
+) -> Option<Reason> {
     let is_fit = |part: &Part| match *part {
         // A batch may place a row elsewhere, and a reader may update it. A routed row may have no
         // header in stock.
         Part::SystemColumn(pg_sys::MinTransactionIdAttributeNumber) => !is_routed,
+        _ if reads_settings(part) && may_change_settings() => false,
         _ => is_inert(part) || is_subquery(part),
     };
     let unfit = parts.filter(|part| !is_fit(part));
@@ -126,7 +174,10 @@ pub fn in_late_parts(parts: impl Iterator<Item = Part>, is_routed: bool) -> Opti
 pub fn needs_formed_rows(table: ResultRelInfo<'_>) -> bool {
     let early = (table.check_options(WCOKind::WCO_RLS_INSERT_CHECK))
         .chain(table.table().check_constraints())
-        .chain(table.partition_bounds())
+        .chain(table.partition_bounds().filter(|_| table.must_check_bounds()))
+        .chain(table.returning_list())
         .chain(table.indexes().flat_map(OpenIndex::expressions));
-    !Search::expressions(early).chain(late_parts(table)).all(|part| is_inert(&part))
+    table.has_before_row_trigger()
+        || table.has_stored_generated_columns()
+        || !Search::expressions(early).chain(late_parts(table)).all(|part| is_inert(&part))
 }

@@ -1,22 +1,26 @@
 //! Which INSERTs and tables give the same results when their rows are stored later.
 
+use std::cell::OnceCell;
+
+use super::other_writers::OtherWriters;
 use super::reason::{Kind, Reason};
+use super::search::Search;
 use super::{for_query, for_table, inert, volatile};
 use crate::modify::WriterId;
-use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::Format;
+use crate::pg::catalog::partitions;
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::{Format, Oid};
 use crate::settings;
 
-/// What rules out batching and costs nothing to see.
-pub fn for_insert(insert: ModifyTableState<'_>) -> Option<Reason> {
+/// What rules out batching and costs nothing to see. With `is_limited`, the statement ends once it
+/// has returned some rows.
+pub fn for_insert(insert: ModifyTableState<'_>, is_limited: bool) -> Option<Reason> {
     let kind = if !settings::ENABLED.get() {
         Kind::Disabled
-    } else if insert.has_returning() {
+    } else if insert.has_returning() && (is_limited || insert.operation() == Operation::Merge) {
         Kind::Returning
-    } else if insert.has_on_conflict() {
-        Kind::OnConflict
     } else if insert.routes_rows() && insert.has_transition_table() {
         Kind::RoutedTransitionTable
     } else {
@@ -25,42 +29,104 @@ pub fn for_insert(insert: ModifyTableState<'_>) -> Option<Reason> {
     Some(kind.into())
 }
 
+/// When RETURNING is computed for a row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Returning {
+    Never,
+    /// As soon as the row is taken, just when stock computes it.
+    AtOnce,
+    /// It needs to know where the row lies.
+    OnceStored,
+}
+
 /// What a statement that can be batched asks of each table that it writes to.
 pub struct InsertRules<'q> {
     /// `None` for COPY.
     query: Option<QueryDesc<'q>>,
-    /// A CTE deletes from these. Whether a new key is a duplicate depends on when it arrives.
-    deleted_from: Vec<Oid>,
-    /// A CTE queues AFTER triggers, and ours would no longer come in between them.
-    forbids_after_triggers: bool,
+    others: OtherWriters,
+    may_change_settings: OnceCell<bool>,
+    pub returning: Returning,
+    /// Foreign keys are checked as their triggers fire. Earlier, the parents might not be stored
+    /// yet, or be locked before rows that stock locks first.
+    pub checks_keys_last: bool,
 }
 
 impl<'q> InsertRules<'q> {
-    pub fn of(query: QueryDesc<'q>, insert: ModifyTableState<'_>) -> Result<Self, Reason> {
-        if !insert.input_matches_table() {
+    /// For an INSERT or a MERGE. With `is_limited`, the query may end before its CTEs do.
+    pub fn of(
+        query: QueryDesc<'q>,
+        insert: ModifyTableState<'_>,
+        is_limited: bool,
+    ) -> Result<Self, Reason> {
+        let is_merge = insert.operation() == Operation::Merge;
+        if !is_merge && !insert.input_matches_table() {
             return Err(Kind::UnknownPlan.into());
         }
         for_query(query).map_or(Ok(()), Err)?;
-        let others = || query.modifying_ctes().flat_map(ModifyTableState::tables);
-        let rules = Self {
+        let others = OtherWriters::of(query, insert);
+        let mut rules = Self {
             query: Some(query),
-            forbids_after_triggers: others().any(|other| other.delete_triggers().next().is_some()),
-            deleted_from: others().map(|other| other.table().oid()).collect(),
+            checks_keys_last: is_merge || others.adds_rows,
+            others,
+            may_change_settings: OnceCell::new(),
+            returning: Returning::Never,
         };
-        if !insert.routes_rows() {
-            rules.writer_for(insert.root())?;
+        rules.returning = inert::returning(insert.root(), || rules.may_change_settings(insert))?;
+        // The rest of the query would get each returned row only after later ones were computed.
+        let could_tell = || {
+            let rest = Search::query(query).without(insert.plan_state());
+            is_limited || !rules.others.is_empty() || volatile::tells_order(rest)
+        };
+        if rules.returning == Returning::OnceStored
+            && query.top_writer() != Some(insert)
+            && could_tell()
+        {
+            return Err(Kind::Returning.into());
         }
-        Ok(rules)
+        rules.checked(insert)
     }
 
-    pub fn of_copy(insert: ModifyTableState<'_>) -> Result<Self, Reason> {
-        let rules = Self { query: None, deleted_from: Vec::new(), forbids_after_triggers: false };
+    /// `is_volatile`: a default or the WHERE clause is.
+    pub fn of_copy(insert: ModifyTableState<'_>, is_volatile: bool) -> Result<Self, Reason> {
+        for_insert(insert, false).map_or(Ok(()), Err)?;
+        let rules = Self {
+            query: None,
+            others: OtherWriters::default(),
+            may_change_settings: if is_volatile { true.into() } else { OnceCell::new() },
+            returning: Returning::Never,
+            checks_keys_last: false,
+        };
+        rules.checked(insert)
+    }
+
+    /// Whether anything that runs for a row could, in any of the statement's tables.
+    fn may_change_settings(&self, insert: ModifyTableState<'_>) -> bool {
+        *self.may_change_settings.get_or_init(|| {
+            let root = insert.root().table();
+            let leaves =
+                if root.is_partitioned() { partitions::leaves_of(root) } else { Vec::new() };
+            let checks = Search::expressions(leaves.iter().flat_map(|leaf| &leaf.checks).copied());
+            let in_query = self.query.into_iter().flat_map(Search::query);
+            self.others.has_triggers
+                || insert
+                    .tables()
+                    .any(|it| it.has_before_row_trigger() || it.has_before_update_trigger())
+                || leaves.iter().any(|leaf| leaf.has_before_row_trigger)
+                || volatile::any_reader(in_query.chain(checks).chain(volatile::parts_of(root)))
+                    .is_some()
+        })
+    }
+
+    fn checked(self, insert: ModifyTableState<'_>) -> Result<Self, Reason> {
         if !insert.routes_rows() {
-            rules.writer_for(insert.root())?;
-        } else if insert.has_transition_table() {
-            return Err(Kind::RoutedTransitionTable.into());
+            self.writer_for(insert.root())?;
         }
-        Ok(rules)
+        Ok(self)
+    }
+
+    /// Whether the server's own loop could take further rows faster than we store them singly.
+    pub fn has_slower_path(&self) -> bool {
+        self.query.is_some()
     }
 
     /// The table's writer, with a reason if the settings leave the table out. An error says why
@@ -75,19 +141,15 @@ impl<'q> InsertRules<'q> {
             None if table.format() == Format::Other => return Err(Kind::UncoveredPartition.into()),
             None => (WriterId::SINGLE, Some(Kind::UncoveredPartition.into())),
         };
-        if result.has_before_row_trigger() {
-            return Err(Kind::BeforeTrigger.into());
-        }
-        if self.deleted_from.contains(&table.oid())
-            || (self.forbids_after_triggers && result.has_after_row_trigger())
-        {
-            return Err(Kind::ModifyingCte.into());
-        }
         result.open_indexes();
-        for_table(table, result.node.options())
+        (self.others.for_table(table))
+            .or_else(|| self.others.for_triggers(result))
+            .or_else(|| for_table(table, result.node.options()))
             .or_else(|| volatile::in_table(table))
             .or_else(|| volatile::in_indexes(result))
-            .or_else(|| inert::after_storing(self.query, result))
+            .or_else(|| {
+                inert::after_storing(self.query, result, || self.may_change_settings(result.node))
+            })
             .map_or(Ok(writer), Err)
     }
 }

@@ -2,11 +2,9 @@
 
 use super::reason::{Kind, Reason};
 use super::search::Search;
-use super::volatile::volatile_function;
+use super::volatile;
 use crate::modify::{Totals, WriterId};
-use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::{InsertOptions, Relation};
 use crate::settings;
 
@@ -14,10 +12,15 @@ use crate::settings;
 const MIN_ROWS_PER_FLUSH: u64 = 4;
 const FLUSHES_BEFORE_JUDGING: u64 = 1000;
 
+/// What rules out batching of any kind.
+pub fn for_settings() -> Option<Reason> {
+    (!settings::ENABLED.get()).then(|| Kind::Disabled.into())
+}
+
 /// What rules out batching into this table.
 pub fn for_table(table: Relation<'_>, options: InsertOptions) -> Option<Reason> {
-    if !settings::ENABLED.get() {
-        Some(Kind::Disabled.into())
+    if let Some(reason) = for_settings() {
+        Some(reason)
     } else if table.is_catalog() {
         Some(Kind::Catalog.into())
     } else if !options.is_understood() {
@@ -27,21 +30,9 @@ pub fn for_table(table: Relation<'_>, options: InsertOptions) -> Option<Reason> 
     }
 }
 
-/// What in a query could read the table that its rows go to.
+/// What in a query could look at the table that its rows go to, with no query of its own.
 pub fn for_query(query: QueryDesc<'_>) -> Option<Reason> {
-    if !query.modifying_ctes().all(is_plain_delete) {
-        return Some(Kind::ModifyingCte.into());
-    }
-    volatile_function(Search::query(query))
-}
-
-/// Whether it only deletes, and runs no trigger, WHEN clause or foreign wrapper meanwhile.
-fn is_plain_delete(cte: ModifyTableState<'_>) -> bool {
-    let only_queues = |table: ResultRelInfo<'_>| {
-        !table.is_foreign()
-            && table.delete_triggers().all(|trigger| trigger.is_after && !trigger.has_when_clause)
-    };
-    cte.is_delete() && cte.tables().all(only_queues)
+    volatile::beyond_the_net(Search::query(query))
 }
 
 /// For a load whose table some code has used.

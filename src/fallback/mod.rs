@@ -3,6 +3,7 @@
 //! Only this module makes a [`Reason`]. The search cannot find code that no plan shows:
 //! [`pending`](crate::exec::pending) answers for that.
 
+mod change;
 mod copy;
 mod foreign_keys;
 mod held;
@@ -10,20 +11,25 @@ mod indexes;
 mod inert;
 mod insert;
 mod load;
+mod other_writers;
 mod parallel;
 mod reason;
 mod search;
+mod subtransactions;
 mod utility;
 mod volatile;
 
+pub use change::{ChangeRules, can_be_retaken, may_overtake_inserts};
 pub use copy::{for_copy, for_copy_settings, for_statement_trigger};
-pub use foreign_keys::{BatchedKey, for_foreign_keys, for_trigger_order};
-pub use held::{for_apply, for_copy_batch, for_copy_row, for_expressions};
-pub use indexes::{BatchedIndexes, for_indexes};
+pub use foreign_keys::{BatchedKey, for_fired_key, for_foreign_keys, for_trigger_order};
+pub use held::{for_apply, for_copy_batch, for_copy_checks, for_copy_row, for_expressions};
+pub use indexes::{BatchedIndexes, Waits, for_entries, for_indexes, for_new_key};
 pub use inert::{may_run_user_code, needs_formed_rows};
-pub use insert::{InsertRules, for_insert};
-pub use load::{for_flushes, for_query, for_reader, for_table, for_totals, for_writer};
+pub use insert::{InsertRules, Returning, for_insert};
+pub use load::{
+    for_flushes, for_query, for_reader, for_settings, for_table, for_totals, for_writer,
+};
 pub use parallel::{for_workers, may_plan_workers, may_use_workers, suits_workers};
 pub use reason::Reason;
+pub use subtransactions::{catching_function, for_subtransaction};
 pub use utility::Scans;
-pub use volatile::in_table;

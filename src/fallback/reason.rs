@@ -43,6 +43,9 @@ pub(super) enum Kind {
     CopySetting,
     CopyStatementTrigger,
     CopyFunction,
+    Subtransaction,
+    IndexArbiter,
+    IndexNewKey,
 }
 
 impl Kind {
@@ -95,6 +98,9 @@ impl Kind {
             Self::CopySetting => "bulkheap.copy is off",
             Self::CopyStatementTrigger => "COPY's table has a BEFORE STATEMENT trigger",
             Self::CopyFunction => "an expression could tell COPY's own batches from ours",
+            Self::Subtransaction => "a function could use the table from a subtransaction",
+            Self::IndexArbiter => "an index is an arbiter of ON CONFLICT",
+            Self::IndexNewKey => "a unique index gets keys that must be checked at once",
             Self::LateCheck => {
                 "a trigger's WHEN clause or a view's check option could notice the delay"
             }

@@ -22,6 +22,8 @@ pub enum Part {
     /// The type of a column, a constant or a result.
     Value(Oid),
     SystemColumn(i32),
+    /// A column of a plan node's input.
+    InputColumn,
     /// A scan that a snapshot does not govern: of a sequence, or by another extension.
     UnversionedScan,
     /// A kind of plan node whose expressions we do not know where to find.
@@ -50,6 +52,7 @@ pub struct Search<'a> {
     parts: Vec<Part>,
     looked_up: HashSet<Object>,
     enters_types: bool,
+    left_out: Option<PlanState<'a>>,
 }
 
 impl<'a> Search<'a> {
@@ -81,6 +84,11 @@ impl<'a> Search<'a> {
     /// Also visits all that the server could call through the type of any value.
     pub fn entering_types(self) -> Self {
         Self { enters_types: true, ..self }
+    }
+
+    /// Leaves out a node, and its input.
+    pub fn without(self, left_out: Option<PlanState<'a>>) -> Self {
+        Self { left_out, ..self }
     }
 
     fn add(&mut self, kind: fn(Oid) -> Object, objects: Vec<Oid>) {
@@ -124,6 +132,9 @@ impl<'a> Search<'a> {
         if let Some(system @ ..0) = tree.column() {
             return self.parts.push(Part::SystemColumn(system));
         }
+        if tree.is_input_column() {
+            self.parts.push(Part::InputColumn);
+        }
         let is_leaf = matches!(tree.tag(), T_Const | T_Var);
         // Input functions and `jsonb_populate_record` check domains with no node for it.
         let makes_value = matches!(tree.tag(), T_CoerceToDomain | T_CoerceViaIO | T_FuncExpr);
@@ -154,6 +165,7 @@ impl Iterator for Search<'_> {
     fn next(&mut self) -> Option<Part> {
         while self.parts.is_empty() {
             match self.steps.pop()? {
+                Step::Plan(plan) if Some(plan) == self.left_out => {}
                 Step::Plan(plan) => self.visit_plan(plan),
                 Step::Expression(tree) => self.visit_expression(tree),
                 Step::LookUp(object) => self.look_up(object),

@@ -1,7 +1,8 @@
 //! What could read a table while rows for it are still buffered.
 //!
 //! A statement's own scans, and stable and immutable functions, use its snapshot, which hides the
-//! rows it inserts. Only a volatile function takes a newer one.
+//! rows it inserts. Only a volatile function takes a newer one. If it does that by a query, the rows
+//! are stored for it then.
 
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
@@ -39,14 +40,24 @@ const HARMLESS: &[&str] = &[
     "uuid_generate_v4",
 ];
 
+/// The start of the symbols of those that read tables only through queries, or change settings.
+const WITHIN_THE_NET: &[&str] =
+    &["pg_advisory_", "pg_notify", "pg_try_advisory_", "query_to_xml", "set_config_by_name"];
+
 fn is_harmless(function: &Function) -> bool {
     let is_listed = |symbol: &[u8]| HARMLESS.iter().any(|known| known.as_bytes() == symbol);
     function.volatility != Volatility::Volatile
         || function.symbol.as_ref().is_some_and(|symbol| is_listed(&symbol.0))
 }
 
+fn is_within_the_net(function: &Function) -> bool {
+    let is_listed =
+        |symbol: &[u8]| WITHIN_THE_NET.iter().any(|it| symbol.starts_with(it.as_bytes()));
+    function.symbol.as_ref().is_none_or(|symbol| is_listed(&symbol.0))
+}
+
 /// The first of these parts that could read a table.
-pub fn volatile_function(mut parts: impl Iterator<Item = Part>) -> Option<Reason> {
+pub fn any_reader(mut parts: impl Iterator<Item = Part>) -> Option<Reason> {
     parts.find_map(|part| match part {
         Part::Call(function) if !is_harmless(&function) => {
             Some(Kind::VolatileFunction.because_of(function.name))
@@ -56,16 +67,30 @@ pub fn volatile_function(mut parts: impl Iterator<Item = Part>) -> Option<Reason
     })
 }
 
-/// In a table's CHECK constraints and its columns' domains.
-pub fn in_table(table: Relation<'_>) -> Option<Reason> {
-    let checks = Search::expressions(table.check_constraints());
-    volatile_function(checks.chain(Search::types(table.column_types())))
+/// Whether any could tell in which order things are evaluated, as a sequence can.
+pub fn tells_order(mut parts: impl Iterator<Item = Part>) -> bool {
+    parts.any(|part| matches!(part, Part::Call(Function { volatility: Volatility::Volatile, .. })))
 }
 
-/// In its open indexes. Extensions often leave a support function in C volatile for no reason.
+/// The first that could do so with no query, as machine code can.
+pub fn beyond_the_net(parts: impl Iterator<Item = Part>) -> Option<Reason> {
+    any_reader(parts.filter(|part| !matches!(part, Part::Call(it) if is_within_the_net(it))))
+}
+
+/// A table's CHECK constraints and its columns' domains.
+pub fn parts_of(table: Relation<'_>) -> impl Iterator<Item = Part> {
+    Search::expressions(table.check_constraints()).chain(Search::types(table.column_types()))
+}
+
+pub fn in_table(table: Relation<'_>) -> Option<Reason> {
+    beyond_the_net(parts_of(table))
+}
+
+/// In its open indexes, which run while rows are being stored. Extensions often leave a support
+/// function in C volatile for no reason.
 pub fn in_indexes(table: ResultRelInfo<'_>) -> Option<Reason> {
     let is_compiled = |part: &Part| matches!(part, Part::Call(Function { symbol: Some(_), .. }));
     let expressions = Search::expressions(table.indexes().flat_map(OpenIndex::expressions));
     let support = Search::functions(table.indexes().flat_map(OpenIndex::support_functions));
-    volatile_function(expressions.chain(support).filter(|part| !is_compiled(part)))
+    any_reader(expressions.chain(support).filter(|part| !is_compiled(part)))
 }

@@ -5,13 +5,16 @@ use bitvec::vec::BitVec;
 use crate::btree::{
     Batch, Change, HeapTid, IndexTuple, MAX_TUPLE_SIZE, Planner, Position, SortedEntries,
 };
-use crate::pg::access::nbtree::Btree;
+use crate::page::PAGE_SIZE;
+use crate::pg::access::nbtree::{Btree, LockedLeaf};
 use crate::pg::commands::copy_lines::Lines;
 
 /// After so many equal keys that were no duplicates, we stop looking before stock does.
 const MAX_HARMLESS_KEYS: usize = 64;
 /// The most entries that go to stock in a row, while leaves keep taking none from us.
 const MAX_BACKOFF: usize = 64;
+/// Like stock, we split a leaf once deleting old versions frees less of it than this.
+const MIN_FREED: usize = PAGE_SIZE / 24;
 
 /// The rows of one merge.
 pub struct Rows<'a, 'q> {
@@ -20,6 +23,34 @@ pub struct Rows<'a, 'q> {
     /// The earliest row that is known to fail. It and all later ones are left to be inserted in
     /// input order, so that the error is the one that stock would raise.
     pub first_bad: Position,
+}
+
+/// Deletes old row versions from full leaves. Where none are dead, as after a VACUUM, that is a
+/// tenth of a statement's time, so it tries ever fewer leaves until one has some.
+#[derive(Default)]
+struct Deleter {
+    fruitless_leaves: usize,
+    to_skip: usize,
+}
+
+impl Deleter {
+    /// A pass reads six heap pages at most. Stock makes one each time that a leaf is full, which it
+    /// is several times before it splits.
+    const PASSES: usize = 4;
+    const MOST_SKIPPED: usize = 15;
+
+    /// Returns the bytes freed.
+    fn try_on(&mut self, leaf: &mut LockedLeaf<'_>) -> usize {
+        if self.to_skip > 0 {
+            self.to_skip -= 1;
+            return 0;
+        }
+        let passes = (0..Self::PASSES).map(|_| leaf.delete_old_versions());
+        let freed = passes.take_while(|&freed| freed > 0).sum();
+        self.fruitless_leaves = if freed > 0 { 0 } else { self.fruitless_leaves + 1 };
+        self.to_skip = (self.fruitless_leaves / 16).min(Self::MOST_SKIPPED);
+        freed
+    }
 }
 
 /// Merges `entries`, but for those whose positions it sets in `left_out`.
@@ -33,6 +64,7 @@ pub fn merge(
     let (mut planner, mut bytes) = (Planner::new(tree.options), Vec::new());
     let (mut next, mut harmless_keys) = (0, 0);
     let (mut backoff, mut for_stock) = (0, 0);
+    let (mut may_free_space, mut deleter) = (tree.options.has_versions, Deleter::default());
     while next < entries.len() {
         pgrx::check_for_interrupts!();
         let position = entries.position(next);
@@ -52,18 +84,31 @@ pub fn merge(
             continue;
         }
 
-        let leaf = tree.lock_leaf(tuple);
+        let mut leaf = tree.lock_leaf(tuple);
         let (may_split, is_image_due) = (leaf.may_split(), leaf.is_image_due());
         let merged = match planner.plan(&batch, next, leaf.page(), may_split, is_image_due) {
             Change::Insert(tuples) => {
                 leaf.insert(&tuples);
                 tuples.len()
             }
+            Change::Few(count) => {
+                leaf.release();
+                for_stock = count;
+                continue;
+            }
             Change::Replace(count, image) => {
                 leaf.replace(image);
                 count
             }
-            Change::Split(count, split) => count * usize::from(leaf.split(split)),
+            Change::Split(count, split) => {
+                let freed = if may_free_space { deleter.try_on(&mut leaf) } else { 0 };
+                if freed > 0 {
+                    may_free_space = freed >= MIN_FREED;
+                    leaf.release();
+                    continue;
+                }
+                count * usize::from(leaf.split(split))
+            }
             Change::None(equal) => {
                 let mut is_duplicate = false;
                 if let Some(offset) = equal
@@ -85,6 +130,7 @@ pub fn merge(
         // Stock waits here for another loader of the key, with no leaf locked.
         backoff = if merged == 0 { (2 * backoff).clamp(1, MAX_BACKOFF) } else { 0 };
         (next, for_stock) = (next + merged, backoff);
+        may_free_space = tree.options.has_versions;
     }
     rows.first_bad = batch.limit;
 }

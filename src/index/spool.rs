@@ -4,13 +4,13 @@
 //! merge, from the stored row. So a row costs a few bytes until then, and runs no user code.
 
 use bitvec::vec::BitVec;
-use pgrx::pg_sys;
 
+use super::keys::packed_keys;
 use super::merge::{Rows, merge};
-use crate::btree::{HeapTid, KeyColumn, KeyKind, PackedKeys, Position, SortedEntries, with_packed};
+use crate::btree::{HeapTid, PackedKeys, Position, SortedEntries, push_sparingly, with_packed};
 use crate::fallback::BatchedIndexes;
 use crate::pg::access::index::OpenIndex;
-use crate::pg::access::nbtree::{Btree, Order};
+use crate::pg::access::nbtree::Btree;
 use crate::pg::access::tuplesort::Tuplesort;
 use crate::pg::commands::copy_lines::Lines;
 use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
@@ -42,32 +42,13 @@ pub struct Spool<'q> {
     unordered: Vec<Oid>,
 }
 
-fn key_column(order: &Order) -> Option<KeyColumn> {
-    use pg_sys::*;
-    let kind = match order.function.to_u32() {
-        F_BTBOOLCMP => KeyKind::Unsigned(1),
-        F_BTINT2CMP => KeyKind::Signed(2),
-        F_BTINT4CMP | F_DATE_CMP => KeyKind::Signed(4),
-        F_BTOIDCMP => KeyKind::Unsigned(4),
-        F_BTINT8CMP | F_TIME_CMP | F_TIMESTAMP_CMP | F_TIMESTAMPTZ_CMP => KeyKind::Signed(8),
-        F_UUID_CMP => KeyKind::Uuid,
-        _ => return None,
-    };
-    Some(KeyColumn {
-        kind,
-        is_descending: order.is_descending,
-        has_nulls_first: order.has_nulls_first,
-    })
-}
-
 impl<'q> Method<'q> {
     fn packed(tree: Btree<'q>) -> Option<Self> {
         let columns: Vec<_> = tree.index.table_columns().into_iter().collect::<Option<_>>()?;
-        if columns.len() > tree.options.key_columns || tree.index.expressions().next().is_some() {
+        if tree.index.expressions().next().is_some() {
             return None;
         }
-        let keys: Vec<_> = tree.orders().iter().map(key_column).collect::<Option<_>>()?;
-        Some(Self::Packed(tree, PackedKeys::new(&keys)?, columns))
+        Some(Self::Packed(tree, packed_keys(&tree)?, columns))
     }
 }
 
@@ -86,13 +67,9 @@ impl<'q> Spool<'q> {
         Self { result, indexes, packed_columns, tids: Vec::new(), unordered: Vec::new() }
     }
 
-    fn batched(&self) -> impl Iterator<Item = OpenIndex<'q>> {
+    pub fn batched(&self) -> impl Iterator<Item = OpenIndex<'q>> {
         let is_batched = |(_, method): &&(_, Method<'_>)| !matches!(method, Method::Stock);
         self.indexes.iter().filter(is_batched).map(|&(index, _)| index)
-    }
-
-    pub fn batched_count(&self) -> usize {
-        self.batched().count()
     }
 
     /// The indexes whose keys are packed, and have come in order so far.
@@ -125,20 +102,14 @@ impl<'q> Spool<'q> {
         let row = row.first_columns(self.packed_columns);
         for (_, method) in &mut self.indexes {
             if let Method::Packed(_, keys, columns) = method {
-                keys.push(|column, half| match half {
-                    None => row.datum(columns[column]).map(|datum| datum as u64),
-                    Some(half) => row.half_of_uuid(columns[column], half),
-                });
+                keys.push(|column, half| row.key_part(columns[column], half));
             }
         }
     }
 
     #[inline]
     pub fn row_stored(&mut self, tid: Tid) {
-        if self.tids.len() == self.tids.capacity() {
-            self.tids.reserve_exact(self.tids.len() / 8 + 32);
-        }
-        self.tids.push(HeapTid::new(tid.block, tid.offset));
+        push_sparingly(&mut self.tids, HeapTid::new(tid.block, tid.offset));
     }
 
     pub fn is_empty(&self) -> bool {
@@ -150,7 +121,10 @@ impl<'q> Spool<'q> {
         let (result, tids) = (self.result, std::mem::take(&mut self.tids));
         let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX };
         let is_worth_it = tids.len() >= MIN_ROWS;
-        let merge_one = |(_, method): &mut (_, Method<'_>)| {
+        let merge_one = |(index, method): &mut (OpenIndex<'_>, Method<'_>)| {
+            if index.is_unique() {
+                index.before_unique_check();
+            }
             let mut left_out =
                 BitVec::repeat(!is_worth_it || matches!(method, Method::Stock), tids.len());
             match method {

@@ -2,7 +2,7 @@
 
 use super::plugin::Plugged;
 use super::{Pages, Single, Target, Writer};
-use crate::pg::Slot;
+use crate::pg::{OldRow, Slot};
 
 pub(super) enum Chosen {
     Pages(Pages),
@@ -23,6 +23,24 @@ impl Chosen {
             Self::Plugged(writer) => writer.insert(target, row),
         }
         true
+    }
+
+    #[inline]
+    pub fn update(&mut self, target: &mut Target<'_>, old: OldRow<'_>, row: &mut Slot<'_>) {
+        match self {
+            Self::Pages(_) => _ = target.store_new_version(old, row),
+            Self::Other(writer) => writer.update(target, old, row),
+            Self::Plugged(writer) => writer.update(target, old, row),
+        }
+    }
+
+    #[inline]
+    pub fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        match self {
+            Self::Pages(_) => _ = target.store_speculative_row(row),
+            Self::Other(writer) => writer.insert_speculative(target, row),
+            Self::Plugged(writer) => writer.insert_speculative(target, row),
+        }
     }
 
     pub fn flush(&mut self, target: &mut Target<'_>) {

@@ -7,7 +7,7 @@ use pgrx::PgSqlErrorCode::{ERRCODE_INTERNAL_ERROR, ERRCODE_INVALID_TRANSACTION_S
 use super::binding::{self, Binding};
 use super::chosen::Chosen;
 use super::{FlushCallback, Target, Totals, Writer, WriterId};
-use crate::pg::{BulkInsertState, InsertOptions, Oid, Participant, Relation, Slot};
+use crate::pg::{BulkInsertState, InsertOptions, Oid, OldRow, Participant, Relation, Slot};
 use crate::settings;
 
 /// 64 pages of wide rows. A larger batch would fall out of the processor's cache.
@@ -129,6 +129,29 @@ impl<W: Writer + ?Sized> Load<W> {
         self.writer.insert(&mut self.state.checked_target(table, on_flush), row);
     }
 
+    /// Replaces a row at once, unless it has changed meanwhile.
+    pub fn update<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        old: OldRow<'_>,
+        row: &mut Slot<'_>,
+        on_flush: Option<&'a mut dyn FlushCallback>,
+    ) {
+        self.state.binding.check_row(row);
+        self.writer.update(&mut self.state.checked_target(table, on_flush), old, row);
+    }
+
+    /// Stores a row at once, and kills it again unless the callback claims its keys.
+    pub fn insert_speculative<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        row: &mut Slot<'_>,
+        on_flush: Option<&'a mut dyn FlushCallback>,
+    ) {
+        self.state.binding.check_row(row);
+        self.writer.insert_speculative(&mut self.state.checked_target(table, on_flush), row);
+    }
+
     /// Stores every row taken so far.
     pub fn flush<'a>(
         &'a mut self,
@@ -189,6 +212,43 @@ impl ChosenLoad {
     ) -> bool {
         self.taken += 1;
         self.writer.insert(&mut self.state.target(table, on_flush), row)
+    }
+
+    /// Returns whether the writer has replaced the row.
+    #[inline]
+    pub fn update<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        old: OldRow<'_>,
+        row: &mut Slot<'_>,
+        on_flush: &'a mut dyn FlushCallback,
+    ) -> bool {
+        self.at_once(table, on_flush, |writer, target| writer.update(target, old, row))
+    }
+
+    /// Returns whether the row is stored, and stays.
+    #[inline]
+    pub fn insert_speculative<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        row: &mut Slot<'_>,
+        on_flush: &'a mut dyn FlushCallback,
+    ) -> bool {
+        self.at_once(table, on_flush, |writer, target| writer.insert_speculative(target, row))
+    }
+
+    #[inline]
+    fn at_once<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        on_flush: &'a mut dyn FlushCallback,
+        store: impl FnOnce(&mut Chosen, &mut Target<'_>),
+    ) -> bool {
+        let target = &mut self.state.target(table, Some(on_flush));
+        store(&mut self.writer, target);
+        let is_stored = target.load.totals.rows > self.taken;
+        self.taken += u64::from(is_stored);
+        is_stored
     }
 
     /// Stores a row at once, as the server would. Only for rows before the first `insert`.

@@ -2,7 +2,8 @@
 //!
 //! A [`Writer`] decides when and how rows reach a table. A [`Load`] drives one writer for one
 //! table. Whatever must follow a row's storage, such as its index entries and AFTER ROW
-//! triggers, hangs on the [`FlushCallback`].
+//! triggers, hangs on the [`FlushCallback`]. UPDATE, MERGE and ON CONFLICT use the same two traits,
+//! through [`Writer::update`] and [`Writer::insert_speculative`].
 //!
 //! Rows may be written only in the subtransaction that made them, because their WAL record takes
 //! the current transaction id. Using a load in any other is an error. Dropping it discards the
@@ -75,10 +76,11 @@ pub use multi::Multi;
 pub use pages::Pages;
 pub use plugin::{register, register_for};
 pub(crate) use registry::{WriterId, define_setting};
+pub(crate) use target::Change;
 pub use target::{Batch, Target, WrittenRow};
 
-use crate::pg::Slot;
 pub use crate::pg::access::totals::Totals;
+use crate::pg::{OldRow, Slot};
 
 /// A way of getting rows into a table. The provided methods insert each row at once, which
 /// suits any access method.
@@ -91,6 +93,17 @@ pub trait Writer {
     /// Takes a row, and stores it now or later. Rows are stored in the order taken.
     fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         target.write_row(row);
+    }
+
+    /// Replaces a row before it returns, since other transactions must meet the row's lock. If it
+    /// does not, the server updates the row itself. Such a load gets no `insert`.
+    fn update(&mut self, target: &mut Target<'_>, old: OldRow<'_>, row: &mut Slot<'_>) {
+        target.update_row(old, row);
+    }
+
+    /// The same for a row of ON CONFLICT whose keys were free a moment ago.
+    fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        target.write_speculative_row(row);
     }
 
     /// Stores every row taken so far, and frees the memory that held them.
@@ -111,6 +124,12 @@ pub trait Writer {
 pub trait FlushCallback {
     /// Does what must follow the storing of `row`.
     fn row_written(&mut self, row: &mut WrittenRow<'_>);
+
+    /// Gets a speculative row first, to add its index entries. Returns false if another row has one
+    /// of its keys. The row is then killed, and not passed to `row_written`.
+    fn claim_keys(&mut self, _row: &mut WrittenRow<'_>) -> bool {
+        true
+    }
 }
 
 impl<F: FnMut(&mut WrittenRow<'_>)> FlushCallback for F {

@@ -13,10 +13,10 @@ use pgrx::PgSqlErrorCode::ERRCODE_DUPLICATE_OBJECT;
 use pgrx::pg_sys;
 
 use super::registry::{FIRST_PLUGGED, SETTING, is_built_in};
-use super::{FlushCallback, Load, Resources, Target, Totals, Writer, WrittenRow};
+use super::{Change, FlushCallback, Load, Resources, Target, Totals, Writer, WrittenRow};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::rendezvous::SharedList;
-use crate::pg::{Error, InsertOptions, Relation, Slot};
+use crate::pg::{Error, InsertOptions, OldRow, Relation, Slot};
 
 /// Offers `W` as a value of `bulkheap.writer`, for heap and bulkheap tables. Call from `_PG_init`.
 pub fn register<W: Writer + 'static>(name: &'static CStr) {
@@ -45,7 +45,7 @@ fn refuse_duplicate(what: &str, name: &CStr) -> ! {
 
 fn routines() -> &'static SharedList<Routine> {
     // SAFETY: any change to the structs below needs a list with the next number, beside this one.
-    unsafe { SharedList::named(c"bulkheap writers 1") }
+    unsafe { SharedList::named(c"bulkheap writers 2") }
 }
 
 pub(super) fn routine(number: usize) -> Option<&'static Routine> {
@@ -67,27 +67,50 @@ pub(super) struct Routine {
     access_method: *const c_char,
     /// Takes the table, the options and the batch size, and returns the load.
     begin: unsafe extern "C-unwind" fn(pg_sys::Relation, InsertOptions, usize) -> *mut c_void,
-    run: unsafe extern "C-unwind" fn(*mut c_void, *const Call) -> Reply,
+    run: unsafe extern "C-unwind" fn(*mut c_void, *const Call<'_>) -> Reply,
     free: unsafe extern "C-unwind" fn(*mut c_void),
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-enum Step {
+enum Step<'a> {
     Insert,
+    InsertSpeculative,
+    Update(OldRow<'a>),
     Flush,
     End,
 }
 
 #[repr(C)]
-struct Call {
-    step: Step,
+struct Call<'a> {
+    step: Step<'a>,
     table: pg_sys::Relation,
-    /// Only for an insert.
+    /// Null for a flush, and at the end.
     row: *mut pg_sys::TupleTableSlot,
-    /// Gets `target`, and each stored row.
-    row_written: Option<unsafe extern "C-unwind" fn(*mut c_void, *mut pg_sys::TupleTableSlot)>,
+    on_flush: *const Callback,
+}
+
+/// A flush callback. Each function gets `target`, and a stored row.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Callback {
     target: *mut c_void,
+    row_written: unsafe extern "C-unwind" fn(*mut c_void, *mut pg_sys::TupleTableSlot, Change),
+    claim_keys: unsafe extern "C-unwind" fn(*mut c_void, *mut pg_sys::TupleTableSlot) -> bool,
+}
+
+impl FlushCallback for Callback {
+    fn row_written(&mut self, row: &mut WrittenRow<'_>) {
+        let (change, row) = (row.change(), row.slot().as_ptr());
+        // SAFETY: the target lasts as long as the call that this came with.
+        unsafe { guarded(|| (self.row_written)(self.target, row, change)) }
+    }
+
+    fn claim_keys(&mut self, row: &mut WrittenRow<'_>) -> bool {
+        let row = row.slot().as_ptr();
+        // SAFETY: as above.
+        unsafe { guarded(|| (self.claim_keys)(self.target, row)) }
+    }
 }
 
 #[repr(C)]
@@ -130,39 +153,26 @@ unsafe extern "C-unwind" fn begin<W: Writer + 'static>(
     }
 }
 
-unsafe extern "C-unwind" fn run(load: *mut c_void, call: *const Call) -> Reply {
+unsafe extern "C-unwind" fn run(load: *mut c_void, call: *const Call<'_>) -> Reply {
     // SAFETY: `Plugged` passes the load that `begin` made, and a call that is valid throughout.
     unsafe {
         called_by_server(|| {
             let (kept, call) = (&mut *load.cast::<Option<Load>>(), &*call);
-            let mut on_flush = call.row_written.map(|row_written| {
-                move |row: &mut WrittenRow<'_>| {
-                    let row = row.slot().as_ptr();
-                    guarded(|| row_written(call.target, row));
-                }
-            });
-            let table = Relation::from_raw(call.table);
+            let mut callback = call.on_flush.as_ref().copied();
+            let on_flush = callback.as_mut().map(|callback| callback as &mut dyn FlushCallback);
+            let (table, row) = (Relation::from_raw(call.table), || Slot::from_raw(call.row));
             let mut load = kept.take().expect("a writer that has ended or failed is not used");
             match call.step {
-                Step::Insert => {
-                    load.insert(table, &mut Slot::from_raw(call.row), as_callback(&mut on_flush))
-                }
-                Step::Flush => load.flush(table, as_callback(&mut on_flush)),
-                Step::End => {
-                    return Reply {
-                        totals: load.end(table, as_callback(&mut on_flush)),
-                        memory: 0,
-                    };
-                }
+                Step::Insert => load.insert(table, &mut row(), on_flush),
+                Step::InsertSpeculative => load.insert_speculative(table, &mut row(), on_flush),
+                Step::Update(old) => load.update(table, old, &mut row(), on_flush),
+                Step::Flush => load.flush(table, on_flush),
+                Step::End => return Reply { totals: load.end(table, on_flush), memory: 0 },
             }
             let load = kept.insert(load);
             Reply { totals: load.totals(), memory: load.memory() }
         })
     }
-}
-
-fn as_callback(callback: &mut Option<impl FlushCallback>) -> Option<&mut dyn FlushCallback> {
-    callback.as_mut().map(|callback| callback as _)
 }
 
 unsafe extern "C-unwind" fn free(load: *mut c_void) {
@@ -191,6 +201,14 @@ impl Plugged {
         self.call(Step::Insert, target, row.as_ptr());
     }
 
+    pub fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        self.call(Step::InsertSpeculative, target, row.as_ptr());
+    }
+
+    pub fn update(&mut self, target: &mut Target<'_>, old: OldRow<'_>, row: &mut Slot<'_>) {
+        self.call(Step::Update(old), target, row.as_ptr());
+    }
+
     pub fn flush(&mut self, target: &mut Target<'_>) {
         self.call(Step::Flush, target, null_mut());
     }
@@ -203,23 +221,27 @@ impl Plugged {
         self.memory
     }
 
-    fn call(&mut self, step: Step, target: &mut Target<'_>, row: *mut pg_sys::TupleTableSlot) {
-        unsafe extern "C-unwind" fn row_written(
-            target: *mut c_void,
-            row: *mut pg_sys::TupleTableSlot,
-        ) {
+    fn call(&mut self, step: Step<'_>, target: &mut Target<'_>, row: *mut pg_sys::TupleTableSlot) {
+        type Row = *mut pg_sys::TupleTableSlot;
+        unsafe extern "C-unwind" fn row_written(target: *mut c_void, row: Row, change: Change) {
             // SAFETY: `run` passes the target back, with a stored row.
             unsafe {
-                called_by_server(|| (*target.cast::<Target<'_>>()).call_back(Slot::from_raw(row)))
+                called_by_server(|| {
+                    (*target.cast::<Target<'_>>()).call_back(Slot::from_raw(row), change)
+                })
             }
         }
-        let call = Call {
-            step,
-            table: target.table.as_ptr(),
-            row,
-            row_written: target.on_flush.is_some().then_some(row_written),
-            target: std::ptr::from_mut(target).cast(),
-        };
+        unsafe extern "C-unwind" fn claim_keys(target: *mut c_void, row: Row) -> bool {
+            // SAFETY: as above.
+            unsafe {
+                called_by_server(|| (*target.cast::<Target<'_>>()).claim_keys(Slot::from_raw(row)))
+            }
+        }
+        let (table, has_callback) = (target.table.as_ptr(), target.on_flush.is_some());
+        let callback =
+            Callback { target: std::ptr::from_mut(target).cast(), row_written, claim_keys };
+        let on_flush = if has_callback { &raw const callback } else { null() };
+        let call = Call { step, table, row, on_flush };
         // SAFETY: see `run`.
         let reply = unsafe { guarded(|| (self.routine.run)(self.load, &call)) };
         target.load.totals += reply.totals.since(self.totals);

@@ -6,7 +6,10 @@ use super::FlushCallback;
 use super::binding::Binding;
 use super::load::State;
 use crate::page::{self, HeapTupleFields, Run};
-use crate::pg::{BulkInsertState, InsertOptions, Relation, Slot, SlotPool, Tid, VarlenaColumns};
+use crate::pg::access::heapam::NewEntries;
+use crate::pg::{
+    BulkInsertState, InsertOptions, OldRow, Relation, Slot, SlotPool, Tid, VarlenaColumns,
+};
 
 /// A table, for the length of one call to a writer. Rows stored through it are counted and
 /// passed to the flush callback.
@@ -62,6 +65,45 @@ impl<'a> Target<'a> {
         self.load.totals.single_rows += 1;
     }
 
+    /// Replaces a row through the table's access method, after any wait for its lock. Returns false,
+    /// having stored nothing, if it has been updated or deleted meanwhile.
+    pub fn update_row(&mut self, old: OldRow<'_>, row: &mut Slot<'_>) -> bool {
+        self.load.binding.check_row(row);
+        self.store_new_version(old, row)
+    }
+
+    #[inline]
+    pub(super) fn store_new_version(&mut self, old: OldRow<'_>, row: &mut Slot<'_>) -> bool {
+        self.load.binding.check_subtransaction();
+        let Some(entries) = self.table.update_one(old, row, self.options()) else { return false };
+        self.load.totals.rows += 1;
+        self.call_back(row.reborrow(), Change::Updated(old.tid(), entries));
+        true
+    }
+
+    /// Stores a row that stays only if the flush callback can claim its keys. Returns whether it does.
+    pub fn write_speculative_row(&mut self, row: &mut Slot<'_>) -> bool {
+        self.load.binding.check_row(row);
+        self.store_speculative_row(row)
+    }
+
+    #[inline]
+    pub(super) fn store_speculative_row(&mut self, row: &mut Slot<'_>) -> bool {
+        self.load.binding.check_subtransaction();
+        let (table, options) = (self.table, self.options());
+        let stays = table.insert_speculative(row, options, |row| self.claim_keys(row.reborrow()));
+        if stays {
+            self.load.totals.rows += 1;
+            self.call_back(row.reborrow(), Change::Speculative);
+        }
+        stays
+    }
+
+    pub(super) fn claim_keys(&mut self, row: Slot<'_>) -> bool {
+        let row = &mut WrittenRow::of_slot(row, Change::Speculative);
+        self.on_flush.as_mut().is_none_or(|on_flush| on_flush.claim_keys(row))
+    }
+
     /// Stores a batch through the table's access method, and empties it.
     pub fn write_batch(&mut self, batch: &mut Batch) {
         if batch.is_empty() {
@@ -87,12 +129,12 @@ impl<'a> Target<'a> {
 
     fn slot_written(&mut self, row: Slot<'_>) {
         self.load.totals.rows += 1;
-        self.call_back(row);
+        self.call_back(row, Change::Inserted);
     }
 
-    pub(super) fn call_back(&mut self, row: Slot<'_>) {
+    pub(super) fn call_back(&mut self, row: Slot<'_>, change: Change) {
         if let Some(on_flush) = &mut self.on_flush {
-            on_flush.row_written(&mut WrittenRow { tid: row.tid(), source: Source::Slot(row) });
+            on_flush.row_written(&mut WrittenRow::of_slot(row, change));
         }
     }
 
@@ -108,7 +150,7 @@ impl<'a> Target<'a> {
         let (table, fields) = (self.table, self.load.options.tuple_fields());
         for (row, tid) in run.rows().zip(tids) {
             let source = Source::Encoded { row, table, fields, pool };
-            on_flush.row_written(&mut WrittenRow { tid, source });
+            on_flush.row_written(&mut WrittenRow { tid, change: Change::Inserted, source });
         }
     }
 }
@@ -159,7 +201,18 @@ impl Batch {
 /// A row that has been stored.
 pub struct WrittenRow<'a> {
     tid: Tid,
+    change: Change,
     source: Source<'a>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) enum Change {
+    Inserted,
+    /// Inserted, and its keys claimed.
+    Speculative,
+    /// With the old row's place.
+    Updated(Tid, NewEntries),
 }
 
 enum Source<'a> {
@@ -172,7 +225,24 @@ enum Source<'a> {
     },
 }
 
-impl WrittenRow<'_> {
+impl<'a> WrittenRow<'a> {
+    #[inline]
+    fn of_slot(row: Slot<'a>, change: Change) -> Self {
+        Self { tid: row.tid(), change, source: Source::Slot(row) }
+    }
+
+    pub(crate) fn change(&self) -> Change {
+        self.change
+    }
+
+    /// Where the row was that it has replaced, if it is of an update.
+    pub fn replaced(&self) -> Option<Tid> {
+        match self.change {
+            Change::Updated(old, _) => Some(old),
+            _ => None,
+        }
+    }
+
     /// Where it is.
     pub fn tid(&self) -> Tid {
         self.tid

@@ -13,6 +13,7 @@ pub(crate) mod nodes;
 pub(crate) mod storage;
 pub(crate) mod sys;
 
+pub use access::heapam::OldRow;
 pub use access::options::InsertOptions;
 pub use access::relation::Relation;
 pub(crate) use access::relation::{Format, OpenRelation};

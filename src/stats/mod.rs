@@ -4,6 +4,7 @@ mod cumulative;
 mod progress;
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 
 pub use cumulative::{reset_totals, totals};
 use progress::Progress;
@@ -12,8 +13,8 @@ pub use progress::{Phase, PhaseCell, running_loads};
 use crate::backend;
 use crate::fallback::{self, Reason};
 use crate::modify::{Totals, WriterId};
-use crate::pg::TableName;
 use crate::pg::nodes::utility::IntoKind;
+use crate::pg::{Oid, TableName};
 
 const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
 
@@ -35,6 +36,10 @@ pub enum Command {
     Copy,
     #[strum(to_string = "LOGICAL APPLY")]
     Apply,
+    #[strum(to_string = "UPDATE")]
+    Update,
+    #[strum(to_string = "MERGE")]
+    Merge,
 }
 
 impl From<IntoKind> for Command {
@@ -76,6 +81,17 @@ pub struct LoadStats {
 struct LastLoad(RefCell<Option<LoadStats>>);
 
 impl LoadStats {
+    /// Adds the rest of the same load.
+    pub fn add(&mut self, later: Self) {
+        let earlier = std::mem::replace(self, later);
+        self.totals += earlier.totals;
+        self.peak_memory = self.peak_memory.max(earlier.peak_memory);
+        // The part with more rows speaks for both.
+        if 2 * earlier.totals.rows > self.totals.rows {
+            *self = Self { totals: self.totals, peak_memory: self.peak_memory, ..earlier };
+        }
+    }
+
     /// Makes it this connection's last load, and adds it to the totals.
     pub fn publish(self) {
         cumulative::count(self.reason.as_ref(), self.totals.rows);
@@ -91,6 +107,7 @@ pub fn last_load() -> Option<LoadStats> {
 pub struct Tracker {
     pub stats: LoadStats,
     pub progress: Progress,
+    batched_indexes: BTreeSet<u32>,
 }
 
 impl Tracker {
@@ -125,7 +142,7 @@ impl Tracker {
             foreign_key_reason: None,
             parsed_rows: 0,
         };
-        Self { stats, progress }
+        Self { stats, progress, batched_indexes: BTreeSet::new() }
     }
 
     /// Records why rows took a slower path, if they did. The first reason stands.
@@ -137,6 +154,14 @@ impl Tracker {
 
     pub fn note_of_index(&mut self, reason: Option<Reason>) {
         self.stats.index_reason = self.stats.index_reason.take().or(reason);
+    }
+
+    pub fn count_batched_index(&mut self, index: Oid) {
+        self.stats.batched_indexes += usize::from(self.batched_indexes.insert(index.to_u32()));
+    }
+
+    pub fn has_batched_index(&self, index: Oid) -> bool {
+        self.batched_indexes.contains(&index.to_u32())
     }
 
     pub fn note_of_foreign_key(&mut self, reason: Reason) {

@@ -247,9 +247,9 @@ fn what_cannot_be_fast_says_why() {
         CREATE TABLE rest PARTITION OF t DEFAULT; CREATE EXTENSION file_fdw; CREATE SERVER s FOREIGN DATA WRAPPER file_fdw;
         CREATE FOREIGN TABLE far PARTITION OF t FOR VALUES IN (0) SERVER s OPTIONS (program 'true')";
     for (setup, reason) in [
-        (trigger("BEFORE INSERT ON t FOR EACH ROW"), "BEFORE ROW trigger"),
         (trigger("BEFORE INSERT ON t"), "BEFORE STATEMENT trigger"),
-        ("ALTER TABLE t ADD seen int DEFAULT rows_so_far()".into(), "volatile function"),
+        ("ALTER TABLE t ADD seen int DEFAULT rows_so_far()".into(), "subtransaction"),
+        ("ALTER TABLE t ADD CHECK (rows_so_far() >= 0)".into(), "volatile function"),
         (stable.into(), "batches from ours: rows_so_far"),
         ("ALTER TABLE t ADD CHECK (pg_column_size(v) > 5)".into(), "pg_column_size"),
         (foreign.into(), "foreign"),

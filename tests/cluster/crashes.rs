@@ -14,7 +14,8 @@ use nix::unistd::Pid;
 use crate::fixtures::*;
 
 const ROWS_PER_LOAD: i64 = 20_000;
-const SHARED: &str = "CREATE TABLE shared (load int8, id int, v text) USING bulkheap";
+const SHARED: &str =
+    "CREATE TABLE shared (load int8, id int, v text, PRIMARY KEY (load, id)) USING bulkheap";
 
 /// What became of a load's COMMIT.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,7 +35,12 @@ struct Ledger {
 enum Loader {
     Insert,
     Copy,
-    Create { workers: u32 },
+    /// Each of these two first inserts half the rows, with another value.
+    Upsert,
+    Merge,
+    Create {
+        workers: u32,
+    },
 }
 
 impl Ledger {
@@ -43,7 +49,17 @@ impl Ledger {
         loop {
             let load = self.next.fetch_add(1, Relaxed);
             let rows = format!("SELECT {load}::int8 AS load, * FROM source");
+            let half =
+                format!("INSERT INTO shared SELECT {load}, id, '' FROM source WHERE id % 2 = 0");
             let sql = match loader {
+                Loader::Upsert => format!(
+                    "{half}; INSERT INTO shared {rows} ON CONFLICT (load, id) DO UPDATE SET v = 'stale';
+                     UPDATE shared SET v = source.v FROM source WHERE (load, shared.id, shared.v) = ({load}, source.id, 'stale')"
+                ),
+                Loader::Merge => format!(
+                    "{half}; MERGE INTO shared USING source ON (load, shared.id) = ({load}, source.id)
+                     WHEN MATCHED THEN UPDATE SET v = source.v WHEN NOT MATCHED THEN INSERT VALUES ({load}, source.*)"
+                ),
                 Loader::Insert => format!("INSERT INTO shared {rows}"),
                 Loader::Copy => {
                     format!("COPY ({rows}) TO PROGRAM 'cat > rows'; COPY shared FROM 'rows'")
@@ -110,10 +126,11 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
     session.run(&format!(
         "{MIXED}; CREATE TABLE source AS SELECT n AS id, coalesce(v, 'small') AS v
              FROM generate_series(1, {ROWS_PER_LOAD}) AS n LEFT JOIN mixed ON id = n AND n < 1000;
-         {SHARED}; CREATE INDEX ON shared (id); CREATE UNIQUE INDEX ON shared (load, id);
+         {SHARED}; CREATE INDEX ON shared (id);
          CREATE INDEX ON shared (md5(v)); ALTER TABLE source ADD PRIMARY KEY (id);
          ALTER TABLE shared ADD FOREIGN KEY (id) REFERENCES source; CREATE PUBLICATION p FOR TABLE shared"
     ));
+    let has_merge = session.major_version() >= 15;
     let whole = session.text("SELECT count(*), sum(hashtext(concat(id, v))) FROM source");
     let (standby, subscriber) = (primary.standby(), Cluster::preloaded(&[]));
     subscriber.with_extension().run(SHARED);
@@ -126,7 +143,8 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
     for round in 0..rounds {
         let loaders = [
             Loader::Insert,
-            Loader::Insert,
+            Loader::Upsert,
+            if has_merge { Loader::Merge } else { Loader::Insert },
             Loader::Copy,
             Loader::Create { workers: 0 },
             Loader::Create { workers: 2 },
@@ -178,7 +196,7 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
         let mut replica = standby.connect();
         catch_up(&mut session, &mut replica);
         assert_eq!(loads_in(&mut replica), present, "round {round}: the standby differs");
-        session.run("INSERT INTO shared VALUES (-1)");
+        session.run("INSERT INTO shared VALUES (-1, 1)");
         let mut follower = subscriber.connect();
         follower.wait_for("EXISTS (SELECT FROM shared WHERE load = -1)");
         assert_eq!(

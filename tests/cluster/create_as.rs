@@ -163,7 +163,7 @@ fn what_can_read_the_new_table_sees_every_row_so_far() {
         ] {
             twin.falls_back(
                 &format!("CREATE TABLE t AS SELECT {list} FROM generate_series(1, 300) AS n"),
-                "volatile",
+                "subtransaction",
             );
             twin.run("TABLE t; DROP TABLE t");
         }
@@ -172,7 +172,7 @@ fn what_can_read_the_new_table_sees_every_row_so_far() {
              CREATE FUNCTION fill() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN NEW.n := rows_so_far(); RETURN NEW; END';
              CREATE TRIGGER fill BEFORE INSERT ON log FOR EACH ROW EXECUTE FUNCTION fill();
              CREATE TABLE t AS WITH w AS (INSERT INTO log SELECT generate_series(1, 300) RETURNING *) TABLE w; TABLE t",
-            "CTE",
+            "subtransaction",
         );
     });
 }

@@ -51,6 +51,28 @@ fn a_timeout_a_cancel_and_a_termination_stop_every_kind_of_load() {
     }
 }
 
+#[test]
+fn a_stopped_update_gives_its_indexes_back() {
+    let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'"]);
+    let mut watcher = cluster.with_extension();
+    watcher.run(KEYED);
+    let before = watcher.digest("t");
+    let update = "UPDATE t SET v = CASE id WHEN 4000 THEN pg_sleep(40)::text END";
+    for stop in ["pg_cancel_backend", "pg_terminate_backend"] {
+        let mut session = cluster.connect();
+        scope(|threads| {
+            threads.spawn(|| session.failure(&format!("BEGIN; SAVEPOINT s; {update}")));
+            watcher.wait_for("SELECT bool_or(rows > 3000) FROM bulkheap.progress");
+            watcher.run(&format!("SELECT {stop}(pid) FROM bulkheap.progress"));
+        });
+        watcher.wait_for("NOT EXISTS (TABLE bulkheap.progress)");
+        let outcome = session.outcome("ROLLBACK TO s; UPDATE t SET k = k WHERE id > 0; COMMIT");
+        assert_eq!(outcome.result.is_ok(), stop == "pg_cancel_backend");
+        assert_eq!(watcher.digest("t"), before);
+        watcher.check_integrity("t");
+    }
+}
+
 /// A limit on file size fails a write as a full disk does, partway through too, and needs no mount.
 #[test]
 fn a_file_that_cannot_grow_is_an_error_and_the_next_load_works() {

@@ -6,6 +6,14 @@ pub const TABLE: &str = "CREATE TABLE t (id int, v text)";
 pub const ROWS: &str = "SELECT n AS id, 'v' || n AS v FROM generate_series(1, 5000) AS n";
 pub const LOAD: &str = "INSERT INTO t SELECT n, 'v' || n FROM generate_series(1, 5000) AS n";
 
+/// 5,000 rows with a primary key and one more index.
+pub const KEYED: &str = "CREATE TABLE t (id int PRIMARY KEY, k int, v text); CREATE INDEX ON t (k);
+    INSERT INTO t SELECT n, n % 100, 'v' || n FROM generate_series(1, 5000) AS n";
+/// Makes a join give its rows in the order of their keys, wherever they lie.
+pub const IN_ORDER: &str = "SET LOCAL enable_hashjoin = off; SET LOCAL enable_nestloop = off;";
+/// After an UPDATE's SET clause, such a join.
+pub const BY_ID: &str = "FROM generate_series(0, 5000) AS n WHERE id = n";
+
 macro_rules! noise {
     () => {
         "CREATE FUNCTION noise(seed int, bytes int) RETURNS text IMMUTABLE PARALLEL SAFE LANGUAGE sql

@@ -17,6 +17,15 @@ fn hide(condition: &str, action: &str) -> String {
     )
 }
 
+/// The same from a subtransaction, of which nothing warns, since an immutable function starts it.
+fn hide_caught(condition: &str, action: &str, caught: &str) -> String {
+    let handler = format!("RETURN 0; EXCEPTION WHEN {caught} THEN RETURN -1; END $$");
+    hide(condition, action).replace("RETURN 0; END $$", &handler)
+}
+
+/// `rows_so_far()` with no EXCEPTION block, which would stop the batching before it reads.
+const READER: &str = "CREATE FUNCTION rows_so_far() RETURNS int LANGUAGE plpgsql
+    AS 'BEGIN RETURN (SELECT count(*) FROM public.t); END'";
 const COUNT: &str = "seen := (SELECT count(*) FROM public.t)";
 const CAUGHT_COUNT: &str =
     "BEGIN seen := (SELECT count(*) FROM public.t); EXCEPTION WHEN others THEN END";
@@ -56,7 +65,7 @@ fn every_hiding_place_sees_the_rows_so_far() {
         ),
     ];
     each_way(|twin| {
-        twin.run(ROWS_SO_FAR);
+        twin.run(READER);
         for (setup, value) in places {
             let rows =
                 format!("SELECT n AS id, {value}::text AS v FROM generate_series(1, 300) AS n");
@@ -71,15 +80,16 @@ fn every_hiding_place_sees_the_rows_so_far() {
 }
 
 #[test]
-fn the_search_finds_default_arguments_and_operator_classes() {
+fn default_arguments_and_operator_classes_see_the_rows_so_far() {
     each_way(|twin| {
         twin.run(&format!(
-            "{TABLE}; {ROWS_SO_FAR};
+            "{TABLE}; {READER};
              CREATE FUNCTION is_next(id int, seen int DEFAULT rows_so_far()) RETURNS bool IMMUTABLE
                  LANGUAGE plpgsql AS 'BEGIN RETURN id = seen + 1; END';
              ALTER TABLE t ADD CONSTRAINT next CHECK (is_next(id))"
         ));
-        twin.falls_back("INSERT INTO t SELECT generate_series(1, 300)", "rows_so_far");
+        twin.run("INSERT INTO t SELECT generate_series(1, 300)");
+        assert!(twin.way.writer != "pages" || twin.ours.last_load().reason.contains(USED));
         twin.run(
             "ALTER TABLE t DROP CONSTRAINT next; TRUNCATE t;
              CREATE FUNCTION compare(a int, b int) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
@@ -209,10 +219,7 @@ fn code_that_cannot_see_the_rows_leaves_the_load_batched() {
              CREATE FUNCTION old_count(n int) RETURNS int STABLE LANGUAGE plpgsql AS
                  'BEGIN RETURN CASE n % 500 WHEN 0 THEN (SELECT count(*) FROM t) END; EXCEPTION WHEN others THEN RETURN -1; END';
              {}",
-            hide(
-                "n % 500 = 0",
-                "BEGIN INSERT INTO other VALUES (n); COPY other FROM PROGRAM 'seq 3'; EXCEPTION WHEN others THEN seen := -1; END"
-            )
+            hide_caught("n % 500 = 0", "INSERT INTO other VALUES (n); COPY other FROM PROGRAM 'seq 3'", "others")
         ));
         for value in ["hidden(n)", "old_count(n)"] {
             let load = twin.load(&format!(
@@ -234,8 +241,11 @@ fn where_the_rows_cannot_be_stored_the_load_fails() {
             assert!(failure.code == "55006" && failure.hint.is_some(), "{failure:?}");
             twin.same_rows("t");
         };
-        // In a subtransaction, and the reader even swallows the error.
+        // A volatile function's subtransaction is seen coming.
         twin.run(&format!("{TABLE}; {}", hide("n = 5000", CAUGHT_COUNT)));
+        assert!(twin.load(HIDING_LOAD).reason.contains("subtransaction"));
+        // Any other is not, and here the reader even swallows the error.
+        twin.run(&hide_caught("n = 5000", COUNT, "others"));
         assert_refused(twin, HIDING_LOAD);
         assert_refused(
             twin,
@@ -245,7 +255,11 @@ fn where_the_rows_cannot_be_stored_the_load_fails() {
         twin.run(&format!("{}; CREATE INDEX ON t (hidden(id))", hide("n = 4000", COUNT)));
         assert_refused(twin, LOAD);
         // Either is seen in time if it comes with the first row.
-        twin.run(&hide("true", &format!("{CAUGHT_COUNT}; RAISE NOTICE '%', seen; seen := 0")));
+        twin.run(&hide_caught(
+            "true",
+            &format!("{COUNT}; RAISE NOTICE '%', seen; seen := 0"),
+            "others",
+        ));
         twin.run("INSERT INTO t SELECT generate_series(1, 200)");
         assert!(twin.ours.last_load().reason.contains(USED));
     }
@@ -311,8 +325,8 @@ fn a_subtransaction_may_use_other_tables() {
     for action in
         ["CREATE INDEX ON other (id)", "ANALYZE other", "seen := (SELECT count(*) FROM other)"]
     {
-        let caught = format!("BEGIN PERFORM; {action}; EXCEPTION WHEN division_by_zero THEN END");
-        twin.run(&hide("n = 2500", &format!("CREATE TEMP TABLE x (); DROP TABLE x; {caught}")));
+        let action = format!("CREATE TEMP TABLE x (); DROP TABLE x; {action}");
+        twin.run(&hide_caught("n = 2500", &action, "division_by_zero"));
         assert_eq!(twin.load(HIDING_LOAD).reason, "");
     }
     twin.same_rows("t");
@@ -323,7 +337,7 @@ fn a_copy_whose_default_always_reads_holds_no_row() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::USING);
     twin.run(&format!(
-        "{ROWS_SO_FAR}; CREATE FUNCTION seen() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN rows_so_far(); END';
+        "{READER}; CREATE FUNCTION seen() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN rows_so_far(); END';
          CREATE TABLE t (id int, seen int DEFAULT seen())"
     ));
     twin.run("COPY t (id) FROM PROGRAM 'seq 2500'");

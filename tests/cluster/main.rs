@@ -2,6 +2,7 @@
 
 mod access_method;
 mod apply;
+mod before_triggers;
 mod checks;
 mod concurrency;
 mod convert;
@@ -24,12 +25,16 @@ mod indexes;
 mod insert;
 mod live_indexes;
 mod manual;
+mod merge;
 mod neighbours;
 mod on_commit;
 mod parallel;
 mod partitions;
 mod plugged_writer;
 mod regression_suite;
+mod returning;
 mod rewrite;
+mod update;
+mod upsert;
 mod views;
 mod writer_api;

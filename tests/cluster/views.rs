@@ -45,7 +45,7 @@ fn progress_shows_a_running_load_to_those_who_may_see_it() {
 fn totals_count_loads_by_role_and_reason_until_they_are_reset() {
     let cluster = Cluster::preloaded(&[]);
     let mut session = cluster.with_extension();
-    session.run(&format!("CREATE ROLE alice; {TABLE} USING bulkheap; GRANT ALL ON t TO alice; {LOAD}; {LOAD}; {LOAD} RETURNING 1"));
+    session.run(&format!("CREATE ROLE alice; {TABLE} USING bulkheap; GRANT ALL ON t TO alice; {LOAD}; {LOAD}; {LOAD} RETURNING xmax"));
     session.failure("INSERT INTO t SELECT 1 / generate_series(5000, 0, -1)");
     let totals = "SELECT * FROM bulkheap.stats ORDER BY usename, reason";
     assert_eq!(

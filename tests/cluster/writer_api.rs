@@ -1,6 +1,8 @@
 //! The public Rust API, driven from another extension: `tests/extension`.
 
-use harness::{Cluster, Session};
+use harness::{Cluster, Session, Twin, Way};
+
+use crate::fixtures::KEYED;
 
 const ROWS: &str = "SELECT n, 'row ' || n FROM generate_series(1, 1005) AS n";
 const WRITERS: [&str; 3] = ["pages", "multi", "single"];
@@ -118,5 +120,26 @@ fn a_writer_that_loses_rows_fails_its_command() {
     for load in ["INSERT INTO t", "CREATE TABLE new AS"] {
         let failure = session.failure(&format!("{load} TABLE expected"));
         assert_eq!(failure.message, "the writer has not stored the rows that it took");
+    }
+}
+
+#[test]
+fn a_writer_gets_the_rows_of_updates_and_upserts() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(KEYED);
+    twin.ours.run("LOAD 'probe'; SET bulkheap.writer = counting");
+    for (sql, stored) in [
+        // The server sets up its projection with the first row.
+        ("UPDATE t SET v = v || '.' WHERE id <= 3001", "updated 2000, inserted 0"),
+        (
+            "INSERT INTO t SELECT generate_series(2001, 6000) ON CONFLICT (id) DO UPDATE SET k = -t.k",
+            "updated 2000, inserted 1000",
+        ),
+    ] {
+        let (stock, ours) = (twin.stock.outcome(sql), twin.ours.outcome(sql));
+        assert_eq!((stock.result, ours.notices), (ours.result, vec![stored.to_owned()]));
+        assert_eq!(twin.ours.last_load().writer, "counting");
+        twin.same_rows("t");
     }
 }

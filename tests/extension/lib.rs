@@ -5,7 +5,7 @@ mod redirect;
 mod released;
 
 use bulkheap::modify::{self, Pages, Target, Writer};
-use bulkheap::pg::Slot;
+use bulkheap::pg::{OldRow, Slot};
 
 pgrx::pg_module_magic!();
 
@@ -20,9 +20,37 @@ impl Writer for Forgetful {
     fn insert(&mut self, _: &mut Target<'_>, _: &mut Slot<'_>) {}
 }
 
+/// Says how many rows it has stored at once, and leaves every third update to the server.
+#[derive(Default)]
+struct Counting {
+    offered: u32,
+    updated: u32,
+    inserted: u32,
+}
+
+impl Writer for Counting {
+    fn begin(_: &Target<'_>) -> Self {
+        Self::default()
+    }
+
+    fn update(&mut self, target: &mut Target<'_>, old: OldRow<'_>, row: &mut Slot<'_>) {
+        self.offered += 1;
+        self.updated += u32::from(!self.offered.is_multiple_of(3) && target.update_row(old, row));
+    }
+
+    fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        self.inserted += u32::from(target.write_speculative_row(row));
+    }
+
+    fn end(self: Box<Self>, _: &mut Target<'_>) {
+        pgrx::notice!("updated {}, inserted {}", self.updated, self.inserted);
+    }
+}
+
 #[pgrx::pg_guard]
 extern "C-unwind" fn _PG_init() {
     modify::register::<Forgetful>(c"forgetful");
     modify::register::<Pages>(c"our_pages");
+    modify::register::<Counting>(c"counting");
     redirect::install();
 }

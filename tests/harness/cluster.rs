@@ -143,6 +143,10 @@ impl Cluster {
         }
     }
 
+    pub fn password(&self) -> &'static str {
+        &PASSWORD
+    }
+
     pub fn connection_string(&self, database: &str) -> String {
         format!(
             "host=127.0.0.1 port={} user=postgres password={} dbname={database}",

@@ -147,6 +147,20 @@ impl Twin {
         load
     }
 
+    /// Runs an UPDATE, an upsert or a MERGE, which must batch the entries of so many indexes.
+    #[track_caller]
+    pub fn changes(&mut self, sql: &str, indexes: i32) -> LastLoad {
+        self.run(sql);
+        let load = self.ours.last_load();
+        let is_plain = load.reason.is_empty() || load.reason.contains("bulkheap.writer");
+        assert!(
+            load.writer == self.way.writer && load.batched_indexes == indexes && is_plain,
+            "{:?}: {sql}\n{load:?}",
+            self.way
+        );
+        load
+    }
+
     /// Runs a load that must take the stock path, for a reason with these words in it.
     #[track_caller]
     pub fn falls_back(&mut self, sql: &str, reason: &str) {

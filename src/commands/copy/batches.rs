@@ -39,7 +39,7 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
             // Stock COPY inserts no row singly.
             holding.batching.unbatched_rows = 0;
             holding.batching.is_visible_at_once = options.is_frozen();
-            (holding.begin(table, fallback::in_table(table)), true)
+            (holding.begin(table, fallback::for_copy_checks(table)), true)
         }
     };
     // A load takes every row or none.

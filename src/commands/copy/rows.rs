@@ -12,7 +12,8 @@ use crate::stats::{Command, LoadStats, Tracker};
 /// Reads and stores every row, or else reads none.
 pub fn load<'q>(copy: CopyFromState<'q>, target: &'q CopyTarget) -> Result<LoadStats, Reason> {
     target.enter(|insert| {
-        let (table, options, rules) = (copy.table(), copy.options(), InsertRules::of_copy(insert)?);
+        let rules = InsertRules::of_copy(insert, !copy.uses_batches())?;
+        let (table, options) = (copy.table(), copy.options());
         ErrorContext::around(copy, |errors| {
             let tracker = Tracker::begin(table.public_name(), Command::Copy, None);
             let mut inserter = Inserter::of_copy(tracker, insert, rules, options, errors.clone());
@@ -20,7 +21,7 @@ pub fn load<'q>(copy: CopyFromState<'q>, target: &'q CopyTarget) -> Result<LoadS
                 CopyReader::new(copy, insert, errors.clone(), settings::COPY_VECTORS.get());
             while let Some(mut row) = reader.next() {
                 if !inserter.insert(table, &mut row) {
-                    insert.route(&mut row).copy_one_row(&mut row, options, errors);
+                    insert.route(&mut row).insert_single_row(&mut row, options, Some(errors));
                     insert.reset_row_memory();
                 } else if insert.routes_rows() {
                     inserter.count_line(errors.current_length());

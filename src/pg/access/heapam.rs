@@ -1,6 +1,7 @@
 //! Writing through heap's own functions, and finding the free space that they would use.
 
 use std::ffi::c_int;
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, InvalidBlockNumber};
@@ -11,6 +12,44 @@ use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 use crate::pg::{BulkInsertState, Format, InsertOptions, Relation, Slot, SlotPool, Tid};
+
+/// The row that an UPDATE is about to replace.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct OldRow<'a> {
+    table: pg_sys::Oid,
+    tid: Tid,
+    /// The query's, and the one that a foreign key's action must also see the row in.
+    snapshots: [pg_sys::Snapshot; 2],
+    lifetime: PhantomData<&'a ()>,
+}
+
+impl OldRow<'_> {
+    /// # Safety
+    /// A query has found a row of the table there, and its snapshots outlast the chosen lifetime.
+    pub(in crate::pg) unsafe fn new(
+        table: Relation<'_>,
+        tid: Tid,
+        snapshots: [pg_sys::Snapshot; 2],
+    ) -> Self {
+        Self { table: table.oid(), tid, snapshots, lifetime: PhantomData }
+    }
+
+    /// Where it is.
+    pub fn tid(self) -> Tid {
+        self.tid
+    }
+}
+
+/// The indexes in which a row's new version needs an entry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(C)]
+pub(crate) enum NewEntries {
+    None,
+    #[allow(dead_code, reason = "before PostgreSQL 16 no update gives it")]
+    Summarizing,
+    All,
+}
 
 impl Relation<'_> {
     /// The routine that stores rows at once. Ours might hold them back.
@@ -35,6 +74,56 @@ impl Relation<'_> {
         bulk_state.lend(|state| unsafe {
             guarded(|| insert(table, row, options.command, options.flags, state));
         });
+    }
+
+    /// `table_tuple_update`. `None`, with nothing stored, if the old row has changed meanwhile.
+    #[inline]
+    pub(crate) fn update_one(
+        self,
+        old: OldRow<'_>,
+        row: &mut Slot<'_>,
+        options: InsertOptions,
+    ) -> Option<NewEntries> {
+        assert!(old.table == self.oid(), "the old row is of another table");
+        let (table, mut tid) = (self.as_ptr(), old.tid.to_raw());
+        let rows = (&raw mut tid, row.as_ptr());
+        // SAFETY: see `OldRow::new`. The slot holds a row of the table's type.
+        unsafe { guarded(|| version::update_row(table, rows, options.command, old.snapshots)) }
+    }
+
+    /// Stores a row that others wait for only until `claim` has returned whether it stays.
+    #[inline]
+    pub(crate) fn insert_speculative(
+        self,
+        row: &mut Slot<'_>,
+        options: InsertOptions,
+        claim: impl FnOnce(&mut Slot<'_>) -> bool,
+    ) -> bool {
+        let (table, slot, routine) = (self.as_ptr(), row.as_ptr(), self.storing_routine());
+        let insert = routine.tuple_insert_speculative.expect("a required callback");
+        let complete = routine.tuple_complete_speculative.expect("a required callback");
+        // SAFETY: the steps of `ExecInsert`, for a row of the table's type.
+        unsafe {
+            let transaction = pg_sys::GetCurrentTransactionId();
+            let token = pg_sys::SpeculativeInsertionLockAcquire(transaction);
+            guarded(|| insert(table, slot, options.command, 0, null_mut(), token));
+            let stays = claim(row);
+            guarded(|| complete(table, slot, token, stays));
+            pg_sys::SpeculativeInsertionLockRelease(transaction);
+            stays
+        }
+    }
+
+    /// # Safety
+    /// `slot` has a row that was fetched from this table, and the snapshot is valid.
+    pub(in crate::pg) unsafe fn sees(
+        self,
+        slot: *mut pg_sys::TupleTableSlot,
+        snapshot: pg_sys::Snapshot,
+    ) -> bool {
+        let sees = self.storing_routine().tuple_satisfies_snapshot.expect("a required callback");
+        // SAFETY: the caller's.
+        unsafe { guarded(|| sees(self.as_ptr(), slot, snapshot)) }
     }
 
     /// `table_finish_bulk_insert`, for which heap has no use.

@@ -62,6 +62,18 @@ impl<'q> OpenIndex<'q> {
         columns.iter().map(|&number| usize::try_from(number - 1).ok()).collect()
     }
 
+    /// The table's columns, from 0 and in order, that decide a row's key and whether it has an
+    /// entry. `None` if the whole row does.
+    pub fn key_columns(self) -> Option<Vec<usize>> {
+        let keys = self.table_columns().into_iter().take(self.info().ii_NumIndexKeyAttrs as usize);
+        let mut columns: Vec<_> = keys.flatten().collect();
+        for tree in self.expressions() {
+            columns.extend(tree.columns()?);
+        }
+        columns.sort_unstable();
+        Some(columns)
+    }
+
     pub fn access_method(self) -> Oid {
         // SAFETY: as above.
         unsafe { (*self.data().rd_rel).relam }

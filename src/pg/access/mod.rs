@@ -1,7 +1,9 @@
 //! Tables, indexes and their access methods.
 
+pub mod aminsert;
 pub mod heapam;
 pub mod index;
+pub mod key_search;
 pub mod nbtree;
 pub mod options;
 pub mod referenced;

@@ -62,6 +62,7 @@ impl<'q> Btree<'q> {
                 has_distinct_nulls: version::has_distinct_nulls(index.definition()),
                 deduplicates: has_equal_images && set.is_none_or(|set| set.deduplicate_items),
                 fill_percent: set.map_or(DEFAULT_FILL_PERCENT, |set| set.fillfactor as usize),
+                has_versions: false,
             };
             Self { index, table, options }
         })
@@ -96,8 +97,9 @@ impl<'q> Btree<'q> {
         use pg_sys::IndexUniqueCheck::{UNIQUE_CHECK_NO, UNIQUE_CHECK_YES};
         let check = if self.options.is_unique { UNIQUE_CHECK_YES } else { UNIQUE_CHECK_NO };
         let (index, tuple, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
+        let is_unchanged = self.options.has_versions;
         // SAFETY: the tuple is of this index, and its row is in the table.
-        unsafe { guarded(|| raw::_bt_doinsert(index, tuple, check, false, table)) };
+        unsafe { guarded(|| raw::_bt_doinsert(index, tuple, check, is_unchanged, table)) };
     }
 
     /// Whether a row that an entry points at is live, with no transaction left to wait for.
@@ -130,7 +132,7 @@ impl<'q> Btree<'q> {
                 if is_unique {
                     (*key).scantid = null_mut();
                 }
-                let stack = version::search_btree(index, table, key, &mut buffer);
+                let stack = version::search_btree(index, table, key, &mut buffer, BT_WRITE);
                 let block = wal::BufferGetBlockNumber(buffer);
                 raw::CheckForSerializableConflictIn(index, null_mut(), block);
                 (key, stack, block)
@@ -226,6 +228,20 @@ impl LockedLeaf<'_> {
     /// Whether its next record will hold an image of it, the first since a checkpoint began.
     pub fn is_image_due(&self) -> bool {
         !self.needs_wal() || wal::is_image_due(self.page().0)
+    }
+
+    /// Has the server delete entries of old row versions that nobody can see, as it does before it
+    /// splits a leaf for an UPDATE. No tuple may be marked dead. Returns the bytes freed.
+    pub fn delete_old_versions(&mut self) -> usize {
+        // The server never meets an empty leaf here, and cannot cope with one.
+        if self.page().offsets().is_empty() {
+            return 0;
+        }
+        let (index, table) = (self.tree.index.relation, self.tree.table.as_ptr());
+        let (buffer, before) = (self.buffer, self.page().free_space());
+        // SAFETY: it is locked, and nothing points into its page.
+        unsafe { guarded(|| raw::_bt_bottomupdel_pass(index, buffer, table, PAGE_SIZE / 2)) };
+        self.page().free_space() - before
     }
 
     /// Adds each tuple at its offset, with a record for each. They must fit.

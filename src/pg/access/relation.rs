@@ -80,6 +80,21 @@ impl Relation<'_> {
         }
     }
 
+    pub(crate) fn generation_expressions<'n>(self) -> Vec<Node<'n>> {
+        let columns = self.columns();
+        // SAFETY: as above. A default is that of a column, from 1.
+        unsafe {
+            let all = (*self.data().rd_att).constr.as_ref().filter(|all| all.num_defval > 0);
+            let defaults = all.map_or(&[][..], |all| {
+                std::slice::from_raw_parts(all.defval, all.num_defval.into())
+            });
+            let is_generated = |default: &&pg_sys::AttrDefault| {
+                columns.get(default.adnum as usize - 1).is_some_and(|it| it.attgenerated != 0)
+            };
+            defaults.iter().filter(is_generated).filter_map(|it| Node::parse(it.adbin)).collect()
+        }
+    }
+
     /// The table's OID.
     #[inline]
     pub fn oid(self) -> Oid {
@@ -214,6 +229,11 @@ impl Relation<'_> {
     pub(crate) fn has_before_statement_insert_trigger(self) -> bool {
         // SAFETY: the cache entry owns the description.
         unsafe { self.data().trigdesc.as_ref() }.is_some_and(|all| all.trig_insert_before_statement)
+    }
+
+    pub(crate) fn has_before_row_insert_trigger(self) -> bool {
+        // SAFETY: as above.
+        unsafe { self.data().trigdesc.as_ref() }.is_some_and(|all| all.trig_insert_before_row)
     }
 
     #[inline]

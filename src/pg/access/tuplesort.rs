@@ -2,9 +2,10 @@
 
 use std::cmp::Ordering;
 
-use pgrx::pg_sys;
+use pgrx::pg_sys::{self, Datum};
 
-use crate::btree::{HeapTid, IndexTuple, Position, SortedEntries};
+use crate::btree::{HeapTid, IndexTuple, MAX_TUPLE_SIZE, Position, SortedEntries};
+use crate::pg::access::aminsert::NewEntry;
 use crate::pg::access::nbtree::{Btree, Comparison};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::sys::memory::OwnedContext;
@@ -31,20 +32,19 @@ impl<'q> Tuplesort<'q> {
 
     /// Adds a row's entry, unless the index's predicate leaves the row out.
     pub fn push(&mut self, result: ResultRelInfo<'_>, row: &mut Slot<'_>, position: Position) {
-        let index = self.tree.index;
-        result.with_index_values(index, row, |values, nulls| {
-            let mut tid = Tid { block: position, offset: 1 }.to_raw();
-            // SAFETY: there is a value for each column. The sort copies them.
-            unsafe {
-                pg_sys::tuplesort_putindextuplevalues(
-                    self.state,
-                    index.relation,
-                    &mut tid,
-                    values,
-                    nulls,
-                )
-            }
+        // SAFETY: it passes a value for each column.
+        result.with_index_values(self.tree.index, row, |values, nulls| unsafe {
+            self.push_values(values, nulls, position)
         });
+    }
+
+    /// # Safety
+    /// There is a value for each of the index's columns.
+    unsafe fn push_values(&mut self, values: *mut Datum, nulls: *mut bool, position: Position) {
+        let (index, tid) =
+            (self.tree.index.relation, &mut Tid { block: position, offset: 1 }.to_raw());
+        // SAFETY: the caller's. The sort copies them.
+        unsafe { pg_sys::tuplesort_putindextuplevalues(self.state, index, tid, values, nulls) }
     }
 
     pub fn memory(&self) -> usize {
@@ -52,41 +52,101 @@ impl<'q> Tuplesort<'q> {
     }
 
     pub fn sort(self) -> SortedTuples<'q> {
-        let (mut words, mut starts) = (Vec::<u64>::new(), Vec::new());
-        // SAFETY: each tuple is aligned, and a whole number of words long.
+        let mut tuples = IndexTuples::default();
+        // SAFETY: the sort returns index tuples.
         unsafe {
             pg_sys::tuplesort_performsort(self.state);
-            while let Some(tuple) =
-                std::ptr::NonNull::new(pg_sys::tuplesort_getindextuple(self.state, true))
-            {
+            while let Some(tuple) = pg_sys::tuplesort_getindextuple(self.state, true).as_ref() {
                 pgrx::check_for_interrupts!();
-                let size = usize::from(tuple.as_ref().t_info) & pg_sys::INDEX_SIZE_MASK as usize;
-                starts.push(words.len() as u32);
-                words
-                    .extend_from_slice(std::slice::from_raw_parts(tuple.as_ptr().cast(), size / 8));
+                tuples.push(tuple);
             }
         }
-        SortedTuples { comparison: self.tree.comparison(), words, starts }
+        SortedTuples { comparison: self.tree.comparison(), tuples }
+    }
+}
+
+/// Tuples of one index.
+#[derive(Default)]
+pub struct IndexTuples {
+    words: Vec<u64>,
+    starts: Vec<u32>,
+}
+
+impl IndexTuples {
+    /// # Safety
+    /// The server has formed it, so it is aligned, and a whole number of words long.
+    unsafe fn push(&mut self, tuple: *const pg_sys::IndexTupleData) {
+        // SAFETY: the caller's.
+        let words = unsafe {
+            let size = usize::from((*tuple).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
+            std::slice::from_raw_parts(tuple.cast(), size / 8)
+        };
+        self.starts.push(self.words.len() as u32);
+        self.words.extend_from_slice(words);
+    }
+
+    /// Adds an entry's tuple, and returns its size. `None` if the B-tree would refuse it.
+    pub fn push_entry(&mut self, tree: &Btree<'_>, entry: &NewEntry<'_>) -> Option<usize> {
+        let (values, nulls) = (entry.values.as_ptr().cast_mut(), entry.nulls.as_ptr().cast_mut());
+        // SAFETY: the entry is of this index. The server only reads its values.
+        unsafe {
+            let tuple = pg_sys::index_form_tuple(tree.index.data().rd_att, values, nulls);
+            self.push(tuple);
+            pg_sys::pfree(tuple.cast());
+        }
+        let size = self.get(self.starts.len() - 1).0.len();
+        if size > MAX_TUPLE_SIZE {
+            self.pop();
+            return None;
+        }
+        Some(size)
+    }
+
+    pub fn pop(&mut self) {
+        self.words.truncate(self.starts.pop().map_or(0, |start| start as usize));
+    }
+
+    #[inline]
+    fn get(&self, number: usize) -> IndexTuple<'_> {
+        // SAFETY: any words are bytes.
+        IndexTuple::first_of(unsafe { self.words[self.starts[number] as usize..].align_to() }.1)
+    }
+
+    /// Each one's position is its number here.
+    pub fn sort<'q>(self, tree: Btree<'q>) -> SortedTuples<'q> {
+        const MOST: usize = pg_sys::INDEX_MAX_KEYS as usize;
+        let (mut values, mut nulls) = ([Datum::null(); MOST], [false; MOST]);
+        let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+        let mut sort = Tuplesort::new(tree);
+        for number in 0..self.starts.len() {
+            pgrx::check_for_interrupts!();
+            // SAFETY: the tuple is of this index, and is only read.
+            unsafe {
+                let tuple = self.get(number).0.as_ptr().cast_mut().cast();
+                pg_sys::index_deform_tuple(tuple, tree.index.data().rd_att, values, nulls);
+                sort.push_values(values, nulls, number as Position);
+            }
+        }
+        drop(self);
+        sort.sort()
     }
 }
 
 pub struct SortedTuples<'q> {
     comparison: Comparison<'q>,
-    words: Vec<u64>,
-    starts: Vec<u32>,
+    tuples: IndexTuples,
 }
 
 impl SortedTuples<'_> {
     #[inline]
     fn tuple(&self, entry: usize) -> IndexTuple<'_> {
-        // SAFETY: any words are bytes.
-        IndexTuple::first_of(unsafe { self.words[self.starts[entry] as usize..].align_to() }.1)
+        self.tuples.get(entry)
     }
 }
 
 impl SortedEntries for SortedTuples<'_> {
     fn len(&self) -> usize {
-        self.starts.len()
+        self.tuples.starts.len()
     }
 
     #[inline]

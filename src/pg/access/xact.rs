@@ -40,6 +40,13 @@ pub fn start_next_command() {
     }
 }
 
+/// Changes whenever this transaction has written anything.
+pub fn fresh_command() -> u32 {
+    start_next_command();
+    // SAFETY: only reads a variable.
+    unsafe { pg_sys::GetCurrentCommandId(false) }
+}
+
 /// Runs `work` with a snapshot set, as storing a TOAST value requires.
 pub fn with_snapshot<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: callers are in a transaction. After an error, its abort pops the snapshot.

@@ -3,6 +3,7 @@
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::{ServerText, is_built_in, read_row};
+use crate::pg::Tid;
 use crate::pg::nodes::tree::Node;
 
 /// Whether a function is machine code, which only a superuser can declare.
@@ -94,4 +95,47 @@ pub fn default_arguments<'a>(function: Oid) -> Option<Node<'a>> {
 pub fn argument_count(function: Oid) -> usize {
     // SAFETY: a missing function is an error.
     unsafe { pg_sys::get_func_nargs(function) as usize }
+}
+
+/// One version of a function in a procedural language. A procedure is none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Procedural {
+    pub oid: Oid,
+    pub is_volatile: bool,
+    language: Oid,
+    version: (pg_sys::TransactionId, Tid),
+}
+
+impl Procedural {
+    pub fn of(oid: Oid) -> Option<Self> {
+        const SQL_LANGUAGE: u32 = 14;
+        // SAFETY: the row is a pg_proc row.
+        read_row(SysCacheIdentifier::PROCOID, oid, |row| unsafe {
+            let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row);
+            let is_one = !is_compiled(form)
+                && form.prolang.to_u32() != SQL_LANGUAGE
+                && form.prokind as u8 != pg_sys::PROKIND_PROCEDURE;
+            is_one.then(|| Self {
+                oid,
+                is_volatile: form.provolatile as u8 == pg_sys::PROVOLATILE_VOLATILE,
+                language: form.prolang,
+                version: ((*(*row).t_data).t_choice.t_heap.t_xmin, Tid::from_raw((*row).t_self)),
+            })
+        })?
+    }
+
+    /// `None` in any other language.
+    pub fn plpgsql_source(self) -> Option<ServerText> {
+        let (cache, column) = (SysCacheIdentifier::PROCOID, pg_sys::Anum_pg_proc_prosrc as i16);
+        // SAFETY: `prosrc` is text and never null. Both strings are fresh.
+        unsafe {
+            let language =
+                ServerText::from_allocated(pg_sys::get_language_name(self.language, true));
+            let read = |row| {
+                let text = pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut false);
+                ServerText::from_allocated(pg_sys::text_to_cstring(text.cast_mut_ptr()))
+            };
+            (language.0 == b"plpgsql").then(|| read_row(cache, self.oid, read))?
+        }
+    }
 }

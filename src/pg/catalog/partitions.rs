@@ -53,8 +53,11 @@ impl Partition<'_> {
             let flags =
                 (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row)).tgtype as u32;
             if flags & kind == kind {
-                self.has_before_row_trigger |= flags & pg_sys::TRIGGER_TYPE_BEFORE != 0;
-                self.when_clauses.extend(tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual));
+                if flags & pg_sys::TRIGGER_TYPE_BEFORE != 0 {
+                    self.has_before_row_trigger = true;
+                } else {
+                    self.when_clauses.extend(tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual));
+                }
             }
         });
     }

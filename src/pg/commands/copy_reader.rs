@@ -6,10 +6,11 @@ use pgrx::pg_sys;
 
 use super::copy_input::show_progress;
 use super::copy_lines::ErrorContext;
-use super::copy_row::{RowMaker, evaluate};
+use super::copy_row::RowMaker;
 use super::copy_state::CopyFromState;
 use crate::parse::{BinarySplitter, LineSplitter};
 use crate::pg::Slot;
+use crate::pg::executor::expression;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::sys::{memory, version};
 
@@ -141,7 +142,7 @@ impl<'a> CopyReader<'a> {
         // SAFETY: `ExecQual`.
         let passes = unsafe {
             (*self.maker.context()).ecxt_scantuple = slot;
-            evaluate(self.copy.data().qualexpr, self.maker.context()).0.value() as u8 != 0
+            expression::holds(self.copy.data().qualexpr, self.maker.context())
         };
         if !passes {
             self.excluded += 1;

@@ -10,6 +10,7 @@ use super::copy_state::CopyFromState;
 use crate::parse::{
     Dialect, Encoding, Field, Fields, Parser, Row, Step, Text, TupleBuilder, TupleSpace,
 };
+use crate::pg::executor::expression::evaluate;
 use crate::pg::sys::raw::guarded;
 use crate::pg::{Slot, Tid};
 
@@ -37,23 +38,6 @@ struct OddFields<'a> {
     /// Its memory is not the statement's per-tuple memory, which is reset as earlier rows are stored.
     context: *mut pg_sys::ExprContext,
     dialect: Option<Dialect>,
-}
-
-/// The value, and whether it is null.
-///
-/// # Safety
-/// `context` has all that the expression refers to.
-#[inline]
-pub(super) unsafe fn evaluate(
-    expression: *mut ExprState,
-    context: *mut pg_sys::ExprContext,
-) -> (Datum, bool) {
-    let mut is_null = false;
-    // SAFETY: the caller's.
-    let value = unsafe {
-        guarded(|| (*expression).evalfunc.unwrap_unchecked()(expression, context, &mut is_null))
-    };
-    (value, is_null)
 }
 
 impl<'a> RowMaker<'a> {

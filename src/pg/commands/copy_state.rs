@@ -105,10 +105,11 @@ impl<'a> CopyFromState<'a> {
         }
     }
 
-    /// Whether the server would collect rows in batches, given a table with no trigger against it.
+    /// Whether the server would collect rows in batches, for some table at least.
     pub fn uses_batches(self) -> bool {
-        // SAFETY: it takes any expression, or none.
-        !self.data().volatile_defexprs
+        !self.table().has_before_row_insert_trigger()
+            && !self.data().volatile_defexprs
+            // SAFETY: it takes any expression, or none.
             && !unsafe { pg_sys::contain_volatile_functions(self.data().whereClause) }
     }
 

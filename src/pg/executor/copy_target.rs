@@ -4,13 +4,11 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, NodeTag};
 
-use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::nodes;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{memory, version};
-use crate::pg::{InsertOptions, Slot, nodes};
 
 /// A node like the one that `CopyFrom` makes, which has no plan. The AFTER triggers that it queues
 /// are fired by the server, with those of the statement. After an error the abort releases it.
@@ -78,64 +76,6 @@ impl CopyTarget {
             pg_sys::ExecCloseResultRelations(estate);
             pg_sys::ExecCloseRangeTableRelations(estate);
             pg_sys::FreeExecutorState(estate);
-        }
-    }
-}
-
-impl ResultRelInfo<'_> {
-    /// All that `CopyFrom` does for a row of the root's type that it inserts by itself.
-    pub fn copy_one_row(
-        self,
-        row: &mut Slot<'_>,
-        options: InsertOptions,
-        errors: &ErrorContext<'_>,
-    ) {
-        let (estate, info, table) = (self.node.estate(), self.info, self.table().as_ptr());
-        self.open_indexes();
-        // SAFETY: the slot is of the table's own kind, and COPY has no other use for it.
-        unsafe {
-            let (given, mut slot) =
-                (self.adapt(row).as_ptr(), pg_sys::ExecGetReturningSlot(estate, info));
-            guarded(|| (*(*slot).tts_ops).copyslot.unwrap_unchecked()(slot, given));
-            (*slot).tts_tableOid = self.table().oid();
-            if self.has_before_row_trigger() && !pg_sys::ExecBRInsertTriggers(estate, info, slot) {
-                return;
-            }
-            if self.has_stored_generated_columns() {
-                guarded(|| {
-                    raw::ExecComputeStoredGenerated(info, estate, slot, CmdType::CMD_INSERT)
-                });
-            }
-            if !self.is_foreign() {
-                self.check_constraints(&mut Slot::from_raw(slot));
-            }
-            if self.table().is_partition() && (!self.is_routed() || self.has_before_row_trigger()) {
-                pg_sys::ExecPartitionCheck(info, slot, estate, true);
-            }
-            let mut store = || {
-                slot = guarded(|| match (*info).ri_FdwRoutine.as_ref() {
-                    Some(foreign) => {
-                        foreign.ExecForeignInsert.unwrap_unchecked()(estate, info, slot, null_mut())
-                    }
-                    None => {
-                        let insert = (*(*table).rd_tableam).tuple_insert.unwrap_unchecked();
-                        insert(table, slot, options.command, options.flags, null_mut());
-                        slot
-                    }
-                });
-                if !slot.is_null() {
-                    (*slot).tts_tableOid = self.table().oid();
-                    let stored = &mut Slot::from_raw(slot);
-                    let recheck = self.insert_index_entries(stored);
-                    self.queue_after_row_triggers(stored, recheck);
-                    self.node.count_row();
-                }
-            };
-            if self.has_before_row_trigger() || self.is_foreign() {
-                store()
-            } else {
-                errors.as_in_batch(store)
-            }
         }
     }
 }

@@ -101,7 +101,7 @@ unsafe extern "C-unwind" fn receive<B, R: Receiver>(
     unsafe {
         let this = &mut *this.cast::<Wrapper<B, R>>();
         this.active.as_mut().is_some_and(|ours| {
-            !ours.is_idle() && called_by_server(|| ours.receive(&mut Slot::from_raw(slot)))
+            !ours.skips_next() && called_by_server(|| ours.receive(&mut Slot::from_raw(slot)))
         }) || (*this.inner).receiveSlot.unwrap_unchecked()(slot, this.inner)
     }
 }

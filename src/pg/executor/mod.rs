@@ -3,15 +3,20 @@
 pub mod caller;
 pub mod copy_target;
 pub mod dest;
+pub mod expression;
 pub mod modify_input;
 pub mod modify_table;
+pub mod on_conflict;
 pub mod query_desc;
 pub mod receiver;
 pub mod result_rel_info;
 pub mod route_cache;
 pub mod row_type;
+pub mod single_row;
 pub mod slot;
 pub mod slot_pool;
 #[cfg(any(test, feature = "pg_test"))]
 pub mod test_rows;
+pub mod triggers;
+pub mod update;
 pub mod write_node;

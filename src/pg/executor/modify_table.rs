@@ -4,35 +4,35 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, CmdType, NodeTag};
 
-use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::sys::memory;
+use crate::pg::executor::triggers::Events;
+use crate::pg::nodes::tree::{Node, PlanState};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{InsertOptions, Relation, Slot, nodes};
+use crate::pg::sys::{memory, version};
+use crate::pg::{InsertOptions, Slot, nodes};
 
 /// The node that writes for a running statement, or for one of its CTEs.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct ModifyTableState<'q>(
     pub(in crate::pg) *mut pg_sys::ModifyTableState,
     PhantomData<&'q ()>,
 );
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Operation {
+    Insert,
+    /// An INSERT with ON CONFLICT.
+    Upsert,
+    Update,
+    Merge,
+    Delete,
+}
 
 impl<'q> ModifyTableState<'q> {
     /// # Safety
     /// The node is initialized, and its query is not ended within the chosen lifetime.
     pub(in crate::pg) unsafe fn from_raw(node: *mut pg_sys::ModifyTableState) -> Self {
         Self(node, PhantomData)
-    }
-
-    /// The top node of an INSERT.
-    #[inline]
-    pub fn of_insert(query: QueryDesc<'q>) -> Option<Self> {
-        // SAFETY: the cast follows the node's tag.
-        unsafe {
-            let state: *mut pg_sys::ModifyTableState =
-                nodes::cast(query.data().planstate, NodeTag::T_ModifyTableState)?;
-            ((*state).operation == CmdType::CMD_INSERT).then_some(Self(state, PhantomData))
-        }
     }
 
     #[inline]
@@ -47,7 +47,7 @@ impl<'q> ModifyTableState<'q> {
     }
 
     #[inline]
-    fn plan(&self) -> &pg_sys::ModifyTable {
+    pub(super) fn plan(&self) -> &pg_sys::ModifyTable {
         // SAFETY: that is this node's kind of plan.
         unsafe { self.state().ps.plan.cast::<pg_sys::ModifyTable>().as_ref() }
             .expect("it is not a COPY's")
@@ -56,7 +56,10 @@ impl<'q> ModifyTableState<'q> {
     /// The table that the statement names.
     #[inline]
     pub fn root(self) -> ResultRelInfo<'q> {
-        ResultRelInfo { info: self.state().resultRelInfo, node: self }
+        let state = self.state();
+        let is_insert = state.operation == CmdType::CMD_INSERT;
+        let info = if is_insert { state.resultRelInfo } else { state.rootResultRelInfo };
+        ResultRelInfo { info, node: self }
     }
 
     /// The tables that it was planned for, and their root.
@@ -69,8 +72,63 @@ impl<'q> ModifyTableState<'q> {
             .map(move |info| ResultRelInfo { info, node: self })
     }
 
-    pub fn is_delete(self) -> bool {
-        self.state().operation == CmdType::CMD_DELETE
+    #[inline]
+    pub fn operation(self) -> Operation {
+        match self.state().operation {
+            CmdType::CMD_INSERT if self.has_on_conflict() => Operation::Upsert,
+            CmdType::CMD_INSERT => Operation::Insert,
+            CmdType::CMD_UPDATE => Operation::Update,
+            command if version::is_merge(command) => Operation::Merge,
+            _ => Operation::Delete,
+        }
+    }
+
+    /// Those that it could fire triggers for. An UPDATE moves a row by deleting and inserting it.
+    pub fn events(self) -> Events {
+        match self.operation() {
+            Operation::Insert => Events::INSERT,
+            Operation::Upsert => Events::INSERT.and(Events::UPDATE),
+            Operation::Update if !self.root().table().is_partitioned() => Events::UPDATE,
+            Operation::Update | Operation::Merge => Events::ALL,
+            Operation::Delete => Events::DELETE,
+        }
+    }
+
+    /// Tells it from the backend's other nodes, while its query lasts.
+    pub fn id(self) -> usize {
+        self.0 as usize
+    }
+
+    /// Whether it has come to the end of its input.
+    #[inline]
+    pub fn is_done(self) -> bool {
+        self.state().mt_done
+    }
+
+    /// The planner's estimate of its input.
+    pub fn estimated_rows(self) -> f64 {
+        // SAFETY: a ModifyTable has an input.
+        unsafe { (*self.plan().plan.lefttree).plan_rows }
+    }
+
+    /// Runs `work` in its query's memory.
+    pub fn enter<T>(self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: the query is running.
+        unsafe { memory::within((*self.estate()).es_query_cxt, work) }
+    }
+
+    /// Changes what EXPLAIN ANALYZE counts, if it is running.
+    #[inline]
+    pub(super) fn instrument(self, count: impl FnMut(&mut pg_sys::Instrumentation)) {
+        // SAFETY: the counts are the node's own.
+        unsafe { self.state().ps.instrument.as_mut() }.into_iter().for_each(count);
+    }
+
+    /// The SET and WHERE clauses of DO UPDATE.
+    pub fn on_conflict_expressions(self) -> impl Iterator<Item = Node<'q>> {
+        let trees = [self.plan().onConflictSet.cast(), self.plan().onConflictWhere];
+        // SAFETY: they last as long as the query.
+        trees.into_iter().filter_map(|tree| unsafe { Node::from_raw(tree) })
     }
 
     /// Whether its input is one row of expressions.
@@ -82,11 +140,13 @@ impl<'q> ModifyTableState<'q> {
     }
 
     pub fn has_returning(self) -> bool {
-        !self.plan().returningLists.is_null()
+        !self.state().ps.plan.is_null() && !self.plan().returningLists.is_null()
     }
 
+    #[inline]
     pub fn has_on_conflict(self) -> bool {
-        self.plan().onConflictAction != pg_sys::OnConflictAction::ONCONFLICT_NONE
+        !self.state().ps.plan.is_null()
+            && self.plan().onConflictAction != pg_sys::OnConflictAction::ONCONFLICT_NONE
     }
 
     #[inline]
@@ -94,8 +154,21 @@ impl<'q> ModifyTableState<'q> {
         !self.state().mt_partition_tuple_routing.is_null()
     }
 
+    /// Whether its query has collected rows for a foreign table, which it sends before a trigger.
+    #[inline]
+    pub fn has_unsent_foreign_rows(self) -> bool {
+        // SAFETY: the query is running.
+        unsafe { !(*self.estate()).es_insert_pending_result_relations.is_null() }
+    }
+
+    pub fn plan_state(self) -> Option<PlanState<'q>> {
+        // SAFETY: a ModifyTable is a plan node.
+        unsafe { PlanState::from_raw(self.0.cast()) }
+    }
+
     pub fn has_transition_table(self) -> bool {
         !self.state().mt_transition_capture.is_null()
+            || !self.state().mt_oc_transition_capture.is_null()
     }
 
     /// Whether the input's rows are the table's as they stand. If not, the server projects them
@@ -129,16 +202,25 @@ impl<'q> ModifyTableState<'q> {
         InsertOptions::new(unsafe { (*self.estate()).es_output_cid }, 0)
     }
 
-    /// The partitions that rows have been routed to so far, in that order.
     #[inline]
-    pub fn opened_partitions(self) -> impl ExactSizeIterator<Item = Relation<'q>> {
+    fn partitions_of_query(self) -> impl ExactSizeIterator<Item = ResultRelInfo<'q>> {
         // SAFETY: the list holds result tables, which stay open until the query ends.
-        unsafe {
-            nodes::pointers::<pg_sys::ResultRelInfo>(
-                (*self.estate()).es_tuple_routing_result_relations,
-            )
-            .map(|partition| Relation::from_raw((*partition).ri_RelationDesc))
-        }
+        unsafe { nodes::pointers((*self.estate()).es_tuple_routing_result_relations) }
+            .map(move |info| ResultRelInfo { info, node: self })
+    }
+
+    /// How many partitions its query has opened for routed rows.
+    #[inline]
+    pub fn opened_partitions(self) -> usize {
+        self.partitions_of_query().len()
+    }
+
+    /// Its own among those, after the first `seen`.
+    pub fn partitions_since(self, seen: usize) -> Vec<ResultRelInfo<'q>> {
+        let is_own = |partition: &ResultRelInfo<'_>| {
+            partition.info().ri_RootResultRelInfo == self.root().info
+        };
+        self.partitions_of_query().skip(seen).filter(is_own).collect()
     }
 
     /// The table that `row` belongs in.
@@ -160,6 +242,16 @@ impl<'q> ModifyTableState<'q> {
     pub fn count_row(self) {
         // SAFETY: the query is running.
         unsafe { (*self.estate()).es_processed += u64::from(self.state().canSetTag) }
+    }
+
+    /// The same for one that was updated, which a MERGE counts by itself too.
+    #[inline]
+    pub fn count_updated_row(self) {
+        self.count_row();
+        if version::is_merge(self.state().operation) {
+            // SAFETY: the query is running.
+            version::count_merged(unsafe { &mut *self.0 }, CmdType::CMD_UPDATE);
+        }
     }
 
     /// The count in the command tag, unless a rule has given the tag to another statement.

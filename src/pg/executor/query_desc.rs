@@ -6,7 +6,7 @@ use pgrx::pg_sys::{self, CommandDest, Oid};
 
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::nodes::tree::PlanState;
-use crate::pg::sys::raw::{called_by_server, guarded};
+use crate::pg::sys::raw::guarded;
 use crate::pg::sys::{memory, version};
 use crate::pg::{InsertOptions, Relation, nodes};
 
@@ -73,10 +73,7 @@ impl<'a> QueryDesc<'a> {
     /// Whether its snapshot shows rows that this transaction inserts with these options.
     pub fn sees(self, rows: InsertOptions) -> bool {
         // SAFETY: a query's snapshot is registered, or null.
-        unsafe { self.data().snapshot.as_ref() }.is_none_or(|snapshot| {
-            snapshot.snapshot_type != pg_sys::SnapshotType::SNAPSHOT_MVCC
-                || snapshot.curcid > rows.command
-        })
+        unsafe { self.data().snapshot.as_ref() }.is_none_or(|snapshot| rows.is_seen_by(snapshot))
     }
 
     /// Every relation that its plan names.
@@ -89,14 +86,10 @@ impl<'a> QueryDesc<'a> {
         }
     }
 
-    /// The planner's estimate of the rows that it will write.
+    /// The planner's estimate of its rows.
     pub fn estimated_rows(self) -> f64 {
-        // SAFETY: a query has a plan, and a ModifyTable has an input.
-        unsafe {
-            let plan = (*self.data().plannedstmt).planTree;
-            let modifies = (*plan).type_ == pg_sys::NodeTag::T_ModifyTable;
-            (*if modifies { (*plan).lefttree } else { plan }).plan_rows
-        }
+        // SAFETY: a query has a plan.
+        unsafe { (*(*self.data().plannedstmt).planTree).plan_rows }
     }
 
     /// The tables that it has opened for writing so far, partitions included.
@@ -110,8 +103,19 @@ impl<'a> QueryDesc<'a> {
         }
     }
 
+    /// The node at the top of its plan, if it is a statement that writes.
+    #[inline]
+    pub fn top_writer(self) -> Option<ModifyTableState<'a>> {
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            let node = nodes::cast(self.data().planstate, pg_sys::NodeTag::T_ModifyTableState)?;
+            Some(ModifyTableState::from_raw(node))
+        }
+    }
+
     /// Its data-modifying CTEs.
-    pub fn modifying_ctes(self) -> impl Iterator<Item = ModifyTableState<'a>> {
+    #[inline]
+    pub fn modifying_ctes(self) -> impl Iterator<Item = ModifyTableState<'a>> + Clone {
         let (estate, top) = (self.data().estate, self.data().planstate);
         // SAFETY: the list holds ModifyTable nodes. A rule's statement is on it too, at the top.
         unsafe {
@@ -130,26 +134,14 @@ impl<'a> QueryDesc<'a> {
     /// Runs `then` when the query ends, after its AFTER triggers, unless it fails. `then` must
     /// not call the server.
     pub fn after_success<F: FnOnce() + 'static>(self, then: F) {
-        unsafe extern "C-unwind" fn run<F: FnOnce()>(boxed: *mut std::ffi::c_void) {
-            // SAFETY: a context calls each callback once, before it frees the query's state.
-            unsafe {
-                called_by_server(|| {
-                    let (estate, then) = *Box::from_raw(boxed.cast::<(*mut pg_sys::EState, F)>());
-                    if (*estate).es_finished {
-                        then();
-                    }
-                });
-            }
-        }
-        // SAFETY: the callback lives in the context that it is registered with.
+        let estate = self.data().estate;
+        // SAFETY: the context calls back before it frees the query's state.
         unsafe {
-            let context = (*self.data().estate).es_query_cxt;
-            let callback = memory::within(context, || {
-                nodes::allocate(pg_sys::MemoryContextCallback::default())
+            memory::on_reset((*estate).es_query_cxt, move || {
+                if (*estate).es_finished {
+                    then();
+                }
             });
-            (*callback).func = Some(run::<F>);
-            (*callback).arg = Box::into_raw(Box::new((self.data().estate, then))).cast();
-            pg_sys::MemoryContextRegisterResetCallback(context, callback);
         }
     }
 }

@@ -8,7 +8,7 @@ pub trait Receiver {
     fn startup(&mut self) {}
 
     /// Whether the next row should go to the server unseen. Must not call the server or panic.
-    fn is_idle(&self) -> bool {
+    fn skips_next(&mut self) -> bool {
         false
     }
 
@@ -18,4 +18,14 @@ pub trait Receiver {
     /// After the last row, once any workers below have finished. For an INSERT, before AFTER
     /// STATEMENT triggers are queued.
     fn shutdown(&mut self);
+}
+
+/// One that stands before an INSERT with RETURNING.
+pub trait ReturningReceiver: Receiver {
+    /// For a row that goes to the server unasked. Every earlier one has been returned.
+    fn pass(&mut self);
+
+    /// What RETURNING gives for the earliest row that was taken and not returned, if that is known
+    /// yet. It must be, once a row is passed on and after the shutdown.
+    fn next_returned(&mut self) -> Option<Slot<'_>>;
 }

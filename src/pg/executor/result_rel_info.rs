@@ -4,49 +4,25 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, WCOKind};
 
+use crate::pg::access::heapam::NewEntries;
 use crate::pg::access::index::OpenIndex;
+use crate::pg::executor::expression;
 use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::slot::SlotPlace;
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::{memory, session, version};
-use crate::pg::{Oid, Relation, ServerText, Slot, Tid};
+use crate::pg::sys::version;
+use crate::pg::{Relation, Slot, Tid};
 
-/// A table or partition that an INSERT writes to.
+/// A table or partition that a statement writes to.
 #[derive(Clone, Copy)]
 pub struct ResultRelInfo<'q> {
     pub(in crate::pg) info: *mut pg_sys::ResultRelInfo,
     pub node: ModifyTableState<'q>,
 }
 
-/// What `pg_trigger` says of when a trigger runs.
-pub struct TriggerTiming {
-    pub is_after: bool,
-    pub has_when_clause: bool,
-}
-
-pub struct RowTrigger {
-    pub name: ServerText,
-    /// The constraint, if the trigger checks that a row's parent exists.
-    pub foreign_key: Option<Oid>,
-    pub is_deferrable: bool,
-    pub has_when_clause: bool,
-    enabled: u8,
-}
-
-impl RowTrigger {
-    /// Under the present `session_replication_role`.
-    pub fn fires(&self) -> bool {
-        let silent = if session::acts_as_replica() {
-            pg_sys::TRIGGER_FIRES_ON_ORIGIN
-        } else {
-            pg_sys::TRIGGER_FIRES_ON_REPLICA
-        };
-        self.enabled != silent
-    }
-}
-
 /// The deferrable indexes in which a row may have a duplicate.
-pub struct Recheck(*mut pg_sys::List);
+pub struct Recheck(pub(super) *mut pg_sys::List);
 
 impl Recheck {
     pub const NONE: Self = Self(null_mut());
@@ -54,7 +30,7 @@ impl Recheck {
 
 impl<'q> ResultRelInfo<'q> {
     #[inline]
-    fn info(&self) -> &pg_sys::ResultRelInfo {
+    pub(super) fn info(&self) -> &pg_sys::ResultRelInfo {
         // SAFETY: the query is running.
         unsafe { &*self.info }
     }
@@ -71,21 +47,16 @@ impl<'q> ResultRelInfo<'q> {
         (self.info().ri_CopyMultiInsertBuffer as usize).checked_sub(1)
     }
 
-    pub fn set_label(self, label: usize) {
-        // SAFETY: an INSERT sets the field to null and never reads it.
-        unsafe { (*self.info).ri_CopyMultiInsertBuffer = (label + 1) as *mut _ }
+    pub fn set_label(self, label: Option<usize>) {
+        let word = label.map_or(0, |label| label + 1);
+        // SAFETY: a ModifyTable sets the field to null and never reads it.
+        unsafe { (*self.info).ri_CopyMultiInsertBuffer = word as *mut _ }
     }
 
-    fn triggers(&self) -> Option<&pg_sys::TriggerDesc> {
-        // SAFETY: the query has its own copy.
-        unsafe { self.info().ri_TrigDesc.as_ref() }
-    }
-
-    fn trigger_list(&self) -> &[pg_sys::Trigger] {
-        // SAFETY: a trigger description has `numtriggers` entries.
-        self.triggers().map_or(&[], |all| unsafe {
-            std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
-        })
+    /// Tells it from the backend's others, while its query lasts.
+    #[inline]
+    pub fn id(self) -> usize {
+        self.info as usize
     }
 
     /// Whether it is a partition of the table that the statement names.
@@ -98,53 +69,6 @@ impl<'q> ResultRelInfo<'q> {
         !self.info().ri_FdwRoutine.is_null()
     }
 
-    pub fn delete_triggers(&self) -> impl Iterator<Item = TriggerTiming> {
-        let timing = |trigger: &pg_sys::Trigger| TriggerTiming {
-            is_after: trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_TIMING_MASK
-                == pg_sys::TRIGGER_TYPE_AFTER,
-            has_when_clause: !trigger.tgqual.is_null(),
-        };
-        (self.trigger_list().iter())
-            .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_DELETE != 0)
-            .map(timing)
-    }
-
-    /// Its AFTER ROW triggers for INSERT that are not disabled.
-    pub fn after_insert_triggers(&self) -> impl Iterator<Item = RowTrigger> {
-        let kind = pg_sys::TRIGGER_TYPE_INSERT | pg_sys::TRIGGER_TYPE_ROW;
-        let is_one = move |trigger: &&pg_sys::Trigger| {
-            trigger.tgtype as u32 & (kind | pg_sys::TRIGGER_TYPE_TIMING_MASK) == kind
-                && trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
-        };
-        self.trigger_list().iter().filter(is_one).map(|trigger| RowTrigger {
-            // SAFETY: a trigger has a name.
-            name: unsafe { ServerText::from_ptr(trigger.tgname) },
-            foreign_key: (trigger.tgfoid == pg_sys::F_RI_FKEY_CHECK_INS.into())
-                .then_some(trigger.tgconstraint),
-            is_deferrable: trigger.tgdeferrable,
-            has_when_clause: !trigger.tgqual.is_null(),
-            enabled: trigger.tgenabled as u8,
-        })
-    }
-
-    pub fn has_before_row_trigger(self) -> bool {
-        self.triggers().is_some_and(|triggers| triggers.trig_insert_before_row)
-    }
-
-    /// Foreign keys and deferrable constraints count.
-    pub fn has_after_row_trigger(self) -> bool {
-        self.triggers().is_some_and(|triggers| triggers.trig_insert_after_row)
-    }
-
-    /// The WHEN clauses of the row triggers that the query fires for an inserted row.
-    pub fn when_clauses(self) -> Vec<Node<'q>> {
-        let kind = pg_sys::TRIGGER_TYPE_INSERT | pg_sys::TRIGGER_TYPE_ROW;
-        let triggers = (self.trigger_list().iter())
-            .filter(|trigger| trigger.tgtype as u32 & kind == kind && !trigger.tgqual.is_null());
-        // SAFETY: a clause is the text of an expression.
-        triggers.filter_map(|trigger| unsafe { Node::parse(trigger.tgqual) }).collect()
-    }
-
     /// The options of one kind: row security policies, or the check options of views.
     pub fn check_options(self, kind: WCOKind::Type) -> impl Iterator<Item = Node<'q>> {
         // SAFETY: the list holds check options, and lasts as long as the query.
@@ -155,18 +79,28 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
-    /// The bounds of a partition that the statement names.
+    /// Those of every kind.
+    pub fn all_check_options(self) -> Option<Node<'q>> {
+        // SAFETY: as above.
+        unsafe { Node::from_raw(self.info().ri_WithCheckOptions) }
+    }
+
+    pub fn returning_list(self) -> Option<Node<'q>> {
+        // SAFETY: the list lasts as long as the query.
+        unsafe { Node::from_raw(self.info().ri_returningList) }
+    }
+
     pub fn partition_bounds(self) -> Option<Node<'q>> {
         let table = self.table().as_ptr();
         // SAFETY: it returns a copy.
         let read = || unsafe { Node::from_raw(guarded(|| raw::RelationGetPartitionQual(table))) };
-        self.must_check_bounds().then(read)?
+        self.table().is_partition().then(read)?
     }
 
     pub fn open_indexes(self) {
         if self.table().may_have_indexes() && self.info().ri_IndexRelationDescs.is_null() {
             // SAFETY: they are not open yet. The query closes them when it ends.
-            unsafe { pg_sys::ExecOpenIndices(self.info, false) }
+            unsafe { pg_sys::ExecOpenIndices(self.info, self.node.has_on_conflict()) }
         }
     }
 
@@ -240,10 +174,11 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     /// The same in just the form that `ExecInsert` gives it: materialized in the kind of slot that
-    /// the server uses, with its generated columns computed.
-    pub fn form<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
+    /// the server uses, past its BEFORE triggers, and with its generated columns computed. `None`
+    /// if a trigger skips it.
+    pub fn form<'r>(self, row: &'r mut Slot<'_>) -> Option<Slot<'r>> {
         let (estate, input) = (self.node.estate(), row.as_ptr());
-        // SAFETY: the slot is the root's kind, and without RETURNING nothing else uses it. The
+        // SAFETY: the slot is the root's kind, and the server keeps no row in it. The
         // one returned is the query's, and next used for the next row.
         unsafe {
             let mut slot = pg_sys::ExecGetReturningSlot(estate, self.node.root().info);
@@ -254,17 +189,21 @@ impl<'q> ResultRelInfo<'q> {
             }
             let mut formed = Slot::from_raw(self.adapt(&mut Slot::from_raw(slot)).as_ptr());
             formed.materialize();
+            if self.has_before_row_trigger() && !self.fire_before_row_triggers(&mut formed) {
+                return None;
+            }
             let slot = formed.as_ptr();
+            (*slot).tts_tableOid = self.table().oid();
             if self.has_stored_generated_columns() {
                 let insert = CmdType::CMD_INSERT;
                 guarded(|| raw::ExecComputeStoredGenerated(self.info, estate, slot, insert));
             }
-            formed
+            Some(formed)
         }
     }
 
     #[inline]
-    fn run_check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
+    pub(super) fn run_check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
         if self.has_check_options() {
             // SAFETY: the row is of this table's type, as in each step below.
             unsafe {
@@ -274,7 +213,7 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     #[inline(always)]
-    pub fn check_row_security(self, row: &mut Slot<'_>) {
+    fn check_row_security(self, row: &mut Slot<'_>) {
         self.run_check_options(WCOKind::WCO_RLS_INSERT_CHECK, row);
     }
 
@@ -287,14 +226,14 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
-    /// A routed row is known to be within its partition's bounds.
+    /// A routed row is known to be within its partition's bounds, unless a trigger has changed it.
     #[inline]
-    fn must_check_bounds(self) -> bool {
-        self.table().is_partition() && !self.is_routed()
+    pub fn must_check_bounds(self) -> bool {
+        self.table().is_partition() && (!self.is_routed() || self.has_before_row_trigger())
     }
 
     #[inline(always)]
-    pub fn check_partition_bounds(self, row: &mut Slot<'_>) {
+    pub(super) fn check_partition_bounds(self, row: &mut Slot<'_>) {
         if self.must_check_bounds() {
             // SAFETY: see `run_check_options`.
             unsafe {
@@ -303,15 +242,46 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
+    /// All that is checked before a new row is stored.
+    #[inline(always)]
+    pub fn check_new_row(self, row: &mut Slot<'_>) {
+        self.check_row_security(row);
+        self.check_constraints(row);
+        self.check_partition_bounds(row);
+    }
+
+    #[inline]
+    fn add_entries(
+        self,
+        stored: &mut Slot<'_>,
+        update: Option<NewEntries>,
+        conflict: *mut bool,
+    ) -> Recheck {
+        if self.info().ri_NumIndices == 0 || update == Some(NewEntries::None) {
+            return Recheck::NONE;
+        }
+        let (row, estate) = (stored.as_ptr(), self.node.estate());
+        // SAFETY: see `run_check_options`.
+        Recheck(unsafe { version::insert_index_tuples(self.info, row, estate, update, conflict) })
+    }
+
     #[inline]
     pub fn insert_index_entries(self, stored: &mut Slot<'_>) -> Recheck {
-        if self.info().ri_NumIndices == 0 {
-            return Recheck(null_mut());
-        }
-        // SAFETY: see `run_check_options`.
-        Recheck(unsafe {
-            version::insert_index_tuples(self.info, stored.as_ptr(), self.node.estate())
-        })
+        self.add_entries(stored, None, null_mut())
+    }
+
+    /// The same for a row that has replaced another.
+    #[inline]
+    pub fn update_index_entries(self, stored: &mut Slot<'_>, entries: NewEntries) -> Recheck {
+        self.add_entries(stored, Some(entries), null_mut())
+    }
+
+    /// The same for a speculative row. `None` if an arbiter may have its key.
+    #[inline]
+    pub fn claim_index_entries(self, stored: &mut Slot<'_>) -> Option<Recheck> {
+        let mut has_conflict = false;
+        let recheck = self.add_entries(stored, None, &raw mut has_conflict);
+        (!has_conflict).then_some(recheck)
     }
 
     /// Runs `work` on a row's values for one index, unless its predicate leaves the row out.
@@ -336,15 +306,7 @@ impl<'q> ResultRelInfo<'q> {
                     (*info).ii_PredicateState =
                         pg_sys::ExecPrepareQual((*info).ii_Predicate, estate);
                 }
-                let predicate = (*info).ii_PredicateState;
-                let holds = || {
-                    guarded(|| {
-                        (*predicate).evalfunc.unwrap_unchecked()(predicate, context, &mut false)
-                    })
-                };
-                if !predicate.is_null()
-                    && memory::within((*context).ecxt_per_tuple_memory, holds).value() as u8 == 0
-                {
+                if !expression::holds((*info).ii_PredicateState, context) {
                     return;
                 }
             }
@@ -359,42 +321,51 @@ impl<'q> ResultRelInfo<'q> {
         work(values.as_mut_ptr(), nulls.as_mut_ptr());
     }
 
-    /// Also adds the row to the transition table.
-    #[inline]
-    pub fn queue_after_row_triggers(self, stored: &mut Slot<'_>, recheck: Recheck) {
-        let (estate, transition) = (self.node.estate(), self.node.state().mt_transition_capture);
-        if self.triggers().is_some() || !transition.is_null() {
-            // SAFETY: see `run_check_options`. The list is ours to free.
-            unsafe {
-                pg_sys::ExecARInsertTriggers(
-                    estate,
-                    self.info,
-                    stored.as_ptr(),
-                    recheck.0,
-                    transition,
-                );
-                pg_sys::list_free(recheck.0);
-            }
-        }
-    }
-
     #[inline]
     pub fn check_view_options(self, stored: &mut Slot<'_>) {
         self.run_check_options(WCOKind::WCO_VIEW_CHECK, stored);
     }
 
-    /// Reads back a row that this statement stored.
-    pub fn with_stored_row(self, tid: Tid, work: impl FnOnce(&mut Slot<'_>)) {
-        // SAFETY: the slot is the table's kind, and otherwise unused until triggers fire.
+    /// Returns whether there is a row at `tid`, visible or not.
+    ///
+    /// # Safety
+    /// `slot` is the table's kind, and its row is not in use.
+    #[inline]
+    pub(super) unsafe fn fetch_into(self, slot: *mut pg_sys::TupleTableSlot, tid: Tid) -> bool {
+        let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
+        // SAFETY: the caller's.
         unsafe {
-            let slot = pg_sys::ExecGetTriggerOldSlot(self.node.estate(), self.info);
-            let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
             let fetch = (*(*table).rd_tableam).tuple_fetch_row_version.unwrap_unchecked();
-            let is_found = guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot));
-            assert!(is_found, "a row that was just stored is missing");
-            work(&mut Slot::from_raw(slot));
+            guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot))
+        }
+    }
+
+    /// Reads back a row that this statement stored.
+    pub fn with_stored_row<T>(self, tid: Tid, work: impl FnOnce(&mut Slot<'_>) -> T) -> T {
+        // SAFETY: the slot is the table's kind, and the server keeps no row in it between rows.
+        unsafe {
+            let slot = pg_sys::ExecGetTriggerNewSlot(self.node.estate(), self.info);
+            assert!(self.fetch_into(slot, tid), "a row that was just stored is missing");
+            let result = work(&mut Slot::from_raw(slot));
             // Each partition's slot would otherwise keep a buffer pinned.
-            guarded(|| (*(*slot).tts_ops).clear.unwrap_unchecked()(slot));
+            expression::clear(slot);
+            result
+        }
+    }
+
+    /// What RETURNING gives for a new row. It may point into that row, and into the `input` that
+    /// the row was made from. A list that names columns of the input needs it.
+    #[inline]
+    pub fn project_returning(self, row: &mut Slot<'_>, input: Option<SlotPlace>) -> Slot<'q> {
+        let projection = self.info().ri_projectReturning;
+        assert!(!projection.is_null());
+        // SAFETY: the steps of `ExecProcessReturning`.
+        unsafe {
+            let context = (*projection).pi_exprContext;
+            (*context).ecxt_scantuple = row.as_ptr();
+            (*context).ecxt_outertuple = input.map_or(null_mut(), |input| input.0);
+            version::set_inserted_row(self.info, self.node.estate(), row.as_ptr());
+            expression::project(projection)
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::pg::sys::raw::guarded;
 
 /// Where a row is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct Tid {
     /// Its page.
     pub block: u32,
@@ -36,6 +37,10 @@ impl Tid {
 
 /// A row in a slot that nobody else uses for `'a`.
 pub struct Slot<'a>(NonNull<pg_sys::TupleTableSlot>, PhantomData<&'a mut ()>);
+
+/// Names a slot to the server, and gives no access to it.
+#[derive(Clone, Copy)]
+pub(crate) struct SlotPlace(pub(in crate::pg) *mut pg_sys::TupleTableSlot);
 
 /// A row as its slot holds it.
 pub(crate) enum Contents<'a> {
@@ -64,6 +69,11 @@ impl Slot<'_> {
     #[inline]
     pub(crate) fn reborrow(&mut self) -> Slot<'_> {
         Slot(self.0, PhantomData)
+    }
+
+    #[inline]
+    pub(crate) fn place(&self) -> SlotPlace {
+        SlotPlace(self.as_ptr())
     }
 
     /// Where the row is stored, once it has been written.
@@ -158,6 +168,25 @@ impl Slot<'_> {
         }
     }
 
+    /// Whether two rows of one type have the same bytes in these columns, which are in order.
+    #[inline]
+    pub(in crate::pg) fn has_bytes_of(&mut self, other: &mut Slot<'_>, columns: &[usize]) -> bool {
+        unsafe extern "C-unwind" {
+            fn datumIsEqual(a: usize, b: usize, is_by_value: bool, length: i32) -> bool;
+        }
+        // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
+        let types = unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) };
+        let count = columns.last().map_or(0, |last| last + 1);
+        let (ours, theirs) = (self.first_columns(count), other.first_columns(count));
+        columns.iter().all(|&column| match (ours.datum(column), theirs.datum(column)) {
+            (Some(a), Some(b)) if a != b => types.get(column).is_some_and(|kind| {
+                // SAFETY: both are values of this column. Comparing them cannot fail.
+                unsafe { datumIsEqual(a, b, kind.attbyval, kind.attlen.into()) }
+            }),
+            (a, b) => a == b,
+        })
+    }
+
     pub(in crate::pg) fn is_null(&mut self, column: usize) -> bool {
         // SAFETY: the slot has a flag for each column.
         column < self.deform() && unsafe { *self.0.as_ref().tts_isnull.add(column) }
@@ -219,7 +248,23 @@ pub(crate) struct Columns<'a> {
     datums: &'a [usize],
 }
 
-impl Columns<'_> {
+impl<'a> Columns<'a> {
+    #[inline(always)]
+    pub(in crate::pg) fn new(values: &'a [pg_sys::Datum], nulls: &'a [bool]) -> Self {
+        // SAFETY: a datum is a word.
+        let datums = unsafe { slice::from_raw_parts(values.as_ptr().cast(), values.len()) };
+        Self { nulls, datums }
+    }
+
+    /// What [`PackedKeys`](crate::btree::PackedKeys) asks of a column.
+    #[inline(always)]
+    pub fn key_part(&self, column: usize, half: Option<usize>) -> Option<u64> {
+        match half {
+            None => self.datum(column).map(|datum| datum as u64),
+            Some(half) => self.half_of_uuid(column, half),
+        }
+    }
+
     #[inline(always)]
     pub fn datum(&self, column: usize) -> Option<usize> {
         (!self.nulls[column]).then(|| self.datums[column])
@@ -227,7 +272,7 @@ impl Columns<'_> {
 
     /// One half of a column that the caller knows to be a uuid.
     #[inline(always)]
-    pub fn half_of_uuid(&self, column: usize, half: usize) -> Option<u64> {
+    fn half_of_uuid(&self, column: usize, half: usize) -> Option<u64> {
         // SAFETY: a uuid's datum points at 16 bytes.
         self.datum(column)
             .map(|uuid| unsafe { (uuid as *const u64).add(half & 1).read_unaligned() })

@@ -18,7 +18,7 @@ unsafe fn cells<'a>(list: *const List) -> &'a [ListCell] {
 
 /// # Safety
 /// `list` is null or a list of pointers that stays unchanged while it is read.
-pub unsafe fn pointers<T>(list: *const List) -> impl ExactSizeIterator<Item = *mut T> {
+pub unsafe fn pointers<T>(list: *const List) -> impl ExactSizeIterator<Item = *mut T> + Clone {
     // SAFETY: the caller's.
     unsafe { cells(list).iter().map(|cell| cell.ptr_value.cast()) }
 }

@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use crate::pg::nodes;
+use crate::pg::sys::version;
 
 /// An expression, a query, or a list of them. One that is read from a catalog lasts until the
 /// current memory context is reset.
@@ -14,7 +15,7 @@ use crate::pg::nodes;
 pub struct Node<'a>(NonNull<pg_sys::Node>, PhantomData<&'a ()>);
 
 /// A node of a started query's plan.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PlanState<'a>(NonNull<pg_sys::PlanState>, PhantomData<&'a ()>);
 
 /// A callback for the server's walkers, which hands over a child and does not descend.
@@ -82,6 +83,27 @@ impl<'a> Node<'a> {
         unsafe {
             Some((*nodes::cast::<_, pg_sys::Var>(self.0.as_ptr(), NodeTag::T_Var)?).varattno.into())
         }
+    }
+
+    /// Those that an expression of one table's catalog entry names, from 0. `None` if it names the
+    /// whole row, or a system column.
+    pub fn columns(self) -> Option<Vec<usize>> {
+        let (mut columns, mut trees) = (Vec::new(), vec![self]);
+        while let Some(tree) = trees.pop() {
+            match tree.column() {
+                Some(number) => columns.push(usize::try_from(number - 1).ok()?),
+                None => tree.for_each_child(|child| trees.push(child)),
+            }
+        }
+        Some(columns)
+    }
+
+    /// Whether it is a `Var` for a column of a plan node's input.
+    pub fn is_input_column(self) -> bool {
+        // SAFETY: the cast follows the node's tag.
+        unsafe { nodes::cast::<_, pg_sys::Var>(self.0.as_ptr(), NodeTag::T_Var) }
+            // SAFETY: as above.
+            .is_some_and(|column| unsafe { (*column).varno } as i64 == pg_sys::OUTER_VAR as i64)
     }
 
     /// `exprType`, which fails for a node that is no expression.
@@ -163,7 +185,12 @@ unsafe fn expressions_of(plan: *mut pg_sys::Plan) -> Option<Vec<*mut pg_sys::Nod
     Some(unsafe {
         match (*plan).type_ {
             T_Result => fields!(Result: resconstantqual),
-            T_ModifyTable => fields!(ModifyTable: withCheckOptionLists, returningLists),
+            T_ModifyTable => {
+                let merge = version::merge_expressions(&*plan.cast());
+                let mut all = fields!(ModifyTable: withCheckOptionLists, returningLists, onConflictSet, onConflictWhere);
+                all.extend(merge.into_iter().map(|list| list.cast::<pg_sys::Node>()));
+                all
+            }
             T_SampleScan => fields!(SampleScan: tablesample),
             T_IndexScan => fields!(IndexScan: indexqualorig, indexorderbyorig),
             T_IndexOnlyScan => fields!(IndexOnlyScan: indexqual, indexorderby),

@@ -37,8 +37,13 @@ pub trait Hooks {
     /// Before a query starts, and before each of its runs.
     fn before_query(query: QueryDesc<'_>);
     fn before_utility(statement: AnyUtilityStmt<'_>);
-    /// Around the run of a query that writes, and of any query in an apply worker.
-    fn executor_run(query: QueryDesc<'_>, run: &mut dyn FnMut());
+    /// Whether [`Self::before_function`] must hear of a function's calls, whenever they come.
+    fn watches_function(function: Oid) -> bool;
+    /// Before such a call, and some others, while it watches readers.
+    fn before_function(function: Oid);
+    /// Around the run of a query that writes, and of any query in an apply worker. With
+    /// `is_limited` the caller wants only some of its rows.
+    fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut());
     /// Around the finish of a query with data-modifying CTEs, which may run them.
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut());
     /// Around a command that creates or fills a table.
@@ -92,6 +97,8 @@ pub fn install<H: Hooks>() {
         pg_sys::RegisterXactCallback(Some(transaction::<H>), std::ptr::null_mut());
         pg_sys::RegisterSubXactCallback(Some(subtransaction::<H>), std::ptr::null_mut());
         pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
+        // PL/pgSQL then looks its functions up again, and so through our hook.
+        pg_sys::ResetPlanCache();
         Previous {
             executor_start: replace!(ExecutorStart_hook, executor_start),
             executor_run: replace!(ExecutorRun_hook, executor_run),
@@ -102,8 +109,7 @@ pub fn install<H: Hooks>() {
             upper_paths: replace!(create_upper_paths_hook, upper_paths),
             object_access: replace!(object_access_hook, object_access),
             function: replace!(fmgr_hook, function),
-            needs_function_hook: (&raw mut pg_sys::needs_fmgr_hook)
-                .replace(Some(needs_function_hook)),
+            needs_function_hook: replace!(needs_fmgr_hook, needs_function_hook),
         }
     });
 }
@@ -178,7 +184,7 @@ macro_rules! define_executor_run {
                     called_by_server(|| H::before_query(query));
                 }
                 if query.writes() || session::is_apply_worker() {
-                    called_by_server(|| H::executor_run(query, &mut || guarded(run)));
+                    called_by_server(|| H::executor_run(query, count > 0, &mut || guarded(run)));
                 } else {
                     run();
                 }
@@ -378,9 +384,9 @@ unsafe extern "C-unwind" fn subtransaction<H: Hooks>(
     unsafe { called_by_server(|| H::transaction(event)) }
 }
 
-/// Picks out the functions that may run SQL or open a subtransaction. Other C functions, such as
-/// a type's input function, run for every row and do neither.
-unsafe extern "C-unwind" fn needs_function_hook(function: Oid) -> bool {
+/// In an apply worker, picks out the functions that may run SQL or open a subtransaction. Other C
+/// functions, such as a type's input function, run for every row and do neither.
+unsafe extern "C-unwind" fn needs_function_hook<H: Hooks>(function: Oid) -> bool {
     let runs_sql = |row| {
         // SAFETY: that is what a pg_proc row begins with.
         let function = unsafe { &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row) };
@@ -389,11 +395,12 @@ unsafe extern "C-unwind" fn needs_function_hook(function: Oid) -> bool {
     // SAFETY: the server called us.
     unsafe {
         previous().needs_function_hook.is_some_and(|next| next(function))
-            || (session::is_apply_worker()
-                && called_by_server(|| {
-                    catalog::read_row(pg_sys::SysCacheIdentifier::PROCOID, function, runs_sql)
-                        == Some(true)
-                }))
+            || called_by_server(|| {
+                let cache = pg_sys::SysCacheIdentifier::PROCOID;
+                (session::is_apply_worker()
+                    && catalog::read_row(cache, function, runs_sql) == Some(true))
+                    || H::watches_function(function)
+            })
     }
 }
 
@@ -407,8 +414,11 @@ unsafe extern "C-unwind" fn function<H: Hooks>(
         if let Some(next) = previous().function {
             next(event, function, private);
         }
+        let starts = event == pg_sys::FmgrHookEventType::FHET_START;
+        if starts && H::watches_readers() {
+            called_by_server(|| H::before_function((*function).fn_oid));
+        }
         if session::is_apply_worker() {
-            let starts = event == pg_sys::FmgrHookEventType::FHET_START;
             called_by_server(if starts {
                 H::apply_function_starts
             } else {

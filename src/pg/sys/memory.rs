@@ -4,6 +4,9 @@ use std::ffi::CStr;
 
 use pgrx::pg_sys::{self, MemoryContext};
 
+use crate::pg::nodes;
+use crate::pg::sys::raw::called_by_server;
+
 /// A memory context that lives exactly as long as this value, whatever transactions do.
 pub struct OwnedContext(MemoryContext);
 
@@ -77,4 +80,23 @@ pub unsafe fn within<T>(context: MemoryContext, work: impl FnOnce() -> T) -> T {
         unsafe { pg_sys::CurrentMemoryContext = previous }
     });
     work()
+}
+
+/// Runs `then` just before the context is reset or deleted.
+///
+/// # Safety
+/// The context is alive, and what `then` refers to lasts as long.
+pub unsafe fn on_reset<F: FnOnce()>(context: MemoryContext, then: F) {
+    unsafe extern "C-unwind" fn run<F: FnOnce()>(boxed: *mut std::ffi::c_void) {
+        // SAFETY: a context calls each callback once.
+        unsafe { called_by_server(|| Box::from_raw(boxed.cast::<F>())()) }
+    }
+    // SAFETY: the callback lives in the context that it is registered with.
+    unsafe {
+        let callback =
+            within(context, || nodes::allocate(pg_sys::MemoryContextCallback::default()));
+        (*callback).func = Some(run::<F>);
+        (*callback).arg = Box::into_raw(Box::new(then)).cast();
+        pg_sys::MemoryContextRegisterResetCallback(context, callback);
+    }
 }

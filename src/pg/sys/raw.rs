@@ -45,12 +45,14 @@ pub struct TransientReceiver {
     pub bulk_state: *mut BulkInsertStateData,
 }
 
-/// The start of `BTScanInsertData`, from `nbtree.h`. Only the server makes one.
+/// From `nbtree.h`. Only the server makes one, with room for its keys.
 #[repr(C)]
 pub struct BTScanInsertData {
     /// From `heapkeyspace` to the flag for a backward or pivot search.
     pub flags: [bool; 5],
     pub scantid: ItemPointer,
+    pub keysz: c_int,
+    pub scankeys: [ScanKeyData; 0],
 }
 
 /// From `nbtree.h`.
@@ -85,6 +87,8 @@ unsafe extern "C-unwind" {
     // nbtree.h
     pub fn _bt_metaversion(index: Relation, heapkeyspace: *mut bool, allequalimage: *mut bool);
     pub fn _bt_mkscankey(index: Relation, tuple: IndexTuple) -> *mut BTScanInsertData;
+    pub fn _bt_compare(index: Relation, key: *mut BTScanInsertData, page: Page, offset: u16)
+    -> i32;
     pub fn _bt_freestack(stack: BTStack);
     pub fn _bt_relbuf(index: Relation, buffer: Buffer);
     pub fn _bt_getbuf(index: Relation, block: BlockNumber, access: c_int) -> Buffer;
@@ -102,6 +106,12 @@ unsafe extern "C-unwind" {
         is_unchanged: bool,
         table: Relation,
     ) -> bool;
+    pub fn _bt_bottomupdel_pass(
+        index: Relation,
+        leaf: Buffer,
+        table: Relation,
+        size: usize,
+    ) -> bool;
     // worker_internal.h
     pub static MyLogicalRepWorker: *const std::ffi::c_void;
     // copy.h, where `pg_sys` has only a guarded wrapper with another address
@@ -112,8 +122,9 @@ unsafe extern "C-unwind" {
     pub fn pq_endmsgread();
     pub fn pq_peekbyte() -> c_int;
     pub fn pq_getbytes(to: *mut u8, count: usize) -> c_int;
-    // These two are called too often for a guard of their own.
+    // stringinfo.h
     pub fn enlargeStringInfo(string: StringInfo, more: c_int);
+    // backend_progress.h. It cannot fail, and is called too often for a guard.
     pub fn pgstat_progress_update_param(column: c_int, value: i64);
     // predicate.h
     pub fn CheckForSerializableConflictIn(relation: Relation, tid: ItemPointer, block: BlockNumber);

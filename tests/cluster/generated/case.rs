@@ -72,6 +72,8 @@ struct Generator {
     columns: Vec<(String, String)>,
     is_partitioned: bool,
     has_view: bool,
+    /// Whether `id` can be an arbiter.
+    has_key: bool,
     loads: u32,
 }
 
@@ -83,6 +85,7 @@ impl Case {
             columns: Vec::new(),
             is_partitioned: false,
             has_view: false,
+            has_key: false,
             loads: 0,
         };
         generator.add("CREATE TABLE side (id int)");
@@ -91,6 +94,9 @@ impl Case {
         generator.user_code();
         (0..generator.random.u8(1..6)).for_each(|_| generator.step());
         generator.insert();
+        if generator.chance(35) {
+            generator.change();
+        }
         let way = Way {
             by_access_method: generator.chance(60),
             writer: "pages",
@@ -188,7 +194,10 @@ impl Generator {
             "UNIQUE (id) DEFERRABLE",
             "UNIQUE (id) INITIALLY DEFERRED",
         ]);
-        self.maybe(45, &format!("ALTER TABLE t ADD {key}"));
+        if self.chance(50) {
+            self.add(format!("ALTER TABLE t ADD {key}"));
+            self.has_key = !key.contains("DEFER");
+        }
         let index = self.pick(&[
             "(id DESC)",
             "((id % 10))",
@@ -202,14 +211,19 @@ impl Generator {
         // A negative id has no parent.
         self.maybe(15, "ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES public.parent");
         let record = "EXECUTE FUNCTION record_call()";
-        self.maybe(15, &format!("CREATE TRIGGER each_row AFTER INSERT ON t FOR EACH ROW {record}"));
-        self.maybe(15, &format!("CREATE TRIGGER some_rows AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id % 11 = 0) {record}"));
-        self.maybe(15, &format!("CREATE TRIGGER statement AFTER INSERT ON t {record}"));
-        let table = if self.is_partitioned { "p0" } else { "t" };
+        let events = self.pick(&["INSERT", "INSERT OR UPDATE", "INSERT OR UPDATE"]);
+        self.maybe(
+            15,
+            &format!("CREATE TRIGGER each_row AFTER {events} ON t FOR EACH ROW {record}"),
+        );
+        self.maybe(15, &format!("CREATE TRIGGER some_rows AFTER {events} ON t FOR EACH ROW WHEN (NEW.id % 11 = 0) {record}"));
+        self.maybe(15, &format!("CREATE TRIGGER statement AFTER {events} ON t {record}"));
+        let table = if self.is_partitioned { self.pick(&["p0", "t"]) } else { "t" };
         self.maybe(
             8,
-            &format!("CREATE TRIGGER before_row BEFORE INSERT ON {table} FOR EACH ROW {record}"),
+            &format!("CREATE TRIGGER before_row BEFORE {events} ON {table} FOR EACH ROW {record}"),
         );
+        self.maybe(5, &format!("CREATE TRIGGER skip BEFORE {events} ON {table} FOR EACH ROW WHEN (NEW.id % 13 = 0) EXECUTE FUNCTION skip_row()"));
     }
 
     /// On columns of any type whose values are sure to fit in a B-tree.
@@ -284,11 +298,12 @@ impl Generator {
         }
         let [a, b] = [(); 2].map(|()| first + self.random.u32(1..=rows));
         let action = self.pick(ACTIONS).replace("TARGET", table);
-        format!("hidden(n, n IN ({a}, {b}), $action${action}$action$)")
+        let function = self.pick(&["hidden", "hidden", "overt"]);
+        format!("{function}(n, n IN ({a}, {b}), $action${action}$action$)")
     }
 
     fn step(&mut self) {
-        match self.random.u8(0..21) {
+        match self.random.u8(0..23) {
             0..=4 => self.insert(),
             5..=7 => self.create_as(),
             8 | 9 => self.add("BEGIN; SAVEPOINT s"),
@@ -298,6 +313,7 @@ impl Generator {
             14 | 15 => self.add("TRUNCATE t"),
             16 => self.add("DELETE FROM t WHERE id % 3 <> 1"),
             17 => self.add("VACUUM t"),
+            21 | 22 => self.change(),
             18 => self.add("ALTER TABLE t ADD rewritten int DEFAULT floor(random())"),
             19 => self.add(format!(
                 "ALTER TABLE side ALTER id TYPE int USING id + hidden(id, id = 400, $action${}$action$)",
@@ -318,6 +334,10 @@ impl Generator {
     /// The query of a load. The column `id` is null, negative, repeated or an error in one row.
     fn query(&mut self, table: &str) -> String {
         let first = self.next_first_id();
+        self.query_from(first, table)
+    }
+
+    fn query_from(&mut self, first: u32, table: &str) -> String {
         let narrow = self.columns.len() < 3;
         let rows = if narrow && self.chance(4) {
             11_000
@@ -347,12 +367,18 @@ impl Generator {
         let (target, query) = (format!("INSERT INTO {table} (id{names})"), self.query("t"));
         let staged =
             format!("DROP TABLE IF EXISTS staged; CREATE TABLE staged USING heap AS {query}");
-        let sql = match self.random.u8(0..16) {
+        let sql = match self.random.u8(0..17) {
             0 | 1 => format!("{staged}; {target} TABLE staged"),
             2 => format!(
                 "{staged}; WITH moved AS (DELETE FROM staged RETURNING *) {target} TABLE moved"
             ),
             3 => format!("{target} {query} RETURNING id"),
+            11 => format!("WITH new AS ({target} {query} RETURNING *) SELECT id FROM new LIMIT {}", self.pick(&[0, 1, 300, 99_999])),
+            12 if table == "t" => format!(
+                "DROP TABLE IF EXISTS returned;
+                 CREATE TABLE returned USING heap AS WITH new AS ({target} {query} RETURNING id, tableoid AS part, ctid AS place) TABLE new;
+                 SELECT count(*) FROM returned JOIN t ON (t.id, t.tableoid, t.ctid) = (returned.id, part, place)"
+            ),
             4 | 5 => format!("TRUNCATE t; {target} {query}"),
             6 => format!(
                 "DO $$ BEGIN {target} {query}; EXCEPTION WHEN others THEN RAISE WARNING '%', SQLERRM; END $$"
@@ -374,6 +400,38 @@ impl Generator {
             _ => format!("{target} {query}"),
         };
         self.add(sql);
+    }
+
+    /// An upsert, a MERGE or an UPDATE, whose ids overlap the latest load's.
+    fn change(&mut self) {
+        let first = self.loads * IDS_PER_LOAD + self.pick(&[0, 30, 200]);
+        let query = self.query_from(first, "t");
+        let list = |prefix: &str| -> String {
+            self.columns.iter().map(|(name, _)| format!(", {prefix}{name}")).collect()
+        };
+        let (names, values, excluded) = (list(""), list("s."), list("excluded."));
+        let id = self.pick(&["t.id", "t.id", "t.id", "t.id - 1", "t.id + (t.id % 400 = 0)::int"]);
+        let condition = self.pick(&["true", "true", "t.id % 3 > 0"]);
+        let returning = self.pick(&["", "", "", "RETURNING t.id"]);
+        let set = format!("SET (id{names}) = ROW({id}{values})");
+        let sql = match self.random.u8(0..7) {
+            0 | 1 if self.has_key => format!(
+                "INSERT INTO t (id{names}) {query} ON CONFLICT (id)
+                 DO UPDATE SET (id{names}) = ROW({id}{excluded}) WHERE {condition} {returning}"
+            ),
+            0 => format!("INSERT INTO t (id{names}) {query} ON CONFLICT DO NOTHING {returning}"),
+            1..=3 => format!("UPDATE t {set} FROM s WHERE t.id = s.id AND {condition} {returning}"),
+            _ => format!(
+                "MERGE INTO t USING s ON t.id = s.id {} WHEN MATCHED AND {condition} THEN UPDATE {set}
+                 WHEN NOT MATCHED THEN INSERT (id{names}) VALUES (s.id{values})",
+                self.pick(&["", "", "WHEN MATCHED AND t.id % 50 = 0 THEN DELETE"])
+            ),
+        };
+        // Rows may lie elsewhere than in stock, so a join takes them in the order of their ids.
+        let methods = ["hashjoin", "nestloop", "indexscan", "indexonlyscan", "bitmapscan"];
+        let [off, on] =
+            ["off", "on"].map(|to| methods.map(|it| format!("SET enable_{it} = {to};")).concat());
+        self.add(format!("{off} WITH s AS MATERIALIZED ({query}) {sql}; {on}"));
     }
 
     fn create_as(&mut self) {

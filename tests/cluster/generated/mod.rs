@@ -18,15 +18,22 @@ const PRELUDE: &str = "
         RETURN set_config('test.calls', md5(concat(current_setting('test.calls'), event)), false) <> '';
     END $$;
     CREATE FUNCTION record_call() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-        PERFORM record(concat(TG_NAME, TG_TABLE_NAME, NEW));
-        RETURN NEW;
+        PERFORM record(concat(TG_NAME, TG_OP, TG_TABLE_NAME, NEW));
+        RETURN coalesce(NEW, OLD);
     END $$;
+    CREATE FUNCTION skip_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
     CREATE FUNCTION act(n int, action text) RETURNS int LANGUAGE plpgsql AS $$ DECLARE rows int; BEGIN
         EXECUTE format(action, n); GET DIAGNOSTICS rows = ROW_COUNT; PERFORM record(rows::text);
         RETURN 0;
     END $$;
     CREATE FUNCTION hidden(n int, is_due bool, action text) RETURNS int IMMUTABLE LANGUAGE plpgsql
         AS 'BEGIN IF is_due THEN RETURN act(n, action); END IF; RETURN 0; END';
+    CREATE FUNCTION catching(n int, action text) RETURNS int LANGUAGE plpgsql
+        AS 'BEGIN RETURN act(n, action); EXCEPTION WHEN no_data_found THEN RETURN 0; END';
+    CREATE FUNCTION overt(n int, is_due bool, action text) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
+        IF NOT is_due THEN RETURN 0; ELSIF n % 2 = 0 THEN RETURN act(n, action); END IF;
+        RETURN catching(n, action);
+    END $$;
     CREATE FUNCTION run_argument() RETURNS trigger LANGUAGE plpgsql
         AS 'BEGIN EXECUTE TG_ARGV[0]; RETURN NULL; END';
     CREATE TABLE parent (id int8 PRIMARY KEY) USING heap;
@@ -65,6 +72,8 @@ struct Tally {
     cases_with_readers: u64,
     /// Last loads, through any writer, that merged an index or batched a foreign key.
     loads_with_keys: u64,
+    /// Those of them that were an UPDATE or a MERGE, or had an arbiter.
+    changes_with_keys: u64,
 }
 
 /// The first writer whose outcomes differ from stock's, with the difference.
@@ -85,6 +94,9 @@ fn difference(
         tally.cases_with_pages += count("pages > 0") as u64;
         tally.cases_with_readers += count("reason LIKE 'a function used%'") as u64;
         tally.loads_with_keys += count("batched_indexes + batched_foreign_keys > 0") as u64;
+        tally.changes_with_keys += count(
+            "batched_indexes + batched_foreign_keys > 0 AND (command IN ('UPDATE', 'MERGE') OR index_reason ~ 'arbiter')",
+        ) as u64;
         let mut steps = stock.iter().zip(&ours).enumerate();
         let (step, (stock, ours)) = steps.find(|(_, (stock, ours))| stock != ours)?;
         Some(format!("{settings};\n-- at step {step}\n-- stock: {stock:?}\n-- ours:  {ours:?}"))
@@ -121,13 +133,22 @@ fn generated_cases_match_stock() {
             }
         }
     }
-    let Tally { cases_with_errors, cases_with_pages, cases_with_readers, loads_with_keys } = *tally;
+    let Tally {
+        cases_with_errors,
+        cases_with_pages,
+        cases_with_readers,
+        loads_with_keys,
+        changes_with_keys,
+    } = *tally;
     println!(
         "{count} cases: {cases_with_errors} with an error, {cases_with_pages} ending in whole pages, \
-         {cases_with_readers} with a reader in the last batch; {loads_with_keys} last loads with batched keys"
+         {cases_with_readers} with a reader in the last batch; {loads_with_keys} last loads with batched keys, \
+         {changes_with_keys} of them changing rows"
     );
     assert!(
-        count < 50 || (cases_with_errors > 0 && cases_with_pages.min(loads_with_keys) > count / 4)
+        count < 50
+            || (cases_with_errors.min(changes_with_keys) > 0
+                && cases_with_pages.min(loads_with_keys) > count / 4)
     );
 }
 

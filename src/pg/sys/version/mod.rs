@@ -22,9 +22,14 @@ macro_rules! by_version {
 }
 
 mod copy;
+mod modify;
 pub use copy::{
     CopyFromStateData, call_input_function, default_marker, has_client_data, init_range_table,
     nth_default, skips_row,
+};
+pub use modify::{
+    Match, WhenClause, count_merged, insert_index_tuples, is_merge, merge_expressions,
+    queue_update_triggers, set_inserted_row, trigger_table, update_row, when_clauses,
 };
 
 /// Expands `$define!` with the arguments that the ExecutorRun hook has after its row count.
@@ -193,22 +198,6 @@ pub unsafe fn extend(
     }
 }
 
-/// `ExecInsertIndexTuples` for a new row.
-pub unsafe fn insert_index_tuples(
-    table: *mut ResultRelInfo,
-    slot: *mut TupleTableSlot,
-    estate: *mut EState,
-) -> *mut List {
-    by_version! {
-        "pg14" | "pg15" => { unsafe {
-            ExecInsertIndexTuples(table, slot, estate, false, false, null_mut(), null_mut())
-        } }
-        _ => { unsafe {
-            ExecInsertIndexTuples(table, slot, estate, false, false, null_mut(), null_mut(), false)
-        } }
-    }
-}
-
 /// The map from the root's columns to those of a partition that a row was routed to, or null.
 pub unsafe fn root_to_partition_map(
     partition: *mut ResultRelInfo,
@@ -237,14 +226,24 @@ pub unsafe fn set_new_file(relation: Relation, persistence: c_char) {
     }
 }
 
-const BT_WRITE: i32 = BUFFER_LOCK_EXCLUSIVE as i32;
+/// Counts a scan of an index that has read so many entries.
+#[inline]
+pub unsafe fn count_index_scan(index: Relation, entries: i64) {
+    let Some(status) = (unsafe { (*index).pgstat_info.as_mut() }) else { return };
+    let (scans, read) = by_version! {
+        "pg14" | "pg15" => { (&mut status.t_counts.t_numscans, &mut status.t_counts.t_tuples_returned) }
+        _ => { (&mut status.counts.numscans, &mut status.counts.tuples_returned) }
+    };
+    (*scans, *read) = (*scans + 1, *read + entries);
+}
 
-/// `_bt_search` for an insertion. Needs a guard.
+/// `_bt_search`. Needs a guard.
 pub unsafe fn search_btree(
     index: Relation,
     _table: Relation,
     key: *mut BTScanInsertData,
     leaf: *mut Buffer,
+    access: i32,
 ) -> BTStack {
     type Key = *mut BTScanInsertData;
     by_version! {
@@ -252,20 +251,20 @@ pub unsafe fn search_btree(
             unsafe extern "C-unwind" {
                 fn _bt_search(_: Relation, _: Key, _: *mut Buffer, _: i32, _: Snapshot) -> BTStack;
             }
-            unsafe { _bt_search(index, key, leaf, BT_WRITE, null_mut()) }
+            unsafe { _bt_search(index, key, leaf, access, null_mut()) }
         }
         _ => { by_version! {
             "pg16" => {
                 unsafe extern "C-unwind" {
                     fn _bt_search(_: Relation, _: Relation, _: Key, _: *mut Buffer, _: i32, _: Snapshot) -> BTStack;
                 }
-                unsafe { _bt_search(index, _table, key, leaf, BT_WRITE, null_mut()) }
+                unsafe { _bt_search(index, _table, key, leaf, access, null_mut()) }
             }
             _ => {
                 unsafe extern "C-unwind" {
                     fn _bt_search(_: Relation, _: Relation, _: Key, _: *mut Buffer, _: i32) -> BTStack;
                 }
-                unsafe { _bt_search(index, _table, key, leaf, BT_WRITE) }
+                unsafe { _bt_search(index, _table, key, leaf, access) }
             }
         } }
     }
@@ -274,7 +273,7 @@ pub unsafe fn search_btree(
 /// A new or recycled page of a B-tree, locked. Needs a guard.
 pub unsafe fn allocate_btree_page(index: Relation, _table: Relation) -> Buffer {
     by_version! {
-        "pg14" | "pg15" => { unsafe { raw::_bt_getbuf(index, InvalidBlockNumber, BT_WRITE) } }
+        "pg14" | "pg15" => { unsafe { raw::_bt_getbuf(index, InvalidBlockNumber, BUFFER_LOCK_EXCLUSIVE as i32) } }
         _ => {
             unsafe extern "C-unwind" {
                 fn _bt_allocbuf(_: Relation, _: Relation) -> Buffer;

@@ -1,0 +1,277 @@
+//! The rows of an UPDATE, an upsert or a MERGE, other than those that a MERGE inserts.
+//!
+//! Each is stored at once, since other transactions must meet its lock or its key. The ordinary ones
+//! go through the writer, and the server takes any other. Either way their index entries wait.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::fired_keys::FiredKeys;
+use super::waiting_entries::WaitingEntries;
+use crate::fallback::{self, ChangeRules, Reason};
+use crate::modify::{Change, ChosenLoad, FlushCallback, Resources, WriterId, WrittenRow};
+use crate::pg::Slot;
+use crate::pg::Tid;
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
+use crate::pg::executor::on_conflict::{Arbiters, Probe};
+use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
+use crate::pg::executor::update::{Action, WhenClauses};
+use crate::pg::storage::wal;
+use crate::stats::Tracker;
+
+/// About half a megabyte of WAL.
+const ROWS_BETWEEN_WAKES: u32 = 2048;
+/// An open scan takes about 30 kB.
+const MAX_PROBED_TABLES: usize = 256;
+
+pub struct Changer<'q> {
+    node: ModifyTableState<'q>,
+    rules: ChangeRules,
+    entries: WaitingEntries<'q>,
+    tables: Vec<Table<'q>>,
+    /// By each one's id.
+    numbers: HashMap<usize, usize>,
+    last: usize,
+    partitions_seen: usize,
+    resources: Rc<Resources>,
+    rows: u32,
+    notes: Notes,
+}
+
+/// What the account of the statement is to say.
+#[derive(Default)]
+struct Notes {
+    writer: Option<WriterId>,
+    reason: Option<Reason>,
+    index_reason: Option<Reason>,
+}
+
+struct Table<'q> {
+    result: ResultRelInfo<'q>,
+    /// `None` if the server stores all its rows.
+    own: Option<OwnRows<'q>>,
+    is_covered: bool,
+}
+
+struct OwnRows<'q> {
+    load: ChosenLoad,
+    after: AfterStoring<'q>,
+    arbiters: Option<Arbiters<'q>>,
+    when_matched: WhenClauses<'q>,
+}
+
+/// The steps that follow a row's storing, in the server's order.
+struct AfterStoring<'q> {
+    result: ResultRelInfo<'q>,
+    /// Of the speculative row that has just got its entries.
+    claimed: Option<Recheck>,
+}
+
+impl FlushCallback for AfterStoring<'_> {
+    fn claim_keys(&mut self, written: &mut WrittenRow<'_>) -> bool {
+        self.claimed = self.result.claim_index_entries(&mut written.slot());
+        self.claimed.is_some()
+    }
+
+    fn row_written(&mut self, written: &mut WrittenRow<'_>) {
+        let (result, change) = (self.result, written.change());
+        let row = &mut written.slot();
+        match (change, self.claimed.take()) {
+            (Change::Updated(old, entries), _) => {
+                result.node.count_updated_row();
+                let recheck = result.update_index_entries(row, entries);
+                result.queue_after_update_triggers(old, row, recheck);
+            }
+            (Change::Speculative, Some(recheck)) => {
+                result.node.count_row();
+                result.queue_after_row_triggers(row, recheck);
+            }
+            _ => panic!(
+                "a writer has inserted a row that it was to update, or to insert speculatively"
+            ),
+        }
+        result.check_view_options(row);
+    }
+}
+
+impl OwnRows<'_> {
+    /// Returns false, having stored nothing, for a row that the server must take.
+    #[inline]
+    fn act(&mut self, action: Action<'_>) -> bool {
+        let result = self.after.result;
+        match action {
+            Action::Update(old, mut row) => {
+                result.check_new_version(&mut row)
+                    && self.load.update(result.table(), old, &mut row, &mut self.after)
+            }
+            Action::Nothing => true,
+            Action::Other => false,
+        }
+    }
+
+    #[inline]
+    fn upsert(&mut self, input: &mut Slot<'_>) -> Option<bool> {
+        let result = self.after.result;
+        let row = &mut result.form(input)?;
+        result.check_new_row(row);
+        let arbiters = self.arbiters.as_mut()?;
+        Some(match arbiters.probe(row) {
+            Probe::Free => self.load.insert_speculative(result.table(), row, &mut self.after),
+            Probe::Busy => false,
+            Probe::Conflict(tid) => {
+                let action = arbiters.action(tid, row);
+                let is_settled = self.act(action);
+                self.arbiters.as_mut()?.end_conflict(is_settled);
+                is_settled
+            }
+        })
+    }
+}
+
+impl<'q> Changer<'q> {
+    pub fn new(node: ModifyTableState<'q>, rules: ChangeRules, tracker: &Tracker) -> Self {
+        Self {
+            node,
+            rules,
+            entries: WaitingEntries::new(node, tracker.progress.phase()),
+            tables: Vec::new(),
+            numbers: HashMap::new(),
+            last: 0,
+            partitions_seen: 0,
+            resources: Resources::new(),
+            rows: 0,
+            notes: Notes::default(),
+        }
+    }
+
+    /// Call before each row, whoever takes it.
+    #[inline]
+    pub fn next_row(&mut self) {
+        self.entries.merge_if_due();
+        if self.partitions_seen != self.node.opened_partitions() {
+            self.add_routed_partitions();
+        }
+        self.rows = self.rows.wrapping_add(1);
+        if self.rows.is_multiple_of(ROWS_BETWEEN_WAKES) {
+            wal::wake_wal_writer();
+            self.add_partitions();
+        }
+    }
+
+    #[cold]
+    fn add_routed_partitions(&mut self) {
+        let seen = std::mem::replace(&mut self.partitions_seen, self.node.opened_partitions());
+        self.node.partitions_since(seen).into_iter().for_each(|result| self.watch(result));
+    }
+
+    /// A row may be routed to a partition of the plan's too, which no list then shows.
+    fn add_partitions(&mut self) {
+        self.add_routed_partitions();
+        if self.node.routes_rows() {
+            self.node
+                .tables()
+                .filter(|it| it.indexes().next().is_some())
+                .for_each(|it| self.watch(it));
+        }
+    }
+
+    /// Catches the entries of a table that the server may write to.
+    #[inline]
+    pub fn watch(&mut self, result: ResultRelInfo<'q>) {
+        self.table(result);
+    }
+
+    #[inline]
+    fn table(&mut self, result: ResultRelInfo<'q>) -> &mut Table<'q> {
+        if self.tables.get(self.last).is_none_or(|last| last.result.id() != result.id()) {
+            let known = self.numbers.get(&result.id()).copied();
+            self.last = known.unwrap_or_else(|| self.add_table(result));
+        }
+        &mut self.tables[self.last]
+    }
+
+    #[cold]
+    fn add_table(&mut self, result: ResultRelInfo<'q>) -> usize {
+        let writer = self.rules.writer_for(result);
+        let writer = writer.map_err(|reason| _ = self.notes.reason.get_or_insert(reason)).ok();
+        let mut own = None;
+        if let Some(writer) = writer {
+            self.notes.writer = Some(writer);
+            result.open_indexes();
+            let reason = self.entries.add_table(result);
+            self.notes.index_reason = self.notes.index_reason.take().or(reason);
+            own = fallback::can_be_retaken(result).then(|| self.own_rows(result, writer)).flatten();
+        }
+        self.numbers.insert(result.id(), self.tables.len());
+        self.tables.push(Table { result, own, is_covered: writer.is_some() });
+        self.tables.len() - 1
+    }
+
+    fn own_rows(&self, result: ResultRelInfo<'q>, writer: WriterId) -> Option<OwnRows<'q>> {
+        let mut arbiters = None;
+        if self.node.operation() == Operation::Upsert {
+            let open = || Arbiters::open(result);
+            arbiters = Some((self.tables.len() < MAX_PROBED_TABLES).then(open)??);
+        }
+        let (options, resources) = (self.node.options(), self.resources.clone());
+        Some(OwnRows {
+            load: ChosenLoad::begin(writer, result.table(), options, resources),
+            after: AfterStoring { result, claimed: None },
+            arbiters,
+            when_matched: result.when_matched(),
+        })
+    }
+
+    #[inline]
+    fn take(
+        &mut self,
+        result: ResultRelInfo<'q>,
+        step: impl FnOnce(&mut OwnRows<'q>) -> bool,
+    ) -> bool {
+        let is_taken = self.table(result).own.as_mut().is_some_and(step);
+        self.node.reset_row_memory();
+        is_taken
+    }
+
+    /// Returns false to pass the row on, as the next two do.
+    #[inline]
+    pub fn update(&mut self, result: ResultRelInfo<'q>, tid: Tid, input: &mut Slot<'_>) -> bool {
+        self.take(result, |own| own.act(result.updated_row(tid, input)))
+    }
+
+    #[inline]
+    pub fn merge_matched(
+        &mut self,
+        result: ResultRelInfo<'q>,
+        tid: Tid,
+        input: &mut Slot<'_>,
+    ) -> bool {
+        self.take(result, |own| own.act(own.when_matched.action(tid, input)))
+    }
+
+    /// `input` is a row of the root's type.
+    #[inline]
+    pub fn upsert(&mut self, input: &mut Slot<'_>) -> bool {
+        let result = self.node.route(input);
+        self.take(result, |own| own.upsert(input) == Some(true))
+    }
+
+    /// Merges the entries that are left.
+    pub fn finish(mut self, tracker: &mut Tracker, keys: &FiredKeys) {
+        self.add_partitions();
+        for Table { result, own, is_covered } in self.tables {
+            if let Some(OwnRows { mut load, arbiters, .. }) = own {
+                arbiters.into_iter().for_each(Arbiters::close);
+                load.end(result.table(), None);
+            }
+            if is_covered {
+                keys.screen(result);
+            }
+        }
+        let Notes { writer, reason, index_reason } = self.notes;
+        tracker.note(reason);
+        tracker.note_of_index(index_reason);
+        self.entries.finish(tracker);
+        writer.into_iter().for_each(|writer| tracker.use_writer(writer));
+    }
+}

@@ -1,0 +1,85 @@
+//! Which UPDATEs, upserts and MERGEs give the same results when their index entries wait.
+
+use super::inert::is_repeatable;
+use super::other_writers::OtherWriters;
+use super::reason::{Kind, Reason};
+use super::search::Search;
+use super::{for_query, for_settings, for_table, volatile};
+use crate::modify::WriterId;
+use crate::pg::Format;
+use crate::pg::access::index::OpenIndex;
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::executor::triggers::Events;
+
+pub struct ChangeRules {
+    others: OtherWriters,
+}
+
+impl ChangeRules {
+    pub fn of(query: QueryDesc<'_>, node: ModifyTableState<'_>) -> Result<Self, Reason> {
+        for_settings().map_or(Ok(()), Err)?;
+        if node.operation() == Operation::Upsert && !node.input_matches_table() {
+            return Err(Kind::UnknownPlan.into());
+        }
+        for_query(query).map_or(Ok(Self { others: OtherWriters::of(query, node) }), Err)
+    }
+
+    /// An error says why the table is left to the server altogether.
+    pub fn writer_for(&self, result: ResultRelInfo<'_>) -> Result<WriterId, Reason> {
+        let table = result.table();
+        let writer = WriterId::for_table(table).ok_or(Kind::UncoveredPartition)?;
+        if table.format() == Format::Other {
+            let is_upsert = result.node.operation() == Operation::Upsert;
+            return Err(if is_upsert { Kind::OnConflict } else { Kind::OtherAccessMethod }.into());
+        }
+        (self.others.for_table(table))
+            .or_else(|| for_table(table, result.node.options()))
+            .or_else(|| volatile::in_table(table))
+            .map_or(Ok(writer), Err)
+    }
+}
+
+/// Whether we may start on a row of this table, and still leave it to the server when it turns out
+/// not to be ordinary. All that we evaluate until then is evaluated again.
+pub fn can_be_retaken(result: ResultRelInfo<'_>) -> bool {
+    let (node, table) = (result.node, result.table());
+    let is_upsert = node.operation() == Operation::Upsert;
+    let is_merge = node.operation() == Operation::Merge;
+    let when_matched = result.when_matched();
+    let expressions = (table.check_constraints().into_iter())
+        .chain(table.generation_expressions())
+        .chain(result.partition_bounds())
+        .chain(result.all_check_options())
+        .chain(result.arbiters().flat_map(OpenIndex::expressions))
+        .chain(node.on_conflict_expressions())
+        .chain(when_matched.expressions());
+    let needs_server = node.has_returning()
+        || node.has_transition_table()
+        || result.has_before_update_trigger()
+        || (is_upsert && result.has_before_row_trigger())
+        || (is_merge && result.has_check_options())
+        || !result.when_not_matched_by_source().is_empty();
+    !needs_server && Search::expressions(expressions).all(|part| is_repeatable(&part))
+}
+
+/// Whether a MERGE may change a row of this table before it has stored the rows that it inserts
+/// earlier. Those must meet every key that stock would have had then, and keep their place among
+/// the triggers. `has_user_triggers`: any table that it inserts into has such AFTER ROW triggers.
+pub fn may_overtake_inserts(result: ResultRelInfo<'_>, has_user_triggers: bool) -> bool {
+    // The server inserts a matched row that moves, or whose match has gone meanwhile.
+    if has_user_triggers || result.after_row_triggers(Events::ALL).any(|it| !it.is_referential) {
+        return false;
+    }
+    let mut keys = result.indexes().filter(|it| it.is_unique() || it.is_exclusion()).peekable();
+    if keys.peek().is_none() {
+        return true;
+    }
+    let bounds = result.partition_bounds().map_or(Some(Vec::new()), |bounds| bounds.columns());
+    let keeps = |columns: Option<Vec<usize>>| columns.is_some_and(|it| !result.assigns_any(&it));
+    !result.has_before_update_trigger()
+        && !result.when_matched().may_delete()
+        && !result.when_not_matched_by_source().may_delete()
+        && keys.map(OpenIndex::key_columns).chain([bounds]).all(keeps)
+}

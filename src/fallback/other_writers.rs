@@ -1,0 +1,50 @@
+//! What a statement writes besides the rows of one node: its CTEs, or the statement around one.
+
+use super::reason::{Kind, Reason};
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::{Oid, Relation, catalog};
+
+#[derive(Default)]
+pub(super) struct OtherWriters {
+    tables: Vec<Oid>,
+    /// Partitioned tables, any of whose partitions could get rows.
+    roots: Vec<Oid>,
+    pub has_triggers: bool,
+    pub adds_rows: bool,
+}
+
+impl OtherWriters {
+    pub fn of(query: QueryDesc<'_>, node: ModifyTableState<'_>) -> Self {
+        let mut others = Self::default();
+        for other in query.modifying_ctes().chain(query.top_writer()).filter(|&it| it != node) {
+            let (root, adds_rows) = (other.root().table(), other.operation() != Operation::Delete);
+            if adds_rows && root.is_partitioned() {
+                others.roots.push(root.oid());
+                // Those of the partitions are not known yet.
+                others.has_triggers = true;
+            }
+            others.adds_rows |= adds_rows;
+            others.tables.extend(other.tables().map(|result| result.table().oid()));
+            others.has_triggers |= other.tables().any(|result| result.has_trigger(other.events()));
+        }
+        others
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tables.is_empty()
+    }
+
+    /// Whether a key is a duplicate there depends on when it arrives.
+    pub fn for_table(&self, table: Relation<'_>) -> Option<Reason> {
+        let is_below = |root| catalog::ancestors_of(table.oid()).contains(root);
+        (self.tables.contains(&table.oid()) || self.roots.iter().any(is_below))
+            .then(|| Kind::ModifyingCte.into())
+    }
+
+    /// The triggers of waiting rows would no longer be queued in between the others'.
+    pub fn for_triggers(&self, result: ResultRelInfo<'_>) -> Option<Reason> {
+        (self.has_triggers && result.has_after_row_trigger()).then(|| Kind::ModifyingCte.into())
+    }
+}

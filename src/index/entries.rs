@@ -1,0 +1,110 @@
+//! The entries that the server has made for one B-tree, and that wait for a merge.
+//!
+//! None of them can fail. One that is too large is refused at once, and in a unique index each
+//! belongs to a row's new version with the old key. The old version's entry keeps other
+//! transactions from taking that key meanwhile.
+
+use bitvec::vec::BitVec;
+
+use super::keys::packed_keys;
+use super::merge::{Rows, merge};
+use crate::btree::{
+    Batch, HeapTid, IndexTuple, MAX_ROWS, PackedKeys, Position, SortedEntries, push_sparingly,
+    with_packed,
+};
+use crate::pg::Tid;
+use crate::pg::access::aminsert::NewEntry;
+use crate::pg::access::nbtree::Btree;
+use crate::pg::access::tuplesort::IndexTuples;
+use crate::pg::commands::copy_lines::Lines;
+
+/// What the server's sort takes for a tuple besides its bytes.
+const SORT_OVERHEAD: usize = 32;
+
+enum Keys {
+    Packed(PackedKeys),
+    Tuples(IndexTuples),
+}
+
+pub struct Entries<'q> {
+    tree: Btree<'q>,
+    keys: Keys,
+    /// By position.
+    tids: Vec<HeapTid>,
+}
+
+impl<'q> Entries<'q> {
+    pub fn new(mut tree: Btree<'q>) -> Self {
+        tree.options.has_versions = tree.options.is_unique;
+        let keys = packed_keys(&tree).map_or(Keys::Tuples(IndexTuples::default()), Keys::Packed);
+        Self { tree, keys, tids: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.tids.is_empty()
+    }
+
+    /// Returns the bytes that it takes until the merge. `None` if it must be inserted at once.
+    #[inline]
+    pub fn push(&mut self, entry: &NewEntry<'_>) -> Option<usize> {
+        if self.tids.len() == MAX_ROWS {
+            return None;
+        }
+        let size = match &mut self.keys {
+            Keys::Packed(keys) => {
+                let columns = entry.columns();
+                keys.push(|column, half| columns.key_part(column, half));
+                keys.width()
+            }
+            Keys::Tuples(tuples) => 2 * tuples.push_entry(&self.tree, entry)? + SORT_OVERHEAD,
+        };
+        push_sparingly(&mut self.tids, HeapTid::new(entry.tid.block, entry.tid.offset));
+        self.tree.options.has_versions |= entry.is_unchanged;
+        Some((size + size_of::<HeapTid>()) * 9 / 8)
+    }
+
+    /// Drops the latest entry if it is that of a row that is being killed. VACUUM could give the
+    /// row's place to another before the merge.
+    pub fn forget(&mut self, killed: Tid) {
+        if self.tids.pop_if(|last| *last == HeapTid::new(killed.block, killed.offset)).is_some() {
+            match &mut self.keys {
+                Keys::Packed(keys) => keys.pop(),
+                Keys::Tuples(tuples) => tuples.pop(),
+            }
+        }
+    }
+
+    pub fn merge(&mut self) {
+        let (tree, tids) = (self.tree, std::mem::take(&mut self.tids));
+        match &mut self.keys {
+            _ if tids.is_empty() => {}
+            Keys::Packed(keys) => {
+                keys.sort(|| {
+                    pgrx::check_for_interrupts!();
+                });
+                with_packed!(&*keys, keys => merge_all(&tree, keys, &tids));
+                keys.clear();
+            }
+            Keys::Tuples(tuples) => merge_all(&tree, &std::mem::take(tuples).sort(tree), &tids),
+        }
+    }
+}
+
+fn merge_all(tree: &Btree<'_>, entries: &impl SortedEntries, tids: &[HeapTid]) {
+    let (mut left_out, limit) = (BitVec::repeat(false, tids.len()), Position::MAX);
+    merge(
+        tree,
+        entries,
+        &mut Rows { tids, lines: &Lines::default(), first_bad: limit },
+        &mut left_out,
+    );
+    // Only an index that has duplicates already leaves any out. The server reports them.
+    if left_out.any() {
+        let mut bytes = Vec::new();
+        for entry in (0..tids.len()).filter(|&entry| left_out[entries.position(entry) as usize]) {
+            bytes.clear();
+            Batch { entries, tids, limit }.write(entry, &mut bytes);
+            tree.insert(IndexTuple(&bytes));
+        }
+    }
+}

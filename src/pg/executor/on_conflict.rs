@@ -1,0 +1,296 @@
+//! The steps of ON CONFLICT, for a key that no other transaction is working on.
+//!
+//! As in `update`, a step that meets anything else leaves the whole row to the server.
+
+use std::ptr::null_mut;
+use std::slice;
+
+use pgrx::pg_sys::{self, OnConflictAction, WCOKind};
+
+use crate::pg::access::index::OpenIndex;
+use crate::pg::access::key_search::{Found, KeySearch};
+use crate::pg::access::nbtree::Btree;
+use crate::pg::executor::expression;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::executor::update::Action;
+use crate::pg::sys::raw::guarded;
+use crate::pg::sys::version;
+use crate::pg::{Slot, Tid, nodes};
+
+/// What the arbiters say of a row's keys.
+#[derive(PartialEq, Eq)]
+pub enum Probe {
+    Free,
+    Conflict(Tid),
+    /// Stock would wait for another transaction.
+    Busy,
+}
+
+/// The scans that `ExecCheckIndexConstraints` would begin and end for each row. Between rows they
+/// hold no pin. After an error the abort releases them.
+#[must_use]
+pub struct Arbiters<'q> {
+    result: ResultRelInfo<'q>,
+    scans: Vec<Scan<'q>>,
+    /// A dirty snapshot, in which each scan reports the transaction to wait for.
+    snapshot: pg_sys::Snapshot,
+    found: *mut pg_sys::TupleTableSlot,
+}
+
+struct Scan<'q> {
+    index: OpenIndex<'q>,
+    scan: pg_sys::IndexScanDesc,
+    keys: Vec<pg_sys::ScanKeyData>,
+    /// Answers for most keys, so that the scan only fetches their rows.
+    search: Option<KeySearch<'q>>,
+}
+
+impl<'q> ResultRelInfo<'q> {
+    /// The indexes in which a conflict is no error. Those must be open.
+    pub fn arbiters(self) -> impl Iterator<Item = OpenIndex<'q>> {
+        // SAFETY: it is a list of OIDs. An empty one stands for every constraint.
+        let named = unsafe { nodes::oids(self.info().ri_onConflictArbiterIndexes) };
+        let is_upsert = self.node.has_on_conflict();
+        self.indexes().filter(move |index| {
+            is_upsert
+                && (index.is_unique() || index.is_exclusion())
+                && (named.is_empty() || named.contains(&index.oid()))
+        })
+    }
+}
+
+impl<'q> Arbiters<'q> {
+    /// `None` unless there are some, and all are immediate, unique B-trees that take entries.
+    pub fn open(result: ResultRelInfo<'q>) -> Option<Self> {
+        let indexes: Vec<_> = result.arbiters().collect();
+        let is_plain = |index: &OpenIndex<'_>| {
+            index.is_btree() && index.is_ready() && !index.is_deferrable() && !index.is_exclusion()
+        };
+        if indexes.is_empty() || !indexes.iter().all(is_plain) {
+            return None;
+        }
+        let (table, snapshot_type) =
+            (result.table().as_ptr(), pg_sys::SnapshotType::SNAPSHOT_DIRTY);
+        // SAFETY: indexes that were opened for ON CONFLICT have an equality operator for each key.
+        result.node.enter(|| unsafe {
+            let snapshot =
+                nodes::allocate(pg_sys::SnapshotData { snapshot_type, ..Default::default() });
+            let begin = |index: OpenIndex<'q>| {
+                let info = &*index.info;
+                let key = |column: usize| {
+                    let mut key = pg_sys::ScanKeyData::default();
+                    pg_sys::ScanKeyEntryInitialize(
+                        &mut key,
+                        0,
+                        column as i16 + 1,
+                        *info.ii_UniqueStrats.add(column),
+                        pg_sys::InvalidOid,
+                        *index.data().rd_indcollation.add(column),
+                        *info.ii_UniqueProcs.add(column),
+                        pg_sys::Datum::null(),
+                    );
+                    key
+                };
+                let count = info.ii_NumIndexKeyAttrs;
+                let scan = version::begin_index_scan(table, index.relation, snapshot, count);
+                let search = Btree::of(index, result.table()).map(|tree| KeySearch::new(tree));
+                Scan { index, scan, keys: (0..count as usize).map(key).collect(), search }
+            };
+            let scans = indexes.into_iter().map(begin).collect();
+            Some(Self {
+                result,
+                scans,
+                snapshot,
+                found: pg_sys::table_slot_create(table, null_mut()),
+            })
+        })
+    }
+
+    #[inline]
+    pub fn probe(&mut self, row: &mut Slot<'_>) -> Probe {
+        let mut answer = Probe::Free;
+        for scan in &mut self.scans {
+            self.result.with_index_values(scan.index, row, |values, nulls| {
+                // SAFETY: there is a value for each key, and the slot is the table's kind.
+                answer = unsafe { scan.probe(values, nulls, self.snapshot, self.found) };
+            });
+            if answer != Probe::Free {
+                break;
+            }
+        }
+        answer
+    }
+
+    /// What the statement does for `excluded`, which conflicts with the row at `tid`.
+    #[inline]
+    pub fn action(&mut self, tid: Tid, excluded: &mut Slot<'_>) -> Action<'q> {
+        let Self { result, found, .. } = *self;
+        if result.node.plan().onConflictAction == OnConflictAction::ONCONFLICT_NOTHING {
+            // SAFETY: the slot is the table's kind.
+            let is_visible = !uses_transaction_snapshot()
+                || unsafe {
+                    let is_visible = result.fetch_into(found, tid) && self.is_visible(found);
+                    expression::clear(found);
+                    is_visible
+                };
+            return if is_visible { Action::Nothing } else { Action::Other };
+        }
+        // SAFETY: the steps of `ExecOnConflictUpdate`.
+        unsafe {
+            let upsert = &*result.info().ri_onConflict;
+            let (existing, context) = (upsert.oc_Existing, result.node.state().ps.ps_ExprContext);
+            if !self.lock(tid, existing)
+                || (uses_transaction_snapshot() && !self.is_visible(existing))
+            {
+                return Action::Other;
+            }
+            (*context).ecxt_scantuple = existing;
+            (*context).ecxt_innertuple = excluded.as_ptr();
+            (*context).ecxt_outertuple = null_mut();
+            if !expression::holds(upsert.oc_WhereClause, context) {
+                result.node.instrument(|counts| counts.nfiltered1 += 1.0);
+                return Action::Nothing;
+            }
+            result
+                .run_check_options(WCOKind::WCO_RLS_CONFLICT_CHECK, &mut Slot::from_raw(existing));
+            Action::Update(result.old_row(tid), expression::project(upsert.oc_ProjInfo))
+        }
+    }
+
+    /// Call after each [`Self::action`], and whatever that asked for.
+    #[inline]
+    pub fn end_conflict(&mut self, is_settled: bool) {
+        self.result.node.instrument(|counts| counts.ntuples2 += f64::from(is_settled));
+        // SAFETY: the old row is no longer in use.
+        unsafe {
+            if let Some(upsert) = self.result.info().ri_onConflict.as_ref() {
+                expression::clear(upsert.oc_Existing);
+            }
+        }
+    }
+
+    /// Never waits: what follows a wait depends on the isolation level, and is the server's.
+    ///
+    /// # Safety
+    /// `slot` is the table's kind, and an arbiter has just found the row.
+    unsafe fn lock(&self, tid: Tid, slot: *mut pg_sys::TupleTableSlot) -> bool {
+        let (table, estate) = (self.result.table().as_ptr(), self.result.node.estate());
+        let (tid, failure) = (&mut tid.to_raw(), &mut pg_sys::TM_FailureData::default());
+        // SAFETY: the caller's.
+        unsafe {
+            let (mode, wait) = (
+                pg_sys::ExecUpdateLockMode(estate, self.result.info),
+                pg_sys::LockWaitPolicy::LockWaitSkip,
+            );
+            let (snapshot, command) = ((*estate).es_snapshot, (*estate).es_output_cid);
+            let lock = (*(*table).rd_tableam).tuple_lock.unwrap_unchecked();
+            guarded(|| lock(table, tid, snapshot, slot, command, mode, wait, 0, failure))
+                == pg_sys::TM_Result::TM_Ok
+        }
+    }
+
+    /// # Safety
+    /// `slot` has a row of the table, in its buffer.
+    unsafe fn is_visible(&self, slot: *mut pg_sys::TupleTableSlot) -> bool {
+        // SAFETY: the caller's.
+        unsafe { self.result.table().sees(slot, (*self.result.node.estate()).es_snapshot) }
+    }
+
+    pub fn close(self) {
+        // SAFETY: we began each of these.
+        unsafe {
+            self.scans.iter().for_each(|scan| pg_sys::index_endscan(scan.scan));
+            pg_sys::ExecDropSingleTupleTableSlot(self.found);
+        }
+    }
+}
+
+fn uses_transaction_snapshot() -> bool {
+    // SAFETY: a setting, read on the backend's only thread.
+    unsafe { pg_sys::XactIsoLevel >= pg_sys::XACT_REPEATABLE_READ as i32 }
+}
+
+impl Scan<'_> {
+    /// # Safety
+    /// There is a value for each key. The snapshot is the scan's, and `found` its table's kind.
+    #[inline]
+    unsafe fn probe(
+        &mut self,
+        values: *mut pg_sys::Datum,
+        nulls: *mut bool,
+        snapshot: pg_sys::Snapshot,
+        found: *mut pg_sys::TupleTableSlot,
+    ) -> Probe {
+        let (scan, index, count) = (self.scan, self.index, self.keys.len());
+        // SAFETY: the caller's. A scan that is not running fetches the row that it is told to.
+        unsafe {
+            let (values, nulls) =
+                (slice::from_raw_parts(values, count), slice::from_raw_parts(nulls, count));
+            let has_null = nulls.contains(&true);
+            if has_null && version::has_distinct_nulls(index.definition()) {
+                return Probe::Free;
+            }
+            let fetch = |tid: Tid| {
+                ((*scan).xs_heaptid, (*scan).xs_heap_continue) = (tid.to_raw(), false);
+                pg_sys::index_fetch_heap(scan, found)
+            };
+            let search = self.search.as_mut().filter(|_| !has_null);
+            let (is_found, is_scanned) = match search.map(|search| search.find(values, fetch)) {
+                Some(Found::Nothing) => {
+                    version::count_index_scan(index.relation, 0);
+                    return Probe::Free;
+                }
+                Some(Found::Entry(true)) => {
+                    version::count_index_scan(index.relation, 1);
+                    (true, false)
+                }
+                // The scan also marks the entries of dead rows, which the search then skips.
+                _ => (self.scan_for(values, nulls, found), true),
+            };
+            if !is_found {
+                return Probe::Free;
+            }
+            let tid = Tid::from_raw((*found).tts_tid);
+            let is_busy = [(*snapshot).xmin, (*snapshot).xmax] != [pg_sys::InvalidTransactionId; 2];
+            // VACUUM would wait for these pins while we wait for a lock.
+            expression::clear(found);
+            if is_scanned {
+                pg_sys::index_rescan(scan, null_mut(), count as i32, null_mut(), 0);
+            } else {
+                let reset = (*(*(*scan).heapRelation).rd_tableam).index_fetch_reset;
+                guarded(|| reset.unwrap_unchecked()((*scan).xs_heapfetch));
+            }
+            if is_busy { Probe::Busy } else { Probe::Conflict(tid) }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Self::probe`].
+    #[inline(never)]
+    unsafe fn scan_for(
+        &mut self,
+        values: &[pg_sys::Datum],
+        nulls: &[bool],
+        found: *mut pg_sys::TupleTableSlot,
+    ) -> bool {
+        for (key, (&value, &is_null)) in self.keys.iter_mut().zip(values.iter().zip(nulls)) {
+            key.sk_flags = i32::from(is_null) * (pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL) as i32;
+            key.sk_argument = value;
+        }
+        // SAFETY: the caller's.
+        unsafe {
+            pg_sys::index_rescan(
+                self.scan,
+                self.keys.as_mut_ptr(),
+                values.len() as i32,
+                null_mut(),
+                0,
+            );
+            pg_sys::index_getnext_slot(
+                self.scan,
+                pg_sys::ScanDirection::ForwardScanDirection,
+                found,
+            )
+        }
+    }
+}
