@@ -12,8 +12,8 @@ mod tests;
 
 pub use buffer::RowBuffer;
 pub use packing::{FillFactor, HeapTupleFields, PageHeader, RecordFlags, Rows, Run};
-pub(crate) use row::write_null_bitmap;
 pub use row::{Column, Layout, Row, Storage, Values};
+pub(crate) use row::{HAS_NULL, HAS_VARWIDTH, MAX_SHORT_VARLENA, write_null_bitmap};
 
 /// 0.1.0's name for [`HeapTupleFields`].
 #[deprecated = "use `HeapTupleFields`"]

@@ -14,14 +14,14 @@ const ROW_HEADER_SIZE: usize = TUPLE_HEADER_SIZE - SHORTFALL;
 /// Values and padding are stored a whole word at a time, which may run past the row's end.
 const OVERRUN: usize = 16;
 
-const HAS_NULL: u16 = 0x0001;
-const HAS_VARWIDTH: u16 = 0x0002;
+pub const HAS_NULL: u16 = 0x0001;
+pub const HAS_VARWIDTH: u16 = 0x0002;
 const HAS_EXTERNAL: u16 = 0x0004;
 const CONTENT_BITS: u16 = 0x000F;
 const XMIN_FROZEN: u16 = 0x0300;
 const XMAX_INVALID: u16 = 0x0800;
 const COLUMN_COUNT_BITS: u16 = 0x07FF;
-const MAX_SHORT_VARLENA: usize = 0x7F;
+pub const MAX_SHORT_VARLENA: usize = 0x7F;
 
 /// How a column's values are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

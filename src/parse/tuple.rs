@@ -4,18 +4,16 @@
 //! their columns, then a header in front makes them its tuple, with no second pass.
 
 use super::Text;
-use crate::page::{TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE};
+use crate::page::{
+    HAS_NULL, HAS_VARWIDTH, MAX_SHORT_VARLENA, TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE,
+};
 
 const LONG_HEADER_SIZE: usize = 4;
-const MAX_SHORT_LENGTH: usize = 126;
 /// So many bytes are copied whatever a value's length, which is quicker than a call of `memcpy`.
 pub(super) const STRIDE: usize = 32;
 
 /// Room for any value of [`TupleBuilder::in_window`], and for what may be overwritten after it.
 const WINDOW: usize = 256;
-
-const HAS_NULL: u16 = 0x0001;
-const HAS_VARWIDTH: u16 = 0x0002;
 
 /// The memory for one row at a time.
 #[derive(Default)]
@@ -99,7 +97,7 @@ impl<'a> TupleBuilder<'a> {
     #[inline(always)]
     pub(super) fn varlena(&mut self, length: usize) -> (usize, &mut [u8]) {
         self.flags |= HAS_VARWIDTH;
-        if length <= MAX_SHORT_LENGTH {
+        if length < MAX_SHORT_VARLENA {
             let (datum, place) = self.allocate(1 + length);
             place[0] = ((1 + length) << 1 | 1) as u8;
             return (datum, &mut place[1..]);
