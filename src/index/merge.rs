@@ -107,6 +107,7 @@ pub fn merge(
                     leaf.release();
                     continue;
                 }
+                // A TID whose deletion freed nothing comes back. VACUUM has not seen it gone.
                 count * usize::from(leaf.split(split))
             }
             Change::None(equal) => {
