@@ -32,7 +32,7 @@ pub fn may_plan_workers(query: Option<Node<'_>>) -> bool {
 
 /// Whether any process could produce finished rows, in any order, and store most of them.
 pub fn suits_workers(stage: &FinalStage<'_>) -> bool {
-    stage.partial_width().is_some_and(|width| width <= MAX_PLANNED_WIDTH)
+    stage.width().is_some_and(|width| width <= MAX_PLANNED_WIDTH)
         && !stage.is_sorted_or_limited()
         && !stage.has_work_after_scanning()
 }

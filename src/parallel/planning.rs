@@ -27,7 +27,9 @@ impl Request {
 
 /// A run of the planner, which can call functions that plan other queries.
 struct Planning {
-    may_write: bool,
+    is_requested: bool,
+    /// Also where stock would use none.
+    may_add_workers: bool,
 }
 
 #[inline]
@@ -40,15 +42,18 @@ pub fn around_planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn F
     let is_requested = backend::find::<Request>().is_some_and(|request| {
         request.source.is_none_or(|own| own == source) && request.is_open.replace(false)
     });
-    let _planning =
-        Hold::new(Planning { may_write: is_requested && fallback::may_plan_workers(query) });
+    let may_add_workers = is_requested && fallback::may_plan_workers(query);
+    let _planning = Hold::new(Planning { is_requested, may_add_workers });
     run();
 }
 
 pub fn add_path(stage: FinalStage<'_>) {
-    if backend::find::<Planning>().is_some_and(|planning| planning.may_write)
+    if let Some(planning) = backend::find::<Planning>().filter(|planning| planning.is_requested)
         && fallback::suits_workers(&stage)
     {
-        stage.offer_parallel_write();
+        stage.write_below_gathers();
+        if planning.may_add_workers {
+            stage.offer_parallel_write();
+        }
     }
 }

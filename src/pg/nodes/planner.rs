@@ -54,10 +54,13 @@ impl FinalStage<'_> {
         }
     }
 
-    /// The estimated width of a row, if workers can produce the rows.
-    pub fn partial_width(&self) -> Option<usize> {
+    /// The estimated width of a row.
+    pub fn width(&self) -> Option<usize> {
         // SAFETY: a path has a target.
-        self.cheapest_partial_path().map(|path| unsafe { (*(*path).pathtarget).width } as usize)
+        unsafe {
+            let any = nodes::pointers::<pg_sys::Path>((*self.output).pathlist).next();
+            any.map(|path| (*(*path).pathtarget).width as usize)
+        }
     }
 
     pub fn is_sorted_or_limited(&self) -> bool {
@@ -75,36 +78,62 @@ impl FinalStage<'_> {
         has_junk || !self.query().rowMarks.is_null() || !self.query().setOperations.is_null()
     }
 
+    /// The write node over a partial path.
+    fn write_path(&self, partial: *mut pg_sys::Path) -> *mut pg_sys::Path {
+        let path = pg_sys::Path {
+            type_: NodeTag::T_CustomPath,
+            pathtype: NodeTag::T_CustomScan,
+            parent: self.output,
+            pathkeys: null_mut(),
+            parallel_aware: true,
+            // SAFETY: the planner's state is valid.
+            ..unsafe { *partial }
+        };
+        let methods = nodes::allocate(pg_sys::CustomPathMethods {
+            CustomName: write_node::NAME.as_ptr(),
+            PlanCustomPath: Some(make_plan),
+            ReparameterizeCustomPathByChild: None,
+        });
+        // SAFETY: the list lives in the planner's memory.
+        let custom_paths = unsafe { pg_sys::lappend(null_mut(), partial.cast()) };
+        nodes::allocate(pg_sys::CustomPath { path, custom_paths, methods, ..Default::default() })
+            .cast()
+    }
+
+    /// Puts the write node below each Gather that would only pass its rows on, at the same cost.
+    pub fn write_below_gathers(&self) {
+        // SAFETY: each cast follows a path's tag. Other lists keep the path that we replace.
+        unsafe {
+            let Some(paths) = (*self.output).pathlist.as_mut() else { return };
+            for cell in std::slice::from_raw_parts_mut(paths.elements, paths.length as usize) {
+                let gather =
+                    nodes::cast::<_, pg_sys::GatherPath>(cell.ptr_value, NodeTag::T_GatherPath);
+                if let Some(gather) = gather.map(|gather| *gather).filter(|it| !it.single_copy)
+                    && pg_sys::equal(
+                        (*gather.path.pathtarget).exprs.cast(),
+                        (*(*gather.subpath).pathtarget).exprs.cast(),
+                    )
+                {
+                    let subpath = self.write_path(gather.subpath);
+                    cell.ptr_value =
+                        nodes::allocate(pg_sys::GatherPath { subpath, ..gather }).cast();
+                }
+            }
+        }
+    }
+
     /// Adds Gather over the write node over the cheapest partial path, if there is one.
     pub fn offer_parallel_write(self) {
         let Some(partial) = self.cheapest_partial_path() else { return };
-        let Self { root, output, .. } = self;
+        let (root, output, write) = (self.root, self.output, self.write_path(partial));
         // SAFETY: the planner's state is valid, and the new paths live in its memory.
         unsafe {
-            let path = pg_sys::Path {
-                type_: NodeTag::T_CustomPath,
-                pathtype: NodeTag::T_CustomScan,
-                parent: output,
-                pathkeys: null_mut(),
-                parallel_aware: true,
-                ..*partial
-            };
-            let write = nodes::allocate(pg_sys::CustomPath {
-                path,
-                custom_paths: pg_sys::lappend(null_mut(), partial.cast()),
-                methods: nodes::allocate(pg_sys::CustomPathMethods {
-                    CustomName: write_node::NAME.as_ptr(),
-                    PlanCustomPath: Some(make_plan),
-                    ReparameterizeCustomPathByChild: None,
-                }),
-                ..Default::default()
-            });
             // Costed as moving no rows, but shown with the rows that the command will write.
             let gather = pg_sys::create_gather_path(
                 root,
                 output,
-                write.cast(),
-                path.pathtarget,
+                write,
+                (*write).pathtarget,
                 null_mut(),
                 &mut 0.0,
             );
