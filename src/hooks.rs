@@ -62,7 +62,9 @@ impl Hooks for Bulkheap {
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
         on_commit::around_utility(statement, &mut || {
             create_as::around_utility(statement, &mut || {
-                copy::around_utility(statement, call, run)
+                rewrite::around_utility(statement, &mut || {
+                    copy::around_utility(statement, call, run)
+                })
             });
         });
     }
@@ -90,10 +92,16 @@ impl Hooks for Bulkheap {
 
     fn relation_created(relation: Oid) {
         on_commit::relation_created(relation);
+        rewrite::relation_created::<Self>(relation);
+    }
+
+    fn relation_dropped(relation: Oid) {
+        rewrite::relation_dropped(relation);
     }
 
     fn relation_changed(relation: Option<Oid>) {
         backend::all::<PosingAsHeap>().iter().for_each(|table| table.renew());
+        rewrite::relation_changed();
         copy::relation_changed();
         on_commit::relation_changed(relation);
     }
@@ -151,6 +159,7 @@ impl AccessMethod for Bulkheap {
 
     fn finish_bulk_insert(table: Relation<'_>) {
         held::finish(table);
+        rewrite::end_posing(table.oid());
         copy::finish_bulk_insert();
     }
 

@@ -15,7 +15,7 @@ use crate::exec::{Batching, Inserter};
 use crate::fallback::{self, Reason};
 use crate::modify::WriterId;
 use crate::pg::access::xact;
-use crate::pg::{Error, InsertOptions, Relation, Slot};
+use crate::pg::{Error, InsertOptions, Oid, Relation, Slot};
 use crate::stats::{Command, Tracker};
 
 /// A table's OID and a command id: a function that one COPY calls can run another, into the same
@@ -84,6 +84,11 @@ pub fn before_access(table: Relation<'_>) {
         .filter_map(|(_, held)| held.upgrade().filter(|held| held.is_read_directly))
         .collect();
     loads.iter().for_each(|held| held.flush());
+}
+
+/// Whether a load into the table has yet to end.
+pub fn is_loading(table: Oid) -> bool {
+    backend::all::<Held>().iter().any(|held| held.key.0 == table.to_u32())
 }
 
 /// Stores a table's held rows and reports its load.

@@ -1,10 +1,57 @@
 //! ALTER TABLE and ALTER MATERIALIZED VIEW, where they rewrite the table.
+//!
+//! The rows reach us through the access method. A plain heap table's new heap is lent ours.
 
 use std::rc::Rc;
 
-use crate::am::held::{Held, Holding};
-use crate::pg::{InsertOptions, Relation};
+use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
+
+use crate::am::held::{self, Held, Holding};
+use crate::backend::{self, Hold};
+use crate::pg::access::tableam::{AccessMethod, PosingAsOurs};
+use crate::pg::nodes::utility::UtilityStmt;
+use crate::pg::{Error, Format, InsertOptions, Oid, Relation};
+use crate::settings;
 use crate::stats::Command;
+
+/// The innermost command.
+struct Running {
+    alters_table: bool,
+}
+
+pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
+    let _running = Hold::new(Running { alters_table: statement.alters_table() });
+    run();
+}
+
+pub fn relation_created<A: AccessMethod>(relation: Oid) {
+    if settings::ENABLED.get()
+        && settings::covers(Format::Heap)
+        && backend::find::<Running>().is_some_and(|it| it.alters_table)
+    {
+        PosingAsOurs::of_new_heap::<A>(relation).map(backend::keep);
+    }
+}
+
+pub fn relation_changed() {
+    backend::all::<PosingAsOurs>().iter().for_each(|table| table.renew());
+}
+
+/// Gives a new heap its own routine back. Returns whether it had ours.
+pub fn end_posing(relation: Oid) -> bool {
+    !backend::take(|table: &PosingAsOurs| table.oid == relation).is_empty()
+}
+
+/// A cache entry that is rebuilt with no invalidation loses our routine, and with it the call that
+/// ends the load. The old table is gone by now, so only failing can save the held rows.
+pub fn relation_dropped(relation: Oid) {
+    if end_posing(relation) && held::is_loading(relation) {
+        Error::new(ERRCODE_OBJECT_IN_USE, "a rewrite has ended while bulkheap holds rows for it")
+            .detail("A function that the rewrite calls has changed its new table.")
+            .hint("Set bulkheap.enabled to off.")
+            .raise();
+    }
+}
 
 /// Starts holding rows if this bulk insert is a rewrite's. It ignores their TIDs, builds indexes
 /// afterwards, and ends with `finish_bulk_insert`. Its expressions may be volatile, as they know

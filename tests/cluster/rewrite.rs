@@ -7,7 +7,7 @@ use crate::fixtures::*;
 #[test]
 fn every_rewrite_gets_the_pages_of_heap() {
     let cluster = Cluster::start(&[]);
-    for way in Way::EVERY.into_iter().filter(|way| way.by_access_method) {
+    for way in Way::EVERY {
         let twin = &mut Twin::new(&cluster, way);
         let version = twin.ours.major_version();
         twin.run(&format!(
@@ -81,4 +81,33 @@ fn a_load_in_a_subtransaction_leaves_the_rewrites_rows_alone() {
     assert_eq!(twin.load("ALTER TABLE t ALTER n TYPE int8 USING convert(n)").reason, "");
     twin.same_pages("t");
     twin.same_rows("side");
+}
+
+#[test]
+fn a_plain_heap_table_stays_one_whatever_its_rewrite_calls() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{}; {LOAD}; CREATE TABLE other AS {ROWS}; CREATE TABLE third AS {ROWS}; CREATE INDEX key ON other (id); CREATE MATERIALIZED VIEW m AS TABLE other;
+         CREATE FUNCTION busy(n int, action text) RETURNS int8 LANGUAGE plpgsql AS $$ BEGIN
+             IF n % 1000 = 0 THEN EXECUTE action; PERFORM 1 / (n - 2000); END IF; RETURN n;
+         EXCEPTION WHEN division_by_zero THEN RETURN n; END $$",
+        hash_partitions(2)
+    ));
+    for action in [
+        "CLUSTER other USING key",
+        "REFRESH MATERIALIZED VIEW m",
+        "ALTER TABLE third ALTER v TYPE text USING v || 1",
+        "ANALYZE other",
+    ] {
+        let load =
+            twin.load(&format!("ALTER TABLE t ALTER v TYPE text USING busy(id, '{action}')"));
+        assert_eq!((load.command.as_str(), load.reason.as_str()), ("ALTER TABLE", ""));
+        ["t_0", "t_1", "other", "third", "m"].iter().for_each(|table| twin.same_pages(table));
+    }
+    twin.run(
+        "SELECT relam, count(*) FROM pg_class WHERE relname ~ '^(t_.|other|m)$' GROUP BY relam",
+    );
+    twin.run("SET bulkheap.enabled = off; ALTER TABLE third ALTER id TYPE int8");
+    assert_ne!(twin.ours.last_load().table, "third");
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 
 use pgrx::pg_sys::{self, Oid};
 
-use crate::page::FillFactor;
+use crate::page::{FillFactor, TOAST_THRESHOLD};
 use crate::pg::access::tableam;
 use crate::pg::access::xact;
 use crate::pg::catalog::{self, ServerText, TableName};
@@ -192,6 +192,15 @@ impl Relation<'_> {
         FillFactor::new(self.options().map_or(100, |options| options.fillfactor as usize))
     }
 
+    pub(crate) fn toast_table(self) -> Option<Oid> {
+        Some(self.class().reltoastrelid).filter(|&oid| oid != Oid::INVALID)
+    }
+
+    /// The size to which TOAST shrinks a row.
+    pub(in crate::pg) fn toast_tuple_target(self) -> usize {
+        self.options().map_or(TOAST_THRESHOLD, |options| options.toast_tuple_target as usize)
+    }
+
     /// `RelationNeedsWAL`.
     pub(in crate::pg) fn needs_wal(self) -> bool {
         self.class().relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT
@@ -266,6 +275,13 @@ impl OpenRelation {
     pub fn locked(relation: Oid) -> Self {
         // SAFETY: a missing one is an error.
         Self(unsafe { pg_sys::relation_open(relation, pg_sys::NoLock as pg_sys::LOCKMODE) })
+    }
+
+    /// For one that this transaction is creating.
+    pub fn unlocked(relation: Oid) -> Option<Self> {
+        // SAFETY: nobody else can see it.
+        let relation = unsafe { pg_sys::RelationIdGetRelation(relation) };
+        (!relation.is_null()).then_some(Self(relation))
     }
 
     #[inline]

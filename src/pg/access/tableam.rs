@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::rendezvous::SharedList;
 use crate::pg::sys::version;
-use crate::pg::{InsertOptions, Relation, Slot};
+use crate::pg::{InsertOptions, OpenRelation, Relation, Slot};
 
 /// What the extension does when the server calls the access method.
 pub trait AccessMethod {
@@ -204,6 +204,45 @@ impl PosingAsHeap {
         if let Some(table) = unsafe { self.0.get().as_mut() } {
             table.rd_tableam = heap();
         }
+    }
+}
+
+/// A plain heap table that has our routine until this is dropped.
+pub struct PosingAsOurs {
+    table: pg_sys::Relation,
+    routine: *const TableAmRoutine,
+    pub oid: Oid,
+}
+
+impl PosingAsOurs {
+    /// For a table that has just been created, if it is a rewrite's new heap. The server keeps its
+    /// cache entry in place until it is dropped or its subtransaction fails, which must end this.
+    pub fn of_new_heap<A: AccessMethod>(oid: Oid) -> Option<Self> {
+        let open = OpenRelation::unlocked(oid)?;
+        let table = open.get();
+        let is_one = table.is_stored_table()
+            && table.replaces().is_some()
+            && table.class().relam == pg_sys::HEAP_TABLE_AM_OID;
+        let posing = is_one.then(|| Self {
+            table: table.as_ptr(),
+            routine: routine::<A>().cast_mut_ptr(),
+            oid,
+        });
+        open.close();
+        posing.inspect(Self::renew)
+    }
+
+    /// Call after each relation cache invalidation, which gives a table its own routine back.
+    pub fn renew(&self) {
+        // SAFETY: see `of_new_heap`.
+        unsafe { (*self.table).rd_tableam = self.routine }
+    }
+}
+
+impl Drop for PosingAsOurs {
+    fn drop(&mut self) {
+        // SAFETY: see `of_new_heap`.
+        unsafe { (*self.table).rd_tableam = heap() }
     }
 }
 

@@ -24,6 +24,7 @@ enum Tree {
     CreateAs(*mut pg_sys::CreateTableAsStmt),
     Refresh(*mut pg_sys::RefreshMatViewStmt),
     CopyFrom(*mut pg_sys::CopyStmt),
+    Alter,
 }
 
 /// A command that is about to run, or running.
@@ -53,6 +54,7 @@ impl UtilityStmt<'_> {
                 NodeTag::T_CopyStmt if (*tree.cast::<pg_sys::CopyStmt>()).is_from => {
                     Tree::CopyFrom(tree.cast())
                 }
+                NodeTag::T_AlterTableStmt => Tree::Alter,
                 NodeTag::T_ExplainStmt => {
                     let explained = (*tree.cast::<pg_sys::ExplainStmt>()).query;
                     let query = nodes::cast::<_, pg_sys::Query>(explained, NodeTag::T_Query)?;
@@ -149,6 +151,10 @@ impl UtilityStmt<'_> {
             (action == OnCommitAction::ONCOMMIT_DELETE_ROWS)
                 .then(|| ServerText::from_ptr((*name).relname))
         }
+    }
+
+    pub fn alters_table(self) -> bool {
+        matches!(self.tree, Tree::Alter)
     }
 
     /// For COPY FROM, the name of its table, without the schema.

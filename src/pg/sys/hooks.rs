@@ -57,6 +57,8 @@ pub trait Hooks {
     fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut());
     fn final_paths(stage: FinalStage<'_>);
     fn relation_created(relation: Oid);
+    /// Just before it is.
+    fn relation_dropped(relation: Oid);
     /// `None` means any relation. Must not read catalogs.
     fn relation_changed(relation: Option<Oid>);
     fn transaction(event: TransactionEvent);
@@ -339,9 +341,13 @@ unsafe extern "C-unwind" fn object_access<H: Hooks>(
         if let Some(next) = previous().object_access {
             next(access, class, object, column, argument);
         }
-        let is_creation = access == pg_sys::ObjectAccessType::OAT_POST_CREATE;
-        if is_creation && class == pg_sys::RelationRelationId && column == 0 {
-            called_by_server(|| H::relation_created(object));
+        match access {
+            _ if class != pg_sys::RelationRelationId || column != 0 => {}
+            pg_sys::ObjectAccessType::OAT_POST_CREATE => {
+                called_by_server(|| H::relation_created(object))
+            }
+            pg_sys::ObjectAccessType::OAT_DROP => called_by_server(|| H::relation_dropped(object)),
+            _ => {}
         }
     }
 }
