@@ -28,6 +28,7 @@ mod fallback;
 pub mod modify;
 
 mod backend;
+mod merge;
 mod settings;
 
 pub mod pg;

@@ -4,19 +4,12 @@
 //! belongs to a row's new version with the old key. The old version's entry keeps other
 //! transactions from taking that key meanwhile.
 
-use bitvec::vec::BitVec;
-
-use super::keys::packed_keys;
-use super::merge::{Rows, merge};
-use crate::btree::{
-    Batch, HeapTid, IndexTuple, MAX_ROWS, PackedKeys, Position, SortedEntries, push_sparingly,
-    with_packed,
-};
+use crate::btree::{HeapTid, MAX_ROWS, PackedKeys, push_sparingly, with_packed};
+use crate::merge::{merge_all, packed_keys};
 use crate::pg::Tid;
 use crate::pg::access::aminsert::NewEntry;
 use crate::pg::access::nbtree::Btree;
 use crate::pg::access::tuplesort::IndexTuples;
-use crate::pg::commands::copy_lines::Lines;
 
 /// What the server's sort takes for a tuple besides its bytes.
 const SORT_OVERHEAD: usize = 32;
@@ -86,25 +79,6 @@ impl<'q> Entries<'q> {
                 keys.clear();
             }
             Keys::Tuples(tuples) => merge_all(&tree, &std::mem::take(tuples).sort(tree), &tids),
-        }
-    }
-}
-
-fn merge_all(tree: &Btree<'_>, entries: &impl SortedEntries, tids: &[HeapTid]) {
-    let (mut left_out, limit) = (BitVec::repeat(false, tids.len()), Position::MAX);
-    merge(
-        tree,
-        entries,
-        &mut Rows { tids, lines: &Lines::default(), first_bad: limit },
-        &mut left_out,
-    );
-    // Only an index that has duplicates already leaves any out. The server reports them.
-    if left_out.any() {
-        let mut bytes = Vec::new();
-        for entry in (0..tids.len()).filter(|&entry| left_out[entries.position(entry) as usize]) {
-            bytes.clear();
-            Batch { entries, tids, limit }.write(entry, &mut bytes);
-            tree.insert(IndexTuple(&bytes));
         }
     }
 }

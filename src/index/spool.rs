@@ -5,10 +5,9 @@
 
 use bitvec::vec::BitVec;
 
-use super::keys::packed_keys;
-use super::merge::{Rows, merge};
 use crate::btree::{HeapTid, PackedKeys, Position, SortedEntries, push_sparingly, with_packed};
 use crate::fallback::BatchedIndexes;
+use crate::merge::{Rows, merge, packed_keys};
 use crate::pg::access::index::OpenIndex;
 use crate::pg::access::nbtree::Btree;
 use crate::pg::access::tuplesort::Tuplesort;

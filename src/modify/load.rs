@@ -257,11 +257,6 @@ impl ChosenLoad {
         self.state.target(table, None).store_row(row);
     }
 
-    /// The same for a row that `insert` has refused in another load.
-    pub fn insert_large(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
-        self.state.target(table, None).store_large_row(row);
-    }
-
     pub fn flush<'a>(
         &'a mut self,
         table: Relation<'a>,

@@ -61,8 +61,10 @@
 //! }
 //! ```
 
+mod appending;
 mod binding;
 mod chosen;
+mod chunks;
 mod load;
 mod multi;
 mod pages;

@@ -4,15 +4,12 @@ use std::rc::Rc;
 
 use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 
+use super::appending::{Appender, Placed};
 use super::binding::{self, Binding};
+use super::chunks::Chunks;
 use super::{Target, Writer};
-use crate::page::{FillFactor, Layout, RowBuffer, Rows, Run};
-use crate::pg::{Contents, Format, NewPages, Slot, SlotPool, Tid};
-
-/// Fewer pages than this are left in shared buffers, where a small table is best off.
-const MIN_DIRECT_PAGES: usize = 8;
-/// A smaller gap on a page is not worth an entry in the free space map.
-const MIN_RECORDED_GAP: usize = 256;
+use crate::page::{FillFactor, Layout, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
+use crate::pg::{Contents, Format, ImageTrials, Slot, SlotPool};
 
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
 /// The table must be stored as heap, and must not be a catalog.
@@ -21,6 +18,12 @@ pub struct Pages {
     layout: Option<Layout>,
     buffer: RowBuffer,
     binding: Rc<Binding>,
+    images: ImageTrials,
+    chunks: Option<Box<Chunks>>,
+    /// Some rows must not pass through heap, which would TOAST them again.
+    has_toasted_rows: bool,
+    /// The size of the latest such row.
+    toasted_size: Option<usize>,
 }
 
 /// How much of the buffer to store.
@@ -37,7 +40,15 @@ impl Writer for Pages {
             binding::refuse(ERRCODE_WRONG_OBJECT_TYPE, message);
         }
         let buffer = RowBuffer::new(target.batch_size(), target.options().is_frozen());
-        Self { layout: None, buffer, binding: target.load.binding.clone() }
+        Self {
+            layout: None,
+            buffer,
+            binding: target.load.binding.clone(),
+            images: ImageTrials::default(),
+            chunks: None,
+            has_toasted_rows: false,
+            toasted_size: None,
+        }
     }
 
     fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
@@ -54,12 +65,12 @@ impl Writer for Pages {
         self.binding.check_same(&target.load.binding);
         self.store(target, Extent::Everything);
         self.buffer.release();
-        self.layout = None;
+        (self.layout, self.chunks) = (None, None);
     }
 
     #[inline]
     fn memory(&self) -> usize {
-        self.buffer.memory()
+        self.buffer.memory() + self.chunks.as_ref().map_or(0, |chunks| chunks.memory())
     }
 }
 
@@ -68,7 +79,7 @@ impl Pages {
     /// load is shared.
     #[inline(always)]
     pub(super) fn take(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
-        self.try_to_buffer(target, row) || self.insert_through_heap(target, row)
+        self.try_to_buffer(target, row) || self.take_large(target, row)
     }
 
     #[inline(always)]
@@ -87,15 +98,49 @@ impl Pages {
         is_buffered
     }
 
-    /// Earlier rows go first. That keeps their order, and keeps a row next to its TOAST chunks
-    /// in WAL, where logical decoding needs it.
     #[cold]
-    fn insert_through_heap(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
+    fn take_large(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
         if target.bulk_state().is_shared() {
             return false;
         }
-        self.store(target, Extent::Everything);
-        target.store_large_row(row);
+        if !self.try_to_toast(target, row) {
+            // Earlier rows go first, which keeps their order.
+            self.store(target, Extent::Everything);
+            target.store_large_row(row);
+        }
+        true
+    }
+
+    /// Returns false for a row that heap must store: it is too large, or belongs in free space
+    /// that VACUUM has left, which only heap can take out of the visibility map.
+    fn try_to_toast(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
+        let (table, options) = (target.table, target.options());
+        let may_fill_gaps = options.reuses_free_space() && !self.has_toasted_rows;
+        let has_room = |size| may_fill_gaps && table.has_recorded_room(size);
+        let Some(layout) =
+            self.layout.as_ref().filter(|_| !self.toasted_size.is_some_and(has_room))
+        else {
+            return false;
+        };
+        let Some(toasted) = table.toast(row) else { return false };
+        let size = TUPLE_FIELDS_SIZE + toasted.tuple().len();
+        let is_special = toasted.values().len() > 0 || size > TOAST_THRESHOLD;
+        if is_special {
+            self.toasted_size = Some(size);
+        }
+        if (is_special && has_room(size)) || !self.buffer.push_toasted(layout, toasted.tuple()) {
+            return false;
+        }
+        self.has_toasted_rows |= is_special;
+        let mut is_due = self.buffer.is_full();
+        for (id, value) in toasted.values() {
+            let chunks = self.chunks.get_or_insert_with(|| Box::new(Chunks::new(target)));
+            is_due |= chunks.push(target, id, value);
+        }
+        drop(toasted);
+        if is_due {
+            self.store(target, Extent::FullPages);
+        }
         true
     }
 
@@ -106,58 +151,47 @@ impl Pages {
             return;
         }
         self.binding.check_subtransaction();
-        let fill = target.table.fill_factor();
-        let pool = &mut None;
-        if !target.bulk_state().is_shared() {
-            rows = fill_existing_pages(target, rows, fill, pool);
-        }
-        let mut runs = Vec::new();
-        while let Some((run, rest)) = rows.split_page(fill)
-            && (rest.size() > 0 || extent == Extent::Everything)
-        {
-            runs.push(run);
-            rows = rest;
-        }
-        append_pages(target, &runs, fill, pool);
-        target.load.totals.flushes += 1;
-        self.buffer.keep_last(rows.size());
-    }
-}
-
-fn append_pages(
-    target: &mut Target<'_>,
-    mut runs: &[Run<'_>],
-    fill: FillFactor,
-    pool: &mut Option<SlotPool>,
-) {
-    let (table, options, resources) =
-        (target.table, target.options(), target.load.resources.clone());
-    let bypasses_buffers = match resources.bulk_state.participant {
-        Some(participant) => participant.bypasses_buffers(),
-        None => runs.len() >= MIN_DIRECT_PAGES && resources.may_bypass_buffers(table, options),
-    };
-    let pages = NewPages::new(table, options, &resources.bulk_state, bypasses_buffers);
-    while !runs.is_empty() {
-        let blocks = pages.append(runs);
-        let written;
-        (written, runs) = runs.split_at(blocks.len());
-        target.load.totals.pages += blocks.len() as u64;
-        // In a shared load the leader does this for all.
-        if !target.bulk_state().is_shared()
-            && let Some(&last) = blocks.last()
-        {
-            // After the write, so that a reader either sees the rows or has its lock seen.
-            table.check_serializable_conflict();
-            table.count_inserts(written.iter().map(|run| u64::from(run.count())).sum());
-            table.set_target_block(last);
-        }
-        for (&run, block) in written.iter().zip(blocks) {
-            let has_gap = run.free_space() >= fill.space_wanted(MIN_RECORDED_GAP);
-            if has_gap && target.options().reuses_free_space() {
-                table.record_free_space(block, run.free_space());
+        let (table, options, resources) =
+            (target.table, target.options(), target.load.resources.clone());
+        let (mut appender, pool) =
+            (Appender::new(table, options, &resources, &self.images), &mut None);
+        let (fill, mut left) = (appender.fill, 0);
+        if std::mem::take(&mut self.has_toasted_rows) {
+            // Logical decoding forgets chunks at the next finished insert. So all their rows
+            // follow them at once, with no other record between.
+            self.chunks.iter_mut().for_each(|chunks| chunks.store(target));
+            while let Some(first) = rows.first()
+                && let Some((block, _)) = table.find_room(
+                    fill.space_wanted(first.tuple_size()),
+                    options,
+                    &resources.bulk_state,
+                )
+                && let rest = appender.add_to_page(block, rows, true)
+                && rest.size() < rows.size()
+            {
+                rows = rest;
             }
-            target.run_written(run, (1..).map(|offset| Tid { block, offset }), pool);
+            appender.append_all(rows, true);
+        } else {
+            if !resources.bulk_state.is_shared() {
+                rows = fill_existing_pages(target, rows, fill, pool);
+            }
+            let mut runs = Vec::new();
+            while let Some((run, rest)) = rows.split_page(fill)
+                && (rest.size() > 0 || extent == Extent::Everything)
+            {
+                runs.push(run);
+                rows = rest;
+            }
+            appender.append(&runs);
+            left = rows.size();
         }
+        target.load.totals.pages += appender.new_pages;
+        target.load.totals.flushes += 1;
+        for placed @ Placed { run, .. } in &appender.placed {
+            target.run_written(*run, placed.tids(), pool);
+        }
+        self.buffer.keep_last(left);
     }
 }
 
@@ -180,7 +214,7 @@ fn fill_existing_pages<'a>(
 ) -> Rows<'a> {
     let (table, options) = (target.table, target.options());
     while let Some(first) = rows.first()
-        && let Some(free) =
+        && let Some((_, free)) =
             table.find_room(fill.space_wanted(first.tuple_size()), options, target.bulk_state())
     {
         let run;

@@ -1,6 +1,7 @@
 //! The rows that wait to be written.
 
-use super::{Layout, Rows, Values};
+use super::row::OVERRUN;
+use super::{Layout, MAX_TUPLE_SIZE, Rows, TUPLE_FIELDS_SIZE, Values};
 
 /// Small, because a statement may have a buffer for each of thousands of partitions.
 const LEAST_GROWTH: usize = 512;
@@ -27,7 +28,7 @@ impl RowBuffer {
     #[inline(always)]
     pub fn push_values(&mut self, layout: &Layout, values: &impl Values) -> bool {
         let frozen = self.frozen;
-        self.push(layout, |out| layout.form(values, frozen, out))
+        self.push(layout.workspace(), |out| layout.form(values, frozen, out))
     }
 
     /// Adds a formed tuple, given without its first [`TUPLE_FIELDS_SIZE`](super::TUPLE_FIELDS_SIZE)
@@ -35,13 +36,20 @@ impl RowBuffer {
     #[inline(always)]
     pub fn push_tuple(&mut self, layout: &Layout, rest: &[u8]) -> bool {
         let frozen = self.frozen;
-        self.push(layout, |out| layout.copy(rest, frozen, out))
+        self.push(layout.workspace(), |out| layout.copy(rest, frozen, out))
+    }
+
+    /// The same for a tuple that TOAST has shrunk. Returns false if it fits on no page.
+    pub(crate) fn push_toasted(&mut self, layout: &Layout, rest: &[u8]) -> bool {
+        let frozen = self.frozen;
+        TUPLE_FIELDS_SIZE + rest.len() <= MAX_TUPLE_SIZE
+            && self.push(rest.len() + OVERRUN, |out| layout.copy_toasted(rest, frozen, out))
     }
 
     #[inline(always)]
-    fn push(&mut self, layout: &Layout, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
-        if self.used + layout.workspace() > self.bytes.len() {
-            self.grow(layout.workspace());
+    fn push(&mut self, workspace: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
+        if self.used + workspace > self.bytes.len() {
+            self.grow(workspace);
         }
         encode(&mut self.bytes[self.used..]).map(|size| self.used += size).is_some()
     }

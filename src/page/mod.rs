@@ -9,11 +9,13 @@ mod packing;
 mod row;
 #[cfg(test)]
 mod tests;
+mod toast;
 
 pub use buffer::RowBuffer;
 pub use packing::{FillFactor, HeapTupleFields, PageHeader, RecordFlags, Rows, Run};
 pub use row::{Column, Layout, Row, Storage, Values};
 pub(crate) use row::{HAS_NULL, HAS_VARWIDTH, MAX_SHORT_VARLENA, write_null_bitmap};
+pub(crate) use toast::{Chunk, ExternalValue};
 
 /// 0.1.0's name for [`HeapTupleFields`].
 #[deprecated = "use `HeapTupleFields`"]
@@ -38,7 +40,7 @@ pub const TOAST_THRESHOLD: usize = 2032;
 pub const EMPTY_PAGE_SPACE: usize = PAGE_SIZE - PAGE_HEADER_SIZE - LINE_POINTER_SIZE;
 
 const LINE_POINTER_SIZE: usize = 4;
-const MAX_TUPLES_PER_PAGE: usize =
+pub(crate) const MAX_TUPLES_PER_PAGE: usize =
     (PAGE_SIZE - PAGE_HEADER_SIZE) / (max_align(TUPLE_HEADER_SIZE) + LINE_POINTER_SIZE);
 
 const _: () = assert!(

@@ -76,7 +76,24 @@ impl<'a> Rows<'a> {
             next = end.next_multiple_of(2);
             count += 1;
         }
-        (Run { bytes: &self.0[..end], count, free }, Self(&self.0[next..]))
+        (Run { bytes: &self.0[..end], count, free, is_continued: false }, Self(&self.0[next..]))
+    }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = Row<'a>> {
+        let mut rest = self;
+        std::iter::from_fn(move || {
+            rest.first().inspect(|row| rest.0 = &rest.0[row.encoded_size().next_multiple_of(2)..])
+        })
+    }
+
+    /// Splits off so many rows, for a page whose free space is of no interest.
+    pub(crate) fn split_first(self, count: usize) -> (Run<'a>, Self) {
+        let end = self
+            .iter()
+            .take(count)
+            .fold(0, |end: usize, row| end.next_multiple_of(2) + row.encoded_size());
+        let run = Run { bytes: &self.0[..end], count: count as u16, free: 0, is_continued: false };
+        (run, Self(&self.0[end.next_multiple_of(2)..]))
     }
 
     /// Splits off the rows of one new page, at least one.
@@ -100,9 +117,15 @@ pub struct Run<'a> {
     bytes: &'a [u8],
     count: u16,
     free: usize,
+    is_continued: bool,
 }
 
 impl<'a> Run<'a> {
+    /// Makes its record tell logical decoding to keep the TOAST chunks that it has, for later rows.
+    pub(crate) fn continued(self) -> Self {
+        Self { is_continued: true, ..self }
+    }
+
     /// How many rows.
     pub fn count(self) -> u16 {
         self.count
@@ -146,7 +169,7 @@ impl<'a> Run<'a> {
 
     /// The `xl_heap_multi_insert` of a record that initializes a page with these rows.
     pub fn record_header(self, flags: RecordFlags) -> [u8; 4] {
-        let bits = RECORD_LAST_IN_MULTI
+        let bits = if self.is_continued { 0 } else { RECORD_LAST_IN_MULTI }
             | if flags.decodable { RECORD_CONTAINS_NEW_TUPLE } else { 0 }
             | if flags.frozen { RECORD_ALL_FROZEN_SET } else { 0 };
         let [low, high] = self.count.to_le_bytes();

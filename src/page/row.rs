@@ -12,7 +12,7 @@ const LENGTH_SIZE: usize = 2;
 const SHORTFALL: usize = TUPLE_FIELDS_SIZE - LENGTH_SIZE;
 const ROW_HEADER_SIZE: usize = TUPLE_HEADER_SIZE - SHORTFALL;
 /// Values and padding are stored a whole word at a time, which may run past the row's end.
-const OVERRUN: usize = 16;
+pub(super) const OVERRUN: usize = 16;
 
 pub const HAS_NULL: u16 = 0x0001;
 pub const HAS_VARWIDTH: u16 = 0x0002;
@@ -198,6 +198,12 @@ impl Layout {
         }
         let end = put(out, LENGTH_SIZE, rest)?;
         Some(self.seal(out, end, contents, frozen))
+    }
+
+    /// The same for one that heap would store as it is now, pointers to TOAST values included.
+    pub(super) fn copy_toasted(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
+        let end = put(out, LENGTH_SIZE, rest)?;
+        Some(self.seal(out, end, read_u16(rest, 2) & CONTENT_BITS, frozen))
     }
 
     /// Writes the header of a row that ends at `end`, and pads the row to an even length.

@@ -40,7 +40,8 @@ impl<'q> Leader<'q> {
         // Workers can neither assign the transaction an id nor record that it writes.
         options.tuple_fields();
         table.check_serializable_conflict();
-        let processes = node.workers + 1;
+        // The leader has a second load, for large rows.
+        let processes = node.workers + 2;
         let resources = Resources::share(processes, None);
         node.arm(Job {
             table: table.oid(),
@@ -56,13 +57,15 @@ impl<'q> Leader<'q> {
 
     /// Stores a row that came up through the Gather.
     pub fn insert(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
-        self.node.alone(|| self.large_rows.insert_large(table, row));
+        self.node.alone(|| _ = self.large_rows.insert(table, row, None));
         self.tracker.count_rows(1);
     }
 
     pub fn finish(self, table: Relation<'_>) -> LoadStats {
-        let Self { query, node, mut tracker, large_rows } = self;
+        let Self { query, node, mut tracker, mut large_rows } = self;
         let (leader, workers) = node.written();
+        tracker.stats.peak_memory += large_rows.memory();
+        large_rows.flush(table, None);
         let mut totals = Totals::default();
         for &(written, peak_memory) in leader.iter().chain(&workers) {
             totals += written;

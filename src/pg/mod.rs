@@ -24,6 +24,7 @@ pub use executor::slot::{Slot, Tid};
 pub(crate) use executor::slot_pool::SlotPool;
 pub use pgrx::pg_sys::Oid;
 pub(crate) use storage::bulk_state::{BulkInsertState, Participant};
+pub(crate) use storage::images::ImageTrials;
 pub(crate) use storage::new_pages::NewPages;
 pub(crate) use sys::elog::Error;
 pub(crate) use sys::version::reserve_settings_prefix;

@@ -6,6 +6,9 @@ use crate::fixtures::*;
 
 const TABLES: [&str; 6] = ["created", "shared", "frozen", "appended", "reloaded", "view"];
 
+/// New pages are then logged as compressed images.
+const IMAGES: &[&str] = &["wal_level = replica", "wal_compression = on"];
+
 /// Fills each of `TABLES` by a different path.
 fn load_all(session: &mut Session) {
     session.run(MIXED);
@@ -39,7 +42,9 @@ fn digests(session: &mut Session) -> [String; 6] {
 
 #[test]
 fn a_server_without_the_library_recovers_every_load() {
-    for level in [&["wal_level = logical"][..], &["wal_level = minimal", "max_wal_senders = 0"]] {
+    for level in
+        [&["wal_level = logical"][..], &["wal_level = minimal", "max_wal_senders = 0"], IMAGES]
+    {
         let mut cluster = Cluster::start(level);
         let mut session = cluster.with_extension();
         session.run(&Way::ALL.settings());
@@ -72,7 +77,12 @@ fn a_new_table_writes_no_wal_when_the_level_is_minimal() {
 
 #[test]
 fn a_standby_replays_identical_pages() {
-    let cluster = Cluster::start(&["wal_consistency_checking = 'heap, heap2, btree'"]);
+    [&[], IMAGES].into_iter().for_each(replay_on_standby);
+}
+
+fn replay_on_standby(settings: &[&str]) {
+    let cluster =
+        Cluster::start(&[settings, &["wal_consistency_checking = 'heap, heap2, btree'"]].concat());
     let mut session = cluster.with_extension();
     session.run("CREATE EXTENSION pg_visibility");
     let standby = cluster.standby();
@@ -89,7 +99,7 @@ fn a_standby_replays_identical_pages() {
 
 #[test]
 fn logical_decoding_sees_every_row_and_toast_value() {
-    let cluster = Cluster::start(&[]);
+    let cluster = Cluster::start(&["wal_compression = on"]);
     let mut session = cluster.with_extension();
     session.run(MIXED);
     session.run(CREATE_SLOT);
@@ -174,5 +184,22 @@ fn a_large_load_writes_behind_itself_and_spares_the_cache() {
             buffers(table)
         );
         assert_eq!(session.number(&stragglers), 0);
+    }
+}
+
+#[test]
+fn images_are_logged_only_where_they_are_smaller() {
+    let cluster = Cluster::start(IMAGES);
+    let mut session = cluster.with_extension();
+    for (value, most) in [("repeat('text ', 30) || n", 0.3), ("sha512(n::text::bytea)", 1.03)] {
+        let [records, chosen] = ["off", "on"].map(|compression| {
+            session.run("DROP TABLE IF EXISTS t");
+            let before = session.wal_position();
+            session.load(&format!(
+                "SET wal_compression = {compression}; CREATE TABLE t USING bulkheap AS SELECT {value} FROM generate_series(1, 100000) AS n"
+            ));
+            (session.wal_position() - before) as f64
+        });
+        assert!(chosen < records * most, "{value}: {chosen} for {records}");
     }
 }

@@ -34,6 +34,7 @@ mod plugged_writer;
 mod regression_suite;
 mod returning;
 mod rewrite;
+mod toast;
 mod update;
 mod upsert;
 mod views;

@@ -61,6 +61,21 @@ fn every_command_and_setting_stays_correct() {
         (table("TABLE mixed UNION ALL TABLE mixed"), true),
         (format!("SET LOCAL parallel_leader_participation = off; {}", table("TABLE mixed")), true),
         (format!("SET LOCAL transaction_isolation = serializable; {}", table("TABLE mixed")), true),
+        (format!("SET LOCAL parallel_tuple_cost = 0; {}", table("TABLE mixed")), true),
+        (
+            format!(
+                "SET LOCAL parallel_tuple_cost = 1e-6; {}",
+                table("SELECT id + 1 FROM mixed WHERE id % 2 = 0")
+            ),
+            true,
+        ),
+        (
+            format!(
+                "SET LOCAL parallel_tuple_cost = 0; {}",
+                table("SELECT id, v FROM mixed AS a JOIN mixed AS b USING (id, v)")
+            ),
+            true,
+        ),
         (format!("SET LOCAL max_parallel_workers = 0; {}", table("TABLE mixed")), false),
         (format!("SET LOCAL bulkheap.parallel = off; {}", table("TABLE mixed")), false),
         (format!("SET LOCAL temp_file_limit = 100; {}", table("TABLE mixed")), true),
@@ -134,7 +149,7 @@ fn large_rows_need_no_temporary_file() {
     let load = twin.load(
         "CREATE TABLE t AS SELECT id, repeat('x', CASE id % 200 WHEN 0 THEN 200000 ELSE id % 50 END) AS v FROM mixed",
     );
-    assert!(load.workers == 2 && load.reason.contains("TOAST"), "{load:?}");
+    assert!(load.workers == 2 && load.reason.is_empty(), "{load:?}");
     twin.run("SET temp_file_limit = -1");
     assert_decoded(&mut twin.ours);
     twin.same_rows("t");

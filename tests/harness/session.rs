@@ -230,7 +230,7 @@ pub fn integrity_script(table: &str) -> String {
                  OR oid IN (SELECT relid FROM pg_partition_tree('{table}')))
              LOOP
                  PERFORM bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true) FROM pg_index JOIN pg_class ON oid = indexrelid
-                     WHERE indrelid = leaf AND relam = 403 AND indisvalid;
+                     WHERE indrelid IN (leaf, (SELECT reltoastrelid FROM pg_class WHERE oid = leaf)) AND relam = 403 AND indisvalid;
                  IF (SELECT relam <> 2 FROM pg_class WHERE oid = leaf) THEN PERFORM bulkheap.release(leaf); END IF;
                  SELECT msg INTO problem FROM verify_heapam(leaf, check_toast => true);
                  IF FOUND THEN RAISE data_corrupted USING MESSAGE = problem; END IF;

@@ -201,6 +201,41 @@ impl Relation<'_> {
         slots.iter().map(|slot| Tid::from_raw(slot.base.tts_tid)).collect()
     }
 
+    /// `heap_insert`, for a row that needs no TOAST. Returns where it is.
+    pub(crate) fn insert_encoded(
+        self,
+        row: page::Row<'_>,
+        options: InsertOptions,
+        bulk_state: &BulkInsertState,
+    ) -> Tid {
+        assert!(self.format() != Format::Other);
+        let (size, no_fields) = (row.tuple_size(), HeapTupleFields { transaction: 0, command: 0 });
+        let mut data = vec![0u64; size.div_ceil(8)];
+        let mut tuple = pg_sys::HeapTupleData {
+            t_len: size as u32,
+            t_data: data.as_mut_ptr().cast(),
+            ..Default::default()
+        };
+        // SAFETY: the tuple has so many aligned bytes, and is of the table's type.
+        bulk_state.lend(|state| unsafe {
+            row.write_tuple(
+                no_fields,
+                InvalidBlockNumber,
+                0,
+                std::slice::from_raw_parts_mut(tuple.t_data.cast(), size),
+            );
+            pg_sys::heap_insert(self.as_ptr(), &mut tuple, options.command, options.flags, state);
+        });
+        Tid::from_raw(tuple.t_self)
+    }
+
+    /// Whether the free space map leads to a page for a tuple of this size.
+    pub(crate) fn has_recorded_room(self, size: usize) -> bool {
+        let space = self.fill_factor().space_wanted(size.min(page::MAX_TUPLE_SIZE));
+        // SAFETY: the table is open, and `space` is at most that of the largest tuple.
+        unsafe { pg_sys::GetPageWithFreeSpace(self.as_ptr(), space) != InvalidBlockNumber }
+    }
+
     fn target_block(self) -> *mut u32 {
         // SAFETY: the table is open. Callers use the result before any invalidation is read.
         unsafe { &raw mut (*version::storage_manager(self.as_ptr())).smgr_targblock }
@@ -213,13 +248,13 @@ impl Relation<'_> {
     }
 
     /// Finds the existing page that heap would choose for a tuple that wants `space`, makes it
-    /// heap's target, and returns its free space. Follows `RelationGetBufferForTuple`.
+    /// heap's target, and returns it with its free space. Follows `RelationGetBufferForTuple`.
     pub(crate) fn find_room(
         self,
         space: usize,
         options: InsertOptions,
         bulk_state: &BulkInsertState,
-    ) -> Option<usize> {
+    ) -> Option<(u32, usize)> {
         let valid = |block| (block != InvalidBlockNumber).then_some(block);
         let use_map = options.reuses_free_space();
         // SAFETY: the table is open, and `space` is at most that of the largest tuple.
@@ -234,7 +269,7 @@ impl Relation<'_> {
                 let free = self.free_space_on(block, bulk_state);
                 if free >= space {
                     self.set_target_block(block);
-                    return Some(free);
+                    return Some((block, free));
                 }
                 block = valid(use_map.then(|| {
                     pg_sys::RecordAndGetPageWithFreeSpace(self.as_ptr(), block, free, space)

@@ -10,6 +10,7 @@ pub mod referenced;
 pub mod relation;
 pub mod stored_rows;
 pub mod tableam;
+pub mod toast;
 pub mod totals;
 pub mod tuplesort;
 pub mod xact;

@@ -8,19 +8,21 @@ use crate::pg::storage::buffer::{PinnedBuffer, VisibilityMapPin};
 use crate::pg::storage::direct_pages::DirectWrite;
 use crate::pg::storage::wal;
 use crate::pg::sys::{raw, session, version};
-use crate::pg::{BulkInsertState, Format, InsertOptions, Relation};
+use crate::pg::{BulkInsertState, Format, ImageTrials, InsertOptions, Relation};
 
 /// A smaller write is not worth a signal.
 const MIN_PAGES_TO_WAKE: usize = 8;
 
 /// Appends pages to one table.
 pub(crate) struct NewPages<'a> {
-    table: Relation<'a>,
-    bulk_state: &'a BulkInsertState,
-    fields: HeapTupleFields,
-    needs_wal: bool,
+    pub(super) table: Relation<'a>,
+    pub(super) bulk_state: &'a BulkInsertState,
+    pub(super) fields: HeapTupleFields,
+    pub(super) needs_wal: bool,
     bypasses_buffers: bool,
-    flags: RecordFlags,
+    pub(super) flags: RecordFlags,
+    /// `None` unless images are compressed, and no decoder needs the rows.
+    images: Option<&'a ImageTrials>,
 }
 
 impl<'a> NewPages<'a> {
@@ -31,6 +33,7 @@ impl<'a> NewPages<'a> {
         table: Relation<'a>,
         options: InsertOptions,
         bulk_state: &'a BulkInsertState,
+        images: &'a ImageTrials,
         bypasses_buffers: bool,
     ) -> Self {
         assert!(table.format() != Format::Other && !table.is_catalog());
@@ -44,6 +47,7 @@ impl<'a> NewPages<'a> {
             needs_wal,
             bypasses_buffers,
             flags,
+            images: (!decodable && session::compresses_images()).then_some(images),
         }
     }
 
@@ -75,7 +79,7 @@ impl<'a> NewPages<'a> {
             let page: *mut [u8; PAGE_SIZE] = page;
             // SAFETY: the page has just been filled.
             unsafe {
-                self.log(runs[n], page, |usage| {
+                self.log(runs[n], block, page, |usage| {
                     pg_sys::XLogRegisterBlock(0, &mut file, main, block, page.cast(), usage)
                 });
             }
@@ -95,7 +99,9 @@ impl<'a> NewPages<'a> {
             page.commit(map.as_ref(), |page, buffer| {
                 header.write(page, self.flags.frozen);
                 // SAFETY: the page has just been filled, and is in this buffer.
-                unsafe { self.log(run, page, |usage| pg_sys::XLogRegisterBuffer(0, buffer, usage)) }
+                unsafe {
+                    self.log(run, block, page, |usage| pg_sys::XLogRegisterBuffer(0, buffer, usage))
+                }
             });
             blocks.push(block);
         }
@@ -103,26 +109,44 @@ impl<'a> NewPages<'a> {
         blocks
     }
 
-    /// Writes a page's record, if the table needs one. `register` names the page as block 0.
+    /// How a record names its page.
+    pub(super) fn usage(&self) -> u32 {
+        pg_sys::REGBUF_STANDARD | if self.flags.decodable { pg_sys::REGBUF_KEEP_DATA } else { 0 }
+    }
+
+    /// Writes a page's record or image, if the table needs one. `register` names the page as block 0.
     ///
     /// # Safety
     /// `page` is ours, and holds exactly the rows of `run`.
-    unsafe fn log(&self, run: Run<'_>, page: *mut [u8; PAGE_SIZE], register: impl FnOnce(u8)) {
-        if !self.needs_wal {
+    unsafe fn log(
+        &self,
+        run: Run<'_>,
+        block: u32,
+        page: *mut [u8; PAGE_SIZE],
+        register: impl FnOnce(u8),
+    ) {
+        let log_image = || {
+            let (mut file, main) =
+                (version::file_of(self.table.data()), pg_sys::ForkNumber::MAIN_FORKNUM);
+            // SAFETY: the caller's. It gives the page its LSN.
+            unsafe { pg_sys::log_newpage(&mut file, main, block, page.cast(), true) };
+        };
+        if !self.needs_wal
+            || self.images.is_some_and(|it| it.try_one(run.record_data().len(), log_image))
+        {
             return;
         }
         let (record, data) = (run.record_header(self.flags), run.record_data());
-        let keep = if self.flags.decodable { pg_sys::REGBUF_KEEP_DATA } else { 0 };
         // SAFETY: the record's parts live until it is inserted.
         unsafe {
             pg_sys::XLogBeginInsert();
             pg_sys::XLogRegisterData(record.as_ptr() as _, record.len() as _);
-            register((pg_sys::REGBUF_STANDARD | pg_sys::REGBUF_WILL_INIT | keep) as u8);
+            register((self.usage() | pg_sys::REGBUF_WILL_INIT) as u8);
             pg_sys::XLogRegisterBufData(0, data.as_ptr() as _, data.len() as _);
             pg_sys::XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8);
             let end = pg_sys::XLogInsert(
                 pg_sys::RmgrIds::RM_HEAP2_ID as u8,
-                raw::MULTI_INSERT_ON_NEW_PAGE,
+                raw::XLOG_HEAP2_MULTI_INSERT | raw::XLOG_HEAP_INIT_PAGE,
             );
             (*page.cast::<pg_sys::PageHeaderData>()).pd_lsn =
                 pg_sys::PageXLogRecPtr { xlogid: (end >> 32) as u32, xrecoff: end as u32 };

@@ -25,6 +25,7 @@ unsafe extern "C-unwind" {
     fn XLogRegisterData(data: *const u8, size: u32);
     fn XLogRegisterBuffer(number: u8, buffer: Buffer, flags: u8);
     fn XLogRegisterBufData(number: u8, data: *const u8, size: u32);
+    fn XLogSetRecordFlags(flags: u8);
     fn XLogInsert(manager: u8, kind: u8) -> u64;
 }
 
@@ -80,6 +81,12 @@ impl<'a> Record<'a> {
                 XLogRegisterBufData(number, data.as_ptr(), data.len() as u32);
             }
         }
+    }
+
+    /// Names the replication origin, by which logical decoding filters.
+    pub fn include_origin(&self) {
+        // SAFETY: see `begin`.
+        unsafe { XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8) }
     }
 
     /// Gives its LSN to the pages that it changes.

@@ -9,8 +9,35 @@ pub use pgrx::pg_sys::ffi::pg_guard_ffi_boundary as guarded;
 pub use pgrx::pg_sys::panic::pgrx_extern_c_guard as called_by_server;
 use pgrx::pg_sys::*;
 
-/// From `heapam_xlog.h`: `XLOG_HEAP2_MULTI_INSERT | XLOG_HEAP_INIT_PAGE`.
-pub const MULTI_INSERT_ON_NEW_PAGE: u8 = 0x50 | 0x80;
+/// From `heapam_xlog.h`.
+pub const XLOG_HEAP2_MULTI_INSERT: u8 = 0x50;
+pub const XLOG_HEAP_INIT_PAGE: u8 = 0x80;
+
+/// From `toast_helper.h`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ToastAttrInfo {
+    pub old_value: *mut varlena,
+    pub size: i32,
+    pub flags: u8,
+    pub compression: u8,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct ToastTupleContext {
+    pub table: Relation,
+    pub values: *mut Datum,
+    pub nulls: *mut bool,
+    pub old_values: *mut Datum,
+    pub old_nulls: *mut bool,
+    pub flags: u8,
+    pub columns: *mut ToastAttrInfo,
+}
+
+pub const TOAST_NEEDS_CHANGE: u8 = 0x08;
+pub const TOASTCOL_IGNORE: u8 = 0x10;
+pub const TOASTCOL_INCOMPRESSIBLE: u8 = 0x20;
 
 /// From `hio.h`. Before 16 the server uses only the first two fields.
 #[repr(C)]
@@ -112,6 +139,16 @@ unsafe extern "C-unwind" {
         table: Relation,
         size: usize,
     ) -> bool;
+    // toast_helper.h
+    pub fn toast_tuple_init(context: *mut ToastTupleContext);
+    pub fn toast_tuple_find_biggest_attribute(
+        context: *mut ToastTupleContext,
+        for_compression: bool,
+        check_main: bool,
+    ) -> c_int;
+    pub fn toast_tuple_try_compression(context: *mut ToastTupleContext, column: c_int);
+    // toast_internals.h
+    pub fn toast_get_valid_index(toast_table: Oid, lock: LOCKMODE) -> Oid;
     // worker_internal.h
     pub static MyLogicalRepWorker: *const std::ffi::c_void;
     // copy.h, where `pg_sys` has only a guarded wrapper with another address

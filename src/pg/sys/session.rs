@@ -40,6 +40,11 @@ pub(in crate::pg) fn wal_level() -> pg_sys::WalLevel::Type {
     unsafe { pg_sys::wal_level as pg_sys::WalLevel::Type }
 }
 
+pub(in crate::pg) fn compresses_images() -> bool {
+    // SAFETY: a setting, read on the backend's only thread. It is a boolean in 14.
+    i64::from(unsafe { pg_sys::wal_compression }) != 0
+}
+
 pub(in crate::pg) fn acts_as_replica() -> bool {
     // SAFETY: a setting, read on the backend's only thread.
     unsafe { pg_sys::SessionReplicationRole as u32 == pg_sys::SESSION_REPLICATION_ROLE_REPLICA }

@@ -1,6 +1,9 @@
 //! Putting sorted entries into one B-tree.
 
+mod keys;
+
 use bitvec::vec::BitVec;
+pub use keys::packed_keys;
 
 use crate::btree::{
     Batch, Change, HeapTid, IndexTuple, MAX_TUPLE_SIZE, Planner, Position, SortedEntries,
@@ -134,4 +137,24 @@ pub fn merge(
         may_free_space = tree.options.has_versions;
     }
     rows.first_bad = batch.limit;
+}
+
+/// For entries that should all be able to go in.
+pub fn merge_all(tree: &Btree<'_>, entries: &impl SortedEntries, tids: &[HeapTid]) {
+    let (mut left_out, limit) = (BitVec::repeat(false, tids.len()), Position::MAX);
+    merge(
+        tree,
+        entries,
+        &mut Rows { tids, lines: &Lines::default(), first_bad: limit },
+        &mut left_out,
+    );
+    // Only an index that has duplicates already leaves any out. The server reports them.
+    if left_out.any() {
+        let mut bytes = Vec::new();
+        for entry in (0..tids.len()).filter(|&entry| left_out[entries.position(entry) as usize]) {
+            bytes.clear();
+            Batch { entries, tids, limit }.write(entry, &mut bytes);
+            tree.insert(IndexTuple(&bytes));
+        }
+    }
 }

@@ -1,0 +1,217 @@
+//! Making a large row fit as heap would, without storing the values that it moves out of line.
+
+use std::ffi::c_int;
+use std::ptr::null_mut;
+use std::slice;
+
+use pgrx::pg_sys::{self, Datum, Oid};
+
+use crate::page::{self, ExternalValue, TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE};
+use crate::pg::access::index::OpenIndex;
+use crate::pg::sys::memory::OwnedContext;
+use crate::pg::sys::raw::{self, guarded};
+use crate::pg::{OpenRelation, Relation, Slot, Tid, nodes};
+
+const ROW_EXCLUSIVE: pg_sys::LOCKMODE = pg_sys::RowExclusiveLock as pg_sys::LOCKMODE;
+
+/// A row as heap would store it.
+pub struct Toasted {
+    _memory: OwnedContext,
+    tuple: pg_sys::HeapTuple,
+    values: Vec<(Oid, *const [u8])>,
+}
+
+impl Toasted {
+    /// Without its transaction fields and TID.
+    pub fn tuple(&self) -> &[u8] {
+        // SAFETY: it lies in our memory.
+        unsafe {
+            let pg_sys::HeapTupleData { t_data, t_len, .. } = *self.tuple;
+            &slice::from_raw_parts(t_data.cast(), t_len as usize)[TUPLE_FIELDS_SIZE..]
+        }
+    }
+
+    /// What its pointers stand for: each value's id, and the bytes of its chunks.
+    pub fn values(&self) -> impl ExactSizeIterator<Item = (Oid, &[u8])> {
+        // SAFETY: each lies in our memory.
+        self.values.iter().map(|&(id, bytes)| (id, unsafe { &*bytes }))
+    }
+}
+
+/// The server's helpers choose and compress the columns. All that they allocate is left in the
+/// current context.
+struct Toaster<'a> {
+    table: Relation<'a>,
+    context: raw::ToastTupleContext,
+    values: Vec<(Oid, *const [u8])>,
+}
+
+impl Toaster<'_> {
+    /// The next column to shrink, while the values take more than `limit` bytes.
+    ///
+    /// # Safety
+    /// The context is set up, as for the methods below.
+    unsafe fn next(&mut self, limit: usize, to_compress: bool, is_main: bool) -> Option<c_int> {
+        let context = &mut self.context;
+        // SAFETY: the caller's.
+        unsafe {
+            let size = pg_sys::heap_compute_data_size(
+                self.table.data().rd_att,
+                context.values,
+                context.nulls,
+            );
+            let find = || {
+                guarded(|| raw::toast_tuple_find_biggest_attribute(context, to_compress, is_main))
+            };
+            (size > limit).then(find).filter(|&column| column >= 0)
+        }
+    }
+
+    unsafe fn compress(&mut self, column: c_int) {
+        // SAFETY: the caller's.
+        unsafe { guarded(|| raw::toast_tuple_try_compression(&mut self.context, column)) }
+    }
+
+    unsafe fn move_out(&mut self, column: c_int, toast: Oid) {
+        // SAFETY: the caller's. The value is an inline varlena, which the helpers now leave alone.
+        unsafe {
+            let datum = &mut *self.context.values.add(column as usize);
+            let bytes = slice::from_raw_parts(
+                datum.cast_mut_ptr::<u8>(),
+                pgrx::varsize_any(datum.cast_mut_ptr()),
+            );
+            let (value, id) = (ExternalValue::of(bytes), new_value_id(toast));
+            *datum = nodes::allocate(value.pointer(id.to_u32(), toast.to_u32())).into();
+            (*self.context.columns.add(column as usize)).flags |= raw::TOASTCOL_IGNORE;
+            self.context.flags |= raw::TOAST_NEEDS_CHANGE;
+            self.values.push((id, value.data));
+        }
+    }
+
+    /// The four rounds of `heap_toast_insert_or_update`.
+    unsafe fn shrink(&mut self, header_size: usize) {
+        let (toast, target) = (self.table.toast_table(), self.table.toast_tuple_target());
+        // As in the server, a target below the header's size is never reached.
+        let limit = target.wrapping_sub(header_size);
+        // SAFETY: the caller's.
+        unsafe {
+            while let Some(column) = self.next(limit, true, false) {
+                let info = self.context.columns.add(column as usize);
+                let storage =
+                    self.table.columns().get(column as usize).map(|it| it.attstorage as u8);
+                if storage == Some(pg_sys::TYPSTORAGE_EXTENDED) {
+                    self.compress(column);
+                } else {
+                    (*info).flags |= raw::TOASTCOL_INCOMPRESSIBLE;
+                }
+                if let Some(toast) = toast.filter(|_| (*info).size as usize > limit) {
+                    self.move_out(column, toast);
+                }
+            }
+            while let Some((toast, column)) = toast.zip(self.next(limit, false, false)) {
+                self.move_out(column, toast);
+            }
+            while let Some(column) = self.next(limit, true, true) {
+                self.compress(column);
+            }
+            let limit = page::MAX_TUPLE_SIZE - header_size;
+            while let Some((toast, column)) = toast.zip(self.next(limit, false, true)) {
+                self.move_out(column, toast);
+            }
+        }
+    }
+}
+
+/// One that no chunk in the table has.
+fn new_value_id(toast: Oid) -> Oid {
+    let table = OpenRelation::for_writing(toast);
+    // SAFETY: it is a TOAST table, whose index begins with the id.
+    let id = unsafe {
+        let index = guarded(|| raw::toast_get_valid_index(toast, ROW_EXCLUSIVE));
+        pg_sys::GetNewOidWithIndex(table.get().as_ptr(), index, 1)
+    };
+    table.close();
+    id
+}
+
+impl Relation<'_> {
+    /// `None` for a row that heap would store as it is, or for a table that CLUSTER is filling.
+    pub(crate) fn toast(self, row: &mut Slot<'_>) -> Option<Toasted> {
+        let (memory, count) = (OwnedContext::new(c"bulkheap toast"), self.columns().len());
+        let (mut datums, mut nulls) = (vec![Datum::null(); count], vec![false; count]);
+        let blank = raw::ToastAttrInfo { old_value: null_mut(), size: 0, flags: 0, compression: 0 };
+        let mut columns = vec![blank; count];
+        let context = raw::ToastTupleContext {
+            table: self.as_ptr(),
+            values: datums.as_mut_ptr(),
+            nulls: nulls.as_mut_ptr(),
+            old_values: null_mut(),
+            old_nulls: null_mut(),
+            flags: 0,
+            columns: columns.as_mut_ptr(),
+        };
+        let mut toaster = Toaster { table: self, context, values: Vec::new() };
+        // As heap does, which lets an expanded value have a short header.
+        row.materialize();
+        // SAFETY: the row is of the table's type, and each array has an entry for each column.
+        let tuple = memory.enter(|| unsafe {
+            let slot = row.as_ptr();
+            let tuple = guarded(|| (*(*slot).tts_ops).copy_heap_tuple.unwrap_unchecked()(slot));
+            let flags = u32::from((*(*tuple).t_data).t_infomask);
+            let is_large = (*tuple).t_len as usize > page::TOAST_THRESHOLD
+                || flags & pg_sys::HEAP_HASEXTERNAL != 0;
+            if !is_large || self.data().rd_toastoid != Oid::INVALID {
+                return None;
+            }
+            pg_sys::heap_deform_tuple(tuple, self.data().rd_att, context.values, context.nulls);
+            guarded(|| raw::toast_tuple_init(&mut toaster.context));
+            let has_null = slice::from_raw_parts(context.nulls, count).contains(&true);
+            toaster.shrink(
+                (TUPLE_HEADER_SIZE + usize::from(has_null) * count.div_ceil(8)).next_multiple_of(8),
+            );
+            // Forming it again could shorten a value's header.
+            if toaster.context.flags & raw::TOAST_NEEDS_CHANGE == 0 {
+                return Some(tuple);
+            }
+            Some(pg_sys::heap_form_tuple(self.data().rd_att, context.values, context.nulls))
+        })?;
+        Some(Toasted { _memory: memory, tuple, values: toaster.values })
+    }
+
+    /// Runs `work` on each index of a TOAST table that takes entries. REINDEX can add a second.
+    pub(crate) fn for_each_toast_index(self, mut work: impl FnMut(OpenIndex<'_>)) {
+        let memory = OwnedContext::new(c"bulkheap toast index");
+        // SAFETY: each index is open while it is used, and keeps its lock like the table.
+        memory.enter(|| unsafe {
+            for oid in nodes::oids(pg_sys::RelationGetIndexList(self.as_ptr())) {
+                let index = pg_sys::index_open(oid, ROW_EXCLUSIVE);
+                if (*(*index).rd_index).indisready {
+                    work(OpenIndex::from_raw(index, pg_sys::BuildIndexInfo(index)));
+                }
+                pg_sys::index_close(index, pg_sys::NoLock as pg_sys::LOCKMODE);
+            }
+        });
+    }
+}
+
+impl OpenIndex<'_> {
+    /// For an index of the TOAST table `table`. The key is a value's id and a chunk's number.
+    pub fn insert_chunk_entry(self, table: Relation<'_>, key: [u32; 2], tid: Tid) {
+        let (mut values, mut nulls, mut tid) = (key.map(Datum::from), [false; 2], tid.to_raw());
+        let check = pg_sys::IndexUniqueCheck::UNIQUE_CHECK_YES;
+        // SAFETY: such an index has these two columns, and is unique.
+        unsafe {
+            let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+            pg_sys::index_insert(
+                self.relation,
+                values,
+                nulls,
+                &mut tid,
+                table.as_ptr(),
+                check,
+                false,
+                self.info,
+            );
+        }
+    }
+}
