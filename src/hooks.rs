@@ -6,11 +6,12 @@ use crate::am::held::{self, Held};
 use crate::backend::{self, Hold};
 use crate::commands::{apply, copy, create_as, modify, rewrite};
 use crate::exec::pending;
-use crate::parallel::planning;
+use crate::parallel::{self, planning};
 use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::commands::copy_trap::UtilityCall;
 use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::insert_query::InsertQuery;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{self, AnyUtilityStmt, UtilityStmt};
@@ -44,6 +45,9 @@ impl Hooks for Bulkheap {
     }
 
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
+        if query.is_workers_part() {
+            return parallel::around_workers_part(query, run);
+        }
         let _inside_apply = session::is_apply_worker().then(|| {
             apply::enter_user_code();
             scopeguard::guard((), |()| apply::leave_user_code())
@@ -86,6 +90,14 @@ impl Hooks for Bulkheap {
         planning::around_planner(source, query, run);
     }
 
+    fn insert_planner(query: InsertQuery<'_>, run: &mut dyn FnMut()) {
+        planning::around_insert(query, run);
+    }
+
+    fn plans_workers() -> bool {
+        planning::plans_workers()
+    }
+
     fn final_paths(stage: FinalStage<'_>) {
         planning::add_path(stage);
     }
@@ -103,6 +115,7 @@ impl Hooks for Bulkheap {
         backend::all::<PosingAsHeap>().iter().for_each(|table| table.renew());
         rewrite::relation_changed();
         copy::relation_changed();
+        fallback::parallel_insert::forget_tables();
         on_commit::relation_changed(relation);
     }
 

@@ -51,7 +51,7 @@ extern "C-unwind" fn _PG_init() {
     modify::define_setting();
     settings::define();
     pg::sys::shared_memory::reserve();
-    pg::executor::write_node::register(parallel::participate);
+    pg::executor::write_node::register(parallel::PARTS);
     pg::sys::hooks::install::<hooks::Bulkheap>();
     commands::apply::library_loaded();
 }

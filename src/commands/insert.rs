@@ -9,6 +9,7 @@ use crate::exec::{FiredKeys, Inserter, Watch};
 use crate::fallback::{self, InsertRules};
 use crate::index::Deferrable;
 use crate::modify::Totals;
+use crate::parallel::Host;
 use crate::pg::Slot;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::receiver::{Receiver, ReturningReceiver};
@@ -18,7 +19,7 @@ use crate::stats::{Command, Tracker};
 pub fn run(statement: Statement<'_>, run: &mut dyn FnMut()) {
     let (insert, min_rows) = (statement.node, settings::min_rows());
     let (stage, keys) = (Stage::Untracked { partitions_seen: 0 }, None);
-    let mut input = Input { statement, insert, min_rows, watch: None, stage, keys };
+    let mut input = Input { statement, insert, min_rows, watch: None, host: None, stage, keys };
     if !insert.root().table().is_partitioned() || settings::TABLES.get() == Tables::All {
         input.start_tracking(0);
     }
@@ -36,6 +37,8 @@ struct Input<'q> {
     min_rows: u64,
     /// Until batching starts.
     watch: Option<Watch<'q>>,
+    /// If the query has workers.
+    host: Option<Host<'q>>,
     stage: Stage<'q>,
     /// Once batching has ended.
     keys: Option<FiredKeys>,
@@ -105,8 +108,9 @@ impl<'q> Input<'q> {
         let rules = InsertRules::of(query, self.insert, is_limited);
         match rules.and_then(|rules| watch.reason().map_or(Ok(rules), Err)) {
             Ok(rules) => {
-                let inserter =
+                let mut inserter =
                     Inserter::of_statement(tracker, self.insert, rules, watch, deferrable);
+                self.host.iter().for_each(|host| host.prepare(&mut inserter));
                 Stage::Batching(Box::new(inserter))
             }
             Err(reason) => {
@@ -133,13 +137,14 @@ impl<'q> Input<'q> {
         if !is_done {
             insert.enter(|| self.shutdown());
         }
-        let stats = match self.stage {
+        let mut stats = match self.stage {
             Stage::Starting(tracker) | Stage::Waiting(tracker, _) | Stage::Stock(tracker) => {
                 tracker.finish(Totals::default())
             }
             Stage::Batching(inserter) => inserter.finish(),
             Stage::Untracked { .. } => return,
         };
+        self.host.into_iter().for_each(|host| host.report(&mut stats));
         self.statement.report(stats, self.keys);
     }
 }
@@ -148,6 +153,9 @@ impl Receiver for Input<'_> {
     fn startup(&mut self) {
         if !matches!(self.stage, Stage::Stock(_)) {
             self.watch = Some(Watch::new(self.insert));
+            let tracker =
+                if let Stage::Starting(tracker) = &self.stage { Some(tracker) } else { None };
+            self.host = Host::begin(self.statement.query, self.insert, tracker);
         }
     }
 
@@ -161,7 +169,10 @@ impl Receiver for Input<'_> {
     fn receive(&mut self, row: &mut Slot<'_>) -> bool {
         self.before_row();
         match &mut self.stage {
-            Stage::Batching(inserter) => return inserter.insert(self.insert.root().table(), row),
+            Stage::Batching(inserter) => {
+                return self.host.as_mut().is_some_and(|host| host.takes(inserter, row))
+                    || inserter.insert(self.insert.root().table(), row);
+            }
             Stage::Waiting(tracker, _) | Stage::Stock(tracker) => tracker.count_rows(1),
             _ => {}
         }
@@ -169,6 +180,7 @@ impl Receiver for Input<'_> {
     }
 
     fn shutdown(&mut self) {
+        self.host.iter_mut().for_each(Host::end);
         if let Stage::Batching(inserter) = &mut self.stage {
             inserter.complete(self.keys.get_or_insert_default());
         }

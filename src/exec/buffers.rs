@@ -6,6 +6,7 @@ use super::copy_order::CopyOrder;
 use super::leaf::Leaf;
 use super::pending::PendingRows;
 use super::schedule::Schedule;
+use crate::btree::HeapTid;
 use crate::index::{Deferrable, Deferred, Spool};
 use crate::modify::Totals;
 use crate::pg::executor::caller::Caller;
@@ -91,6 +92,44 @@ impl<'q> Buffers<'q> {
     /// Takes a row that has passed its checks.
     #[inline(always)]
     pub fn insert(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) -> Taken {
+        self.add_row(
+            number,
+            #[inline(always)]
+            |leaf| leaf.insert(table, row),
+        )
+    }
+
+    /// Takes rows that a worker has checked and stored.
+    pub fn adopt(
+        &mut self,
+        number: usize,
+        table: Relation<'_>,
+        tids: impl Iterator<Item = HeapTid>,
+    ) {
+        if !self.leaves[number].has_work_after_storing() {
+            return;
+        }
+        // A leaf learns where its rows lie in the order in which it gets them.
+        if self.leaves[number].load.memory() > 0 {
+            self.with_leaf(number, Leaf::flush);
+        }
+        table.read_own_rows(tids.map(|tid| (tid, ())), |row, ()| {
+            self.add_row(number, |leaf| {
+                leaf.adopt(row);
+                true
+            });
+            true
+        });
+    }
+
+    /// True once for each leaf, when it has appended a page.
+    pub fn offer(&mut self, number: usize) -> bool {
+        let leaf = &mut self.leaves[number];
+        leaf.load.totals().pages > 0 && !std::mem::replace(&mut leaf.is_offered, true)
+    }
+
+    #[inline(always)]
+    fn add_row(&mut self, number: usize, take: impl FnOnce(&mut Leaf<'q>) -> bool) -> Taken {
         if self.has_triggers || self.copy_order.is_some() {
             self.follow_roles();
             let is_ordered = self.leaves[number].has_ordered_triggers();
@@ -100,7 +139,7 @@ impl<'q> Buffers<'q> {
             }
         }
         let leaf = &mut self.leaves[number];
-        if !leaf.insert(table, row) {
+        if !take(leaf) {
             return Taken::No;
         }
         if leaf.spooled_row_size > 0 {

@@ -82,6 +82,12 @@ impl<'q> Checks<'q> {
         self.routes.iter().map(|&(table, _)| table)
     }
 
+    /// By its label, a table whose rows are ours, with its leaf.
+    pub fn table(&self, label: usize) -> Option<(ResultRelInfo<'q>, usize)> {
+        let (table, route) = self.routes[label];
+        Some((table, route?.leaf))
+    }
+
     #[inline(always)]
     pub fn run<'a>(
         &mut self,
@@ -96,16 +102,11 @@ impl<'q> Checks<'q> {
         let label = table.label().unwrap_or_else(|| self.add_route(table, buffers, tracker));
         let Some(route) = self.routes[label].1 else { return Checked::NotOurs };
         // A constraint could edit or free an expanded value.
-        let mut row = if route.needs_formed_rows || row.has_expanded_value(&self.varlenas) {
-            if table.has_before_row_trigger() && self.insert.has_unsent_foreign_rows() {
-                return Checked::NotOurs;
-            }
-            let Some(formed) = table.form(row) else { return Checked::Skipped };
-            formed
-        } else {
-            table.adapt(row)
-        };
-        table.check_new_row(&mut row);
+        let is_formed = route.needs_formed_rows || row.has_expanded_value(&self.varlenas);
+        if is_formed && table.has_before_row_trigger() && self.insert.has_unsent_foreign_rows() {
+            return Checked::NotOurs;
+        }
+        let Some(row) = check_row(table, row, is_formed) else { return Checked::Skipped };
         Checked::Row(CheckedRow { leaf: route.leaf, table: table.table(), row }, table)
     }
 
@@ -144,6 +145,18 @@ impl<'q> Checks<'q> {
         self.routes.push((result, route));
         self.routes.len() - 1
     }
+}
+
+/// The steps for a row whose table is known. `None` if a BEFORE trigger skips it.
+#[inline(always)]
+pub fn check_row<'a>(
+    table: ResultRelInfo<'_>,
+    row: &'a mut Slot<'_>,
+    is_formed: bool,
+) -> Option<Slot<'a>> {
+    let mut row = if is_formed { table.form(row)? } else { table.adapt(row) };
+    table.check_new_row(&mut row);
+    Some(row)
 }
 
 /// The keys to batch. Once any partition queues triggers for every row, all do.

@@ -9,12 +9,14 @@ use super::fired_keys::FiredKeys;
 use super::leaf::Leaf;
 use super::pending::Registered;
 use super::schedule::Schedule;
+use crate::btree::HeapTid;
 use crate::fallback::{self, InsertRules, Reason, Returning};
 use crate::index::Deferrable;
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::notices::Stretch;
 use crate::pg::{InsertOptions, Relation, Slot};
 use crate::settings;
 use crate::stats::{LoadStats, Phase, Tracker};
@@ -37,6 +39,10 @@ pub struct Inserter<'q> {
     returned: Option<Slot<'q>>,
     /// What the writers have stored, once they have ended.
     totals: Option<Totals>,
+    /// What the command takes of `bulkheap.buffer_size` by itself.
+    memory_aside: usize,
+    /// Those that workers have appended.
+    adopted_pages: u64,
 }
 
 /// How rows that need nothing but storing are batched.
@@ -87,6 +93,8 @@ impl<'q> Inserter<'q> {
             is_stopped: false,
             returned: None,
             totals: None,
+            memory_aside: 0,
+            adopted_pages: 0,
         }
     }
 
@@ -244,6 +252,46 @@ impl<'q> Inserter<'q> {
         })
     }
 
+    /// In place of its own. Call before the first row.
+    pub fn use_resources(&mut self, resources: Rc<Resources>) {
+        self.checks.iter_mut().for_each(|checks| checks.resources = resources.clone());
+    }
+
+    /// Changes when there may be [more tables](Self::newly_appended_tables). Indexes are deferred
+    /// only while every row in the table is known.
+    #[inline]
+    pub fn shareable_pages(&self) -> u64 {
+        if self.deferrable.is_some() { 0 } else { self.buffers.with(|buffers| buffers.pages) }
+    }
+
+    /// Those that it has first appended a page to since the last call, with their labels.
+    pub fn newly_appended_tables(&mut self) -> Vec<(usize, Relation<'q>)> {
+        let Some(checks) = &self.checks else { return Vec::new() };
+        let offered = (0..checks.tables().count()).filter_map(|label| {
+            let (result, leaf) = checks.table(label)?;
+            self.buffers.with(|buffers| buffers.offer(leaf)).then(|| (label, result.table()))
+        });
+        offered.collect()
+    }
+
+    /// Takes the steps after storing, for rows that a worker has put in the table with this label.
+    pub fn adopt(&mut self, label: usize, stretches: &[Stretch]) {
+        let (result, leaf) = (self.checks.as_ref().and_then(|checks| checks.table(label)))
+            .expect("workers write only to the leader's tables");
+        let (table, rows) = (result.table(), stretches.iter().map(|it| u64::from(it.count)).sum());
+        table.check_serializable_conflict();
+        table.count_inserts(rows);
+        result.node.count_rows(rows);
+        self.rows += rows;
+        self.tracker.count_rows(rows);
+        self.adopted_pages += stretches.iter().filter(|it| it.first == 1).count() as u64;
+        let tids = stretches.iter().flat_map(|&Stretch { block, first, count, .. }| {
+            (first..first + count).map(move |offset| HeapTid::new(block, offset))
+        });
+        self.buffers.with(|buffers| buffers.adopt(leaf, table, tids));
+        self.look_at_sums();
+    }
+
     /// Call for each row that is taken from a COPY into partitions.
     #[inline]
     pub fn count_line(&mut self, length: usize) {
@@ -275,11 +323,17 @@ impl<'q> Inserter<'q> {
         self.checks.as_ref().is_some_and(|checks| checks.has_user_triggers)
     }
 
+    pub fn set_memory_aside(&mut self, size: usize) {
+        self.memory_aside = size;
+        self.look_at_sums();
+    }
+
     #[inline(never)]
     fn look_at_sums(&mut self) {
         let (memory, pages, forced_flushes) =
             self.buffers.with(|buffers| (buffers.memory(), buffers.pages, buffers.forced_flushes));
-        self.tracker.show_usage(pages, memory);
+        let memory = memory + self.memory_aside;
+        self.tracker.show_usage(pages + self.adopted_pages, memory);
         // A single writer keeps to its batch size by itself.
         let Some(checks) = &self.checks else { return };
         if memory > checks.resources.memory_limit {
@@ -331,11 +385,11 @@ impl<'q> Inserter<'q> {
 
     /// Stores what is left, and completes the indexes. Rows may still be left to return.
     fn end(&mut self) -> Totals {
-        let Self { tracker, buffers, totals, .. } = self;
+        let Self { tracker, buffers, totals, adopted_pages, .. } = self;
         *totals.get_or_insert_with(|| {
             buffers.with(|buffers| {
                 let totals = buffers.end();
-                tracker.show_usage(totals.pages, 0);
+                tracker.show_usage(totals.pages + *adopted_pages, 0);
                 buffers.count_batched(tracker);
                 if let Some(deferred) = buffers.take_deferred() {
                     tracker.progress.phase().set(Phase::BuildingIndexes);

@@ -25,6 +25,8 @@ pub struct Leaf<'q> {
     pub spooled_row_size: usize,
     /// The load's memory and pages, as its statement last counted them.
     pub counted: (usize, u64),
+    /// Whether workers have been offered its table.
+    pub is_offered: bool,
 }
 
 struct AfterStoring<'q> {
@@ -90,6 +92,7 @@ impl<'q> Leaf<'q> {
             has_work_after_storing: false,
             spooled_row_size: 0,
             counted: (0, 0),
+            is_offered: false,
         }
     }
 
@@ -160,6 +163,20 @@ impl<'q> Leaf<'q> {
             callback = Some(&mut **after as _);
         }
         self.load.insert(table, row, callback)
+    }
+
+    #[inline]
+    pub fn has_work_after_storing(&self) -> bool {
+        self.has_work_after_storing
+    }
+
+    /// Takes the steps after storing, for a row that a worker has stored. None may be buffered.
+    #[inline]
+    pub fn adopt(&mut self, row: &mut Slot<'_>) {
+        if let Some(after) = &mut self.after {
+            after.spool.iter_mut().for_each(|spool| spool.push(row));
+            after.row_written(&mut WrittenRow::inserted(row.reborrow()));
+        }
     }
 
     fn with_table(

@@ -9,7 +9,7 @@
 
 mod buffers;
 mod changer;
-mod checks;
+pub mod checks;
 mod copy_order;
 mod fired_keys;
 mod foreign_keys;

@@ -13,6 +13,7 @@ mod insert;
 mod load;
 mod other_writers;
 mod parallel;
+pub mod parallel_insert;
 mod reason;
 mod search;
 mod subtransactions;
@@ -29,7 +30,9 @@ pub use insert::{InsertRules, Returning, for_insert};
 pub use load::{
     for_flushes, for_query, for_reader, for_settings, for_table, for_totals, for_writer,
 };
-pub use parallel::{for_workers, may_plan_workers, may_use_workers, suits_workers};
+pub use parallel::{
+    for_workers, may_plan_workers, may_use_workers, suits_workers, threads_for_copy,
+};
 pub use reason::Reason;
 pub use subtransactions::{catching_function, for_subtransaction};
 pub use utility::Scans;

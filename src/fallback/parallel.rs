@@ -4,6 +4,7 @@ use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use crate::modify::WriterId;
 use crate::pg::Relation;
+use crate::pg::catalog::{Function, Parallel};
 use crate::pg::nodes::planner::FinalStage;
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::session;
@@ -11,6 +12,14 @@ use crate::{page, settings};
 
 /// Many rows of a wider result would need TOAST, and so cross the Gather after all.
 const MAX_PLANNED_WIDTH: usize = page::TOAST_THRESHOLD * 3 / 4;
+
+/// One backend stores the rows, and more threads than this would wait for it.
+const MOST_THREADS: usize = 4;
+
+/// How many threads may parse a COPY's input, with so many workers and threads in other loads.
+pub fn threads_for_copy(at_work: usize) -> usize {
+    if settings::PARALLEL.get() { session::most_workers(at_work).min(MOST_THREADS) } else { 0 }
+}
 
 /// Whether the settings let workers write.
 pub fn may_use_workers() -> bool {
@@ -22,12 +31,16 @@ pub fn may_use_workers() -> bool {
 pub fn may_plan_workers(query: Option<Node<'_>>) -> bool {
     !session::has_replication_origin()
         && Search::expressions(query).entering_types().all(|part| match part {
-            // These check the domain that an argument names.
             Part::Call(function) => {
-                function.is_parallel_safe && !function.name.0.starts_with(b"pg_input_")
+                function.parallel == Parallel::Safe && !checks_any_domain(&function)
             }
             _ => true,
         })
+}
+
+/// The one that an argument names.
+pub fn checks_any_domain(function: &Function) -> bool {
+    function.name.0.starts_with(b"pg_input_")
 }
 
 /// Whether any process could produce finished rows, in any order, and store most of them.

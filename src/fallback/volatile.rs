@@ -44,7 +44,7 @@ const HARMLESS: &[&str] = &[
 const WITHIN_THE_NET: &[&str] =
     &["pg_advisory_", "pg_notify", "pg_try_advisory_", "query_to_xml", "set_config_by_name"];
 
-fn is_harmless(function: &Function) -> bool {
+pub fn is_harmless(function: &Function) -> bool {
     let is_listed = |symbol: &[u8]| HARMLESS.iter().any(|known| known.as_bytes() == symbol);
     function.volatility != Volatility::Volatile
         || function.symbol.as_ref().is_some_and(|symbol| is_listed(&symbol.0))

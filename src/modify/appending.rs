@@ -2,7 +2,7 @@
 
 use super::Resources;
 use crate::page::{FillFactor, Rows, Run};
-use crate::pg::{ImageTrials, InsertOptions, NewPages, Relation, Tid};
+use crate::pg::{ImageTrials, InsertOptions, NewPages, Participant, Relation, Tid};
 
 /// Fewer pages than this are left in shared buffers, where a small table is best off.
 const MIN_DIRECT_PAGES: usize = 8;
@@ -66,28 +66,25 @@ impl<'a, 'r> Appender<'a, 'r> {
 
     /// After the write, so that a reader either sees the rows or has its lock seen.
     fn count(&self, runs: &[Run<'_>]) {
-        self.table.check_serializable_conflict();
-        self.table.count_inserts(runs.iter().map(|run| u64::from(run.count())).sum());
+        if !self.resources.bulk_state.is_shared() {
+            self.table.check_serializable_conflict();
+            self.table.count_inserts(runs.iter().map(|run| u64::from(run.count())).sum());
+        }
     }
 
     /// Gives each run a new page.
     pub fn append(&mut self, mut runs: &[Run<'r>]) {
         let (table, state) = (self.table, &self.resources.bulk_state);
-        let pages = self.pages(match state.participant {
-            Some(participant) => participant.bypasses_buffers(),
-            None => {
-                runs.len() >= MIN_DIRECT_PAGES
-                    && self.resources.may_bypass_buffers(table, self.options)
-            }
-        });
+        let pages = self.pages(state.participant.bypasses_buffers().unwrap_or_else(|| {
+            runs.len() >= MIN_DIRECT_PAGES && self.resources.may_bypass_buffers(table, self.options)
+        }));
         while !runs.is_empty() {
             let blocks = pages.append(runs);
             let written;
             (written, runs) = runs.split_at(blocks.len());
             self.new_pages += blocks.len() as u64;
-            // In a shared load the leader does this for all.
-            if !state.is_shared()
-                && let Some(&last) = blocks.last()
+            if let Some(&last) =
+                blocks.last().filter(|_| !matches!(state.participant, Participant::InTurns(_)))
             {
                 self.count(written);
                 table.set_target_block(last);
@@ -120,6 +117,20 @@ impl<'a, 'r> Appender<'a, 'r> {
             self.placed.push(Placed { run, block, offsets });
         }
         rest
+    }
+
+    /// The same on each page that heap would choose, until one takes none.
+    pub fn add_to_old_pages(&mut self, mut rows: Rows<'r>, is_end: bool) -> Rows<'r> {
+        while let Some(first) = rows.first()
+            && let space = self.fill.space_wanted(first.tuple_size())
+            && let Some((block, _)) =
+                self.table.find_room(space, self.options, &self.resources.bulk_state)
+            && let rest = self.add_to_page(block, rows, is_end)
+            && rest.size() < rows.size()
+        {
+            rows = rest;
+        }
+        rows
     }
 
     /// Has heap insert the first row by itself. Returns its block, and the rest.

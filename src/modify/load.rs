@@ -24,19 +24,19 @@ pub(crate) struct Resources {
 
 impl Resources {
     pub fn new() -> Rc<Self> {
-        Self::share(1, None)
+        Self::share(1, Participant::Alone)
     }
 
     /// For one of `processes` that divide `bulkheap.buffer_size` between them.
-    pub fn share(processes: usize, participant: Option<Participant>) -> Rc<Self> {
+    pub fn share(processes: usize, participant: Participant) -> Rc<Self> {
         Self::within(settings::buffer_size() / processes, participant)
     }
 
     pub(super) fn for_batches_of(size: usize) -> Rc<Self> {
-        Self::within(4 * size, None)
+        Self::within(4 * size, Participant::Alone)
     }
 
-    fn within(budget: usize, participant: Option<Participant>) -> Rc<Self> {
+    fn within(budget: usize, participant: Participant) -> Rc<Self> {
         let batch_size = (budget / 4).min(MAX_BATCH_SIZE);
         Rc::new(Self {
             bulk_state: BulkInsertState::new(batch_size / 2, participant),

@@ -9,7 +9,7 @@ use super::binding::{self, Binding};
 use super::chunks::Chunks;
 use super::{Target, Writer};
 use crate::page::{FillFactor, Layout, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
-use crate::pg::{Contents, Format, ImageTrials, Slot, SlotPool};
+use crate::pg::{Contents, Format, ImageTrials, Participant, Slot, SlotPool};
 
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
 /// The table must be stored as heap, and must not be a catalog.
@@ -160,27 +160,21 @@ impl Pages {
             // Logical decoding forgets chunks at the next finished insert. So all their rows
             // follow them at once, with no other record between.
             self.chunks.iter_mut().for_each(|chunks| chunks.store(target));
-            while let Some(first) = rows.first()
-                && let Some((block, _)) = table.find_room(
-                    fill.space_wanted(first.tuple_size()),
-                    options,
-                    &resources.bulk_state,
-                )
-                && let rest = appender.add_to_page(block, rows, true)
-                && rest.size() < rows.size()
-            {
-                rows = rest;
-            }
+            rows = appender.add_to_old_pages(rows, true);
             appender.append_all(rows, true);
         } else {
-            if !resources.bulk_state.is_shared() {
+            let is_guest = matches!(resources.bulk_state.participant, Participant::Guest);
+            if is_guest {
+                rows = appender.add_to_old_pages(rows, false);
+            } else if !resources.bulk_state.is_shared() {
                 rows = fill_existing_pages(target, rows, fill, pool);
             }
             let mut runs = Vec::new();
             while let Some((run, rest)) = rows.split_page(fill)
                 && (rest.size() > 0 || extent == Extent::Everything)
             {
-                runs.push(run);
+                // The record may come between the leader's chunks and their row.
+                runs.push(if is_guest { run.continued() } else { run });
                 rows = rest;
             }
             appender.append(&runs);

@@ -231,6 +231,11 @@ impl<'a> WrittenRow<'a> {
         Self { tid: row.tid(), change, source: Source::Slot(row) }
     }
 
+    #[inline]
+    pub(crate) fn inserted(row: Slot<'a>) -> Self {
+        Self::of_slot(row, Change::Inserted)
+    }
+
     pub(crate) fn change(&self) -> Change {
         self.change
     }

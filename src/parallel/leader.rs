@@ -3,8 +3,8 @@
 use crate::fallback;
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::write_node::{Job, WriteNode};
-use crate::pg::{InsertOptions, Relation, Slot};
+use crate::pg::executor::write_node::{Job, Task, WriteNode};
+use crate::pg::{InsertOptions, Participant, Relation, Slot};
 use crate::stats::{LoadStats, Tracker};
 
 pub struct Leader<'q> {
@@ -42,11 +42,13 @@ impl<'q> Leader<'q> {
         table.check_serializable_conflict();
         // The leader has a second load, for large rows.
         let processes = node.workers + 2;
-        let resources = Resources::share(processes, None);
+        let resources = Resources::share(processes, Participant::Alone);
         node.arm(Job {
-            table: table.oid(),
+            task: Task::Fill {
+                table: table.oid(),
+                bypasses_buffers: resources.may_bypass_buffers(table, options),
+            },
             options,
-            bypasses_buffers: resources.may_bypass_buffers(table, options),
             processes,
             progress: tracker.progress.index(),
         });

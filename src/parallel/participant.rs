@@ -1,39 +1,34 @@
-//! One process's part in a parallel load.
+//! One process's part in filling a new table.
 
 use crate::exec::{Batching, Inserter};
 use crate::modify::{Resources, WriterId};
-use crate::pg::executor::receiver::Receiver;
-use crate::pg::executor::write_node::{Job, WrittenCell};
-use crate::pg::{OpenRelation, Participant, Slot};
+use crate::pg::executor::write_node::{Job, Part, Written};
+use crate::pg::{Oid, OpenRelation, Participant, Slot};
 use crate::stats::Tracker;
 
-struct Part {
-    /// `None` after the shutdown.
-    load: Option<(OpenRelation, Inserter<'static>)>,
-    written: WrittenCell,
-}
+/// `None` after the end.
+struct Filler(Option<(OpenRelation, Inserter<'static>)>);
 
-pub fn participate(job: Job, participant: Participant, written: WrittenCell) -> Box<dyn Receiver> {
-    let table = OpenRelation::for_writing(job.table);
+pub fn participate(job: Job, table: Oid, participant: Participant) -> Box<dyn Part> {
+    let table = OpenRelation::for_writing(table);
     let batching = Batching {
         unbatched_rows: 0,
-        resources: Some(Resources::share(job.processes, Some(participant))),
+        resources: Some(Resources::share(job.processes, participant)),
         ..Batching::new(WriterId::PAGES, job.options)
     };
     let inserter = Inserter::of_table(Tracker::join(job.progress), table.get(), batching, None);
-    Box::new(Part { load: Some((table, inserter)), written })
+    Box::new(Filler(Some((table, inserter))))
 }
 
-impl Receiver for Part {
-    fn receive(&mut self, row: &mut Slot<'_>) -> bool {
-        self.load.as_mut().is_some_and(|(table, inserter)| inserter.insert(table.get(), row))
+impl Part for Filler {
+    fn take(&mut self, row: &mut Slot<'_>) -> bool {
+        self.0.as_mut().is_some_and(|(table, inserter)| inserter.insert(table.get(), row))
     }
 
-    fn shutdown(&mut self) {
-        if let Some((table, inserter)) = self.load.take() {
-            let stats = inserter.finish();
-            table.close();
-            self.written.set(Some((stats.totals, stats.peak_memory)));
-        }
+    fn end(&mut self) -> Written {
+        let (table, inserter) = self.0.take().expect("a part ends once");
+        let stats = inserter.finish();
+        table.close();
+        (stats.totals, stats.peak_memory)
     }
 }

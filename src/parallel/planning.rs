@@ -4,6 +4,8 @@ use std::cell::Cell;
 
 use crate::backend::{self, Hold};
 use crate::fallback;
+use crate::fallback::parallel_insert::{self, Workers};
+use crate::pg::nodes::insert_query::InsertQuery;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
 
@@ -26,16 +28,29 @@ impl Request {
 }
 
 /// A run of the planner, which can call functions that plan other queries.
+#[derive(Default)]
 struct Planning {
-    is_requested: bool,
+    may_write: bool,
     /// Also where stock would use none.
     may_add_workers: bool,
+    is_parallel_insert: bool,
 }
 
 #[inline]
 pub fn watches_planner() -> bool {
-    backend::find::<Request>().is_some_and(|request| request.is_open.get())
-        || backend::has::<Planning>()
+    backend::has::<Request>() || backend::has::<Planning>()
+}
+
+pub fn around_insert(query: InsertQuery<'_>, run: &mut dyn FnMut()) {
+    let workers = parallel_insert::for_planning(query);
+    let (may_write, is_parallel_insert) = (workers == Workers::Write, workers > Workers::None);
+    let _planning = (is_parallel_insert || watches_planner())
+        .then(|| Hold::new(Planning { may_write, may_add_workers: may_write, is_parallel_insert }));
+    run();
+}
+
+pub fn plans_workers() -> bool {
+    backend::find::<Planning>().is_some_and(|planning| planning.is_parallel_insert)
 }
 
 pub fn around_planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {
@@ -43,12 +58,13 @@ pub fn around_planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn F
         request.source.is_none_or(|own| own == source) && request.is_open.replace(false)
     });
     let may_add_workers = is_requested && fallback::may_plan_workers(query);
-    let _planning = Hold::new(Planning { is_requested, may_add_workers });
+    let _planning =
+        Hold::new(Planning { may_write: is_requested, may_add_workers, ..Planning::default() });
     run();
 }
 
 pub fn add_path(stage: FinalStage<'_>) {
-    if let Some(planning) = backend::find::<Planning>().filter(|planning| planning.is_requested)
+    if let Some(planning) = backend::find::<Planning>().filter(|planning| planning.may_write)
         && fallback::suits_workers(&stage)
     {
         stage.write_below_gathers();

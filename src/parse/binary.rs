@@ -3,6 +3,7 @@
 use super::fields::{Form, Span};
 use super::{Extent, Fields};
 
+#[derive(Clone)]
 pub struct BinarySplitter(Box<[Span]>);
 
 impl BinarySplitter {

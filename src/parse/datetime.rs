@@ -13,8 +13,8 @@ const DAYS: RangeInclusive<i32> = -730_119..=2_921_939;
 
 /// What the session's settings say of times.
 pub trait TimeZone {
-    /// Seconds west of UTC, at this second of a local day.
-    fn offset(&mut self, date: Date, second: u32) -> i32;
+    /// Seconds west of UTC, at this second of a local day, if that is known.
+    fn offset(&mut self, date: Date, second: u32) -> Option<i32>;
     /// Whether `Z` is UTC. Like any abbreviation, it can be redefined.
     fn is_z_utc(&mut self) -> bool;
 }
@@ -78,7 +78,7 @@ pub fn parse_timestamp(text: Text<'_>, has_zone: bool, zone: &mut impl TimeZone)
         _ => return None,
     };
     let west = match rest {
-        [] if has_zone => zone.offset(date, second),
+        [] if has_zone => zone.offset(date, second)?,
         [] => 0,
         [b'Z'] => zone.is_z_utc().then_some(0)?,
         [b'+', offset @ ..] | [b' ', b'+', offset @ ..] => -parse_offset(offset)?,

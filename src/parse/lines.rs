@@ -28,6 +28,7 @@ pub struct Dialect {
     pub default: Option<Vec<u8>>,
 }
 
+#[derive(Clone)]
 pub struct LineSplitter {
     dialect: Dialect,
     /// No longer field is a marker.

@@ -4,11 +4,13 @@
 //! certain, and for any other the answer is `None`: the server then reads it.
 
 mod binary;
+mod chunk;
 mod datetime;
 mod fields;
 mod lines;
 mod numeric;
 mod specials;
+mod splitter;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -16,9 +18,11 @@ mod tuple;
 mod values;
 
 pub use binary::BinarySplitter;
+pub use chunk::{Chunk, ChunkParser, ParsedRow};
 pub use datetime::{Date, TimeZone};
 pub use fields::{Field, Fields, Row, Step};
 pub use lines::{Csv, Dialect, Eol, LineSplitter};
+pub use splitter::Splitter;
 pub use text::Text;
 pub use tuple::{TupleBuilder, TupleSpace};
 pub use values::{Encoding, Parser};

@@ -74,8 +74,8 @@ fn every_day_follows_the_one_before() {
 struct Utc;
 
 impl TimeZone for Utc {
-    fn offset(&mut self, _: Date, _: u32) -> i32 {
-        0
+    fn offset(&mut self, _: Date, _: u32) -> Option<i32> {
+        Some(0)
     }
 
     fn is_z_utc(&mut self) -> bool {

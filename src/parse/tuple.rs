@@ -26,13 +26,16 @@ impl TupleSpace {
     /// Starts a row of so many columns, whose values take at most `size` bytes.
     #[inline(always)]
     pub fn begin(&mut self, columns: usize, size: usize) -> TupleBuilder<'_> {
-        let start = header_size(columns);
-        if self.0.len() < start + size + WINDOW + 8 {
-            self.0.resize((start + size + WINDOW + 8).next_power_of_two(), 0);
+        if self.0.len() < room_for(columns, size) {
+            self.0.resize(room_for(columns, size).next_power_of_two(), 0);
         }
-        let misalignment = self.0.as_ptr().addr().wrapping_neg() % 8;
-        TupleBuilder { bytes: &mut self.0[misalignment..], used: start, flags: 0 }
+        TupleBuilder::aligned(&mut self.0, columns)
     }
+}
+
+#[inline(always)]
+fn room_for(columns: usize, size: usize) -> usize {
+    header_size(columns) + size + WINDOW + 8
 }
 
 /// With a bitmap for so many columns.
@@ -49,6 +52,18 @@ pub struct TupleBuilder<'a> {
 }
 
 impl<'a> TupleBuilder<'a> {
+    #[inline(always)]
+    fn aligned(bytes: &'a mut [u8], columns: usize) -> Self {
+        let misalignment = bytes.as_ptr().addr().wrapping_neg() % 8;
+        Self { bytes: &mut bytes[misalignment..], used: header_size(columns), flags: 0 }
+    }
+
+    /// As [`TupleSpace::begin`], at the start of `bytes` if they are enough.
+    #[inline(always)]
+    pub(super) fn within(bytes: &'a mut [u8], columns: usize, size: usize) -> Option<Self> {
+        (bytes.len() >= room_for(columns, size)).then(|| Self::aligned(bytes, columns))
+    }
+
     /// Has `add` add a value of at most 128 bytes, to memory whose size the compiler knows.
     #[inline(always)]
     pub(super) fn in_window<T>(&mut self, add: impl FnOnce(&mut TupleBuilder<'_>) -> T) -> T {

@@ -176,6 +176,11 @@ impl Tracker {
         self.note(fallback::for_writer(writer));
     }
 
+    pub fn use_threads(&mut self, count: usize) {
+        self.stats.workers = count;
+        self.progress.set_workers(count);
+    }
+
     #[inline]
     pub fn count_rows(&mut self, rows: u64) {
         self.stats.totals.rows += rows;

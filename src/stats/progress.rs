@@ -141,6 +141,10 @@ impl Progress {
         }
     }
 
+    pub(super) fn set_workers(&self, count: usize) {
+        self.entry.inspect(|(_, entry)| entry[WORKERS].store(count as u64, Relaxed));
+    }
+
     pub fn phase(&self) -> PhaseCell {
         PhaseCell(self.entry.map(|(_, entry)| &entry[PHASE]))
     }

@@ -7,7 +7,7 @@ use std::io::Write;
 use fastrand::Rng;
 use harness::{Cluster, Twin, Way};
 
-use crate::fixtures::fuzz_rounds;
+use crate::fixtures::{fuzz_rounds, workers};
 
 const TABLE: &str = "CREATE TABLE t (n serial, a text DEFAULT 'a' CHECK (a <> 'aaa'), b varchar(300), c text DEFAULT 'c')";
 const ROWS: &str = "WITH gone AS (DELETE FROM t RETURNING *) SELECT * FROM gone ORDER BY n";
@@ -137,6 +137,7 @@ fn any_text_gets_the_servers_rows_or_its_error() {
                 _ => {}
             }
             use_vectors(twin, case % 2 == 0);
+            twin.ours.run(&workers(u32::from(case % 5 < 2)));
             let sql = |source: &str| format!("COPY t (a, b, c) FROM {source} ({})", format.options);
             std::fs::write(cluster.data().join("input"), &data).unwrap();
             let mut has_valid_options = true;

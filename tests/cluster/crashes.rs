@@ -33,7 +33,9 @@ struct Ledger {
 
 #[derive(Clone, Copy)]
 enum Loader {
-    Insert,
+    Insert {
+        workers: u32,
+    },
     Copy,
     /// Each of these two first inserts half the rows, with another value.
     Upsert,
@@ -60,9 +62,13 @@ impl Ledger {
                     "{half}; MERGE INTO shared USING source ON (load, shared.id) = ({load}, source.id)
                      WHEN MATCHED THEN UPDATE SET v = source.v WHEN NOT MATCHED THEN INSERT VALUES ({load}, source.*)"
                 ),
-                Loader::Insert => format!("INSERT INTO shared {rows}"),
+                Loader::Insert { workers: count } => format!(
+                    "{}; SET parallel_leader_participation = {}; INSERT INTO shared {rows}",
+                    workers(count),
+                    load.is_multiple_of(3)
+                ),
                 Loader::Copy => {
-                    format!("COPY ({rows}) TO PROGRAM 'cat > rows'; COPY shared FROM 'rows'")
+                    format!("COPY ({rows}) TO PROGRAM 'cat > rows'; {}; COPY shared FROM 'rows'", workers(load as u32 % 2))
                 }
                 Loader::Create { workers: count } => format!(
                     "{}; SET bulkheap.\"freeze\" = {}; CREATE TABLE load_{load} USING bulkheap AS {rows}",
@@ -142,9 +148,10 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
     let (rounds, mut acknowledged) = (from_env("BULKHEAP_CRASH_ROUNDS", 3), 0);
     for round in 0..rounds {
         let loaders = [
-            Loader::Insert,
+            Loader::Insert { workers: 0 },
+            Loader::Insert { workers: 2 },
             Loader::Upsert,
-            if has_merge { Loader::Merge } else { Loader::Insert },
+            if has_merge { Loader::Merge } else { Loader::Insert { workers: 0 } },
             Loader::Copy,
             Loader::Create { workers: 0 },
             Loader::Create { workers: 2 },

@@ -17,7 +17,7 @@ use crate::fallback::{self, Reason};
 use crate::modify::Totals;
 use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::commands::copy_trap::{Trap, UtilityCall};
-use crate::pg::executor::copy_target::CopyTarget;
+use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::{Format, Oid, Relation, ServerText, TableName};
 use crate::settings;
@@ -75,7 +75,7 @@ pub fn relation_changed() {
     backend::all::<Set>().iter().for_each(|set| set.0.relation_changed());
 }
 
-fn take<'q>(state: CopyFromState<'q>, open: &dyn Fn() -> &'q CopyTarget) -> Option<u64> {
+fn take<'q>(state: CopyFromState<'q>, open: &dyn Fn() -> &'q InsertTarget) -> Option<u64> {
     let copy = backend::find::<Running>()?;
     let loaded = fallback::for_copy(state)?.and_then(|()| {
         copy.is_taken.set(true);

@@ -1,16 +1,17 @@
 //! Our own loop over the rows of a COPY.
 
 use crate::exec::Inserter;
-use crate::fallback::{InsertRules, Reason};
+use crate::fallback::{self, InsertRules, Reason};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::commands::copy_reader::CopyReader;
 use crate::pg::commands::copy_state::CopyFromState;
-use crate::pg::executor::copy_target::CopyTarget;
+use crate::pg::executor::insert_target::InsertTarget;
+use crate::pg::sys::session;
 use crate::settings;
-use crate::stats::{Command, LoadStats, Tracker};
+use crate::stats::{self, Command, LoadStats, Tracker};
 
 /// Reads and stores every row, or else reads none.
-pub fn load<'q>(copy: CopyFromState<'q>, target: &'q CopyTarget) -> Result<LoadStats, Reason> {
+pub fn load<'q>(copy: CopyFromState<'q>, target: &'q InsertTarget) -> Result<LoadStats, Reason> {
     target.enter(|insert| {
         let rules = InsertRules::of_copy(insert, !copy.uses_batches())?;
         let (table, options) = (copy.table(), copy.options());
@@ -19,12 +20,16 @@ pub fn load<'q>(copy: CopyFromState<'q>, target: &'q CopyTarget) -> Result<LoadS
             let mut inserter = Inserter::of_copy(tracker, insert, rules, options, errors.clone());
             let mut reader =
                 CopyReader::new(copy, insert, errors.clone(), settings::COPY_VECTORS.get());
+            let least_size = session::min_parallel_table_scan_size();
             while let Some(mut row) = reader.next() {
                 if !inserter.insert(table, &mut row) {
                     insert.route(&mut row).insert_single_row(&mut row, options, Some(errors));
                     insert.reset_row_memory();
                 } else if insert.routes_rows() {
                     inserter.count_line(errors.current_length());
+                }
+                if reader.size_for_threads().is_some_and(|size| size >= least_size) {
+                    start_threads(&mut reader, &mut inserter);
                 }
             }
             let mut stats = inserter.finish();
@@ -33,4 +38,14 @@ pub fn load<'q>(copy: CopyFromState<'q>, target: &'q CopyTarget) -> Result<LoadS
             Ok(stats)
         })
     })
+}
+
+#[cold]
+fn start_threads(reader: &mut CopyReader<'_>, inserter: &mut Inserter<'_>) {
+    let at_work = stats::running_loads().iter().flatten().map(|load| load.workers as usize).sum();
+    let count = fallback::threads_for_copy(at_work);
+    if let Some(threads) = reader.start_threads(count, settings::buffer_size() / 4) {
+        inserter.tracker.use_threads(threads.count());
+        inserter.set_memory_aside(threads.memory());
+    }
 }

@@ -192,6 +192,20 @@ impl Relation<'_> {
         FillFactor::new(self.options().map_or(100, |options| options.fillfactor as usize))
     }
 
+    pub(crate) fn may_have_children(self) -> bool {
+        self.class().relhassubclass
+    }
+
+    /// Whether it asks for workers, whatever its size.
+    pub(in crate::pg) fn has_parallel_workers(self) -> bool {
+        self.options().is_some_and(|options| options.parallel_workers > 0)
+    }
+
+    /// Whether heap counts on being the only one to add pages to it.
+    pub(crate) fn is_extended_without_lock(self) -> bool {
+        version::EXTENDS_NEW_TABLES_WITHOUT_LOCK && self.was_created_in_this_transaction()
+    }
+
     pub(crate) fn toast_table(self) -> Option<Oid> {
         Some(self.class().reltoastrelid).filter(|&oid| oid != Oid::INVALID)
     }

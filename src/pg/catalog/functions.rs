@@ -20,6 +20,13 @@ pub enum Volatility {
     Volatile,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Parallel {
+    Safe,
+    Restricted,
+    Unsafe,
+}
+
 /// What `pg_proc` says of a function.
 pub struct Function {
     pub name: ServerText,
@@ -29,7 +36,7 @@ pub struct Function {
     pub symbol: Option<ServerText>,
     /// It takes values of any type, and may call that type's functions and casts.
     pub is_polymorphic: bool,
-    pub is_parallel_safe: bool,
+    pub parallel: Parallel,
     /// Those of its arguments, and of its result.
     pub types: Vec<Oid>,
 }
@@ -59,7 +66,11 @@ impl Function {
                     ServerText::from_allocated(pg_sys::text_to_cstring(text.cast_mut_ptr()))
                 }),
                 is_polymorphic: arguments.iter().any(is_open),
-                is_parallel_safe: form.proparallel as u8 == pg_sys::PROPARALLEL_SAFE,
+                parallel: match form.proparallel as u8 {
+                    pg_sys::PROPARALLEL_SAFE => Parallel::Safe,
+                    pg_sys::PROPARALLEL_RESTRICTED => Parallel::Restricted,
+                    _ => Parallel::Unsafe,
+                },
                 types: [arguments, &[form.prorettype]].concat(),
             }
         })

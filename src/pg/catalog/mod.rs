@@ -4,12 +4,13 @@ pub mod class;
 pub mod constraints;
 pub mod foreign_key;
 pub mod functions;
+pub mod insert_parts;
 pub mod partitions;
 pub mod temp_tables;
 mod text;
 pub mod types;
 
-pub use functions::{Function, Volatility};
+pub use functions::{Function, Parallel, Volatility};
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 pub use text::ServerText;
 

@@ -19,13 +19,18 @@ pub struct Partition<'a> {
     pub checks: Vec<Node<'a>>,
 }
 
-pub fn leaves_of<'a>(table: Relation<'_>) -> Vec<Partition<'a>> {
+/// The table, and all that inherit from it.
+pub(super) fn members_of(table: Relation<'_>) -> impl Iterator<Item = pg_sys::FormData_pg_class> {
     let (root, no_lock) = (table.oid(), pg_sys::NoLock as pg_sys::LOCKMODE);
     // SAFETY: it returns a list of OIDs.
     let members = unsafe {
         nodes::oids(raw::guarded(|| raw::find_all_inheritors(root, no_lock, std::ptr::null_mut())))
     };
-    let classes = members.into_iter().filter_map(class_of);
+    members.into_iter().filter_map(class_of)
+}
+
+pub fn leaves_of<'a>(table: Relation<'_>) -> Vec<Partition<'a>> {
+    let classes = members_of(table);
     let leaves = classes.filter(|class| class.relkind as u8 != pg_sys::RELKIND_PARTITIONED_TABLE);
     let describe = |class: pg_sys::FormData_pg_class| {
         let has_own_checks = class.relchecks > table.class().relchecks;

@@ -181,14 +181,14 @@ impl SessionZone {
 
 impl TimeZone for SessionZone {
     #[inline]
-    fn offset(&mut self, date: Date, second: u32) -> i32 {
+    fn offset(&mut self, date: Date, second: u32) -> Option<i32> {
         self.follow_setting();
         let (day, place) = (date.days(), date.days() as usize % DAYS);
         let offset = match self.days.get(place) {
             Some(&(known, offset)) if known == day => offset,
             _ => self.learn(date, place),
         };
-        offset.unwrap_or_else(|| self.ask(date, second))
+        offset.or_else(|| Some(self.ask(date, second)))
     }
 
     #[inline]

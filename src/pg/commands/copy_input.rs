@@ -1,12 +1,15 @@
 //! The input buffers of a COPY FROM. The server fills them, converts them and checks the encoding.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
+use std::fs::File;
+use std::os::fd::BorrowedFd;
 use std::slice;
 
 use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
 use pgrx::pg_sys;
 
 use super::copy_state::CopyFromState;
+use super::copy_threads::Preview;
 use crate::parse::Eol;
 use crate::pg::Error;
 use crate::pg::sys::raw::{self, guarded};
@@ -40,6 +43,55 @@ impl CopyFromState<'_> {
             true => state.raw_buf_index += size as c_int,
             false => state.input_buf_index += size as c_int,
         });
+    }
+
+    /// Where in the raw buffer [`Self::unread`] starts, unless the input is converted.
+    #[inline(always)]
+    fn raw_index(self) -> c_int {
+        let state = self.data();
+        if state.opts.binary { state.raw_buf_index } else { state.input_buf_index }
+    }
+
+    /// The same in the whole input.
+    #[inline(always)]
+    pub(super) fn position(self) -> u64 {
+        self.data().bytes_processed - (self.data().raw_buf_len - self.raw_index()) as u64
+    }
+
+    /// `None` for a pipe, which can be read only once, and for input in another encoding.
+    pub(super) fn preview(self) -> Option<Preview> {
+        let state = self.data();
+        match state.copy_src {
+            _ if state.need_transcoding && !state.opts.binary => None,
+            COPY_FRONTEND => Some(Preview::Client),
+            COPY_FILE => {
+                // SAFETY: the file is open until the command ends.
+                let open = unsafe { BorrowedFd::borrow_raw(libc::fileno(state.copy_file.cast())) };
+                let file = File::from(open.try_clone_to_owned().ok()?);
+                let size = file.metadata().ok().filter(|it| it.is_file())?.len();
+                Some(Preview::File(file.into(), size))
+            }
+            _ => None,
+        }
+    }
+
+    /// Copies a client's input from `start`, which is not before [`Self::position`], if `size` bytes
+    /// of it have arrived. Waits for no message, since the client may be waiting for an error.
+    pub(super) fn preview_messages(self, start: u64, size: usize, to: &mut Vec<u8>) -> Option<()> {
+        let (state, skipped) = (self.data(), (start - self.position()) as usize);
+        // SAFETY: the buffer has so many bytes.
+        let raw = unsafe { slice::from_raw_parts(state.raw_buf.cast(), state.raw_buf_len as _) };
+        let raw: &[u8] = &raw[self.raw_index() as usize..];
+        while raw.len() + self.messages().len() < skipped + size {
+            ((version::has_client_data() || is_socket_readable()) && self.receive_message())
+                .then_some(())?;
+        }
+        to.clear();
+        to.extend_from_slice(&raw[skipped.min(raw.len())..(skipped + size).min(raw.len())]);
+        to.extend_from_slice(
+            &self.messages()[skipped.saturating_sub(raw.len())..][..size - to.len()],
+        );
+        Some(())
     }
 
     /// A row that ON_ERROR skipped leaves its column behind, until the next is converted.
@@ -99,12 +151,9 @@ impl CopyFromState<'_> {
 
     /// A failure stays with the file, for the server to report at its next read.
     fn read_first_buffer(self) {
-        unsafe extern "C" {
-            fn fread(to: *mut c_void, size: usize, count: usize, file: *mut c_void) -> usize;
-        }
         // SAFETY: the buffer is empty, and has a byte to spare after its size.
         let size = self.change(|state| unsafe {
-            let size = fread(state.raw_buf.cast(), 1, RAW_BUF_SIZE, state.copy_file);
+            let size = libc::fread(state.raw_buf.cast(), 1, RAW_BUF_SIZE, state.copy_file.cast());
             *state.raw_buf.add(size) = 0;
             (state.raw_buf_len, state.bytes_processed) = (size as c_int, size as u64);
             size
@@ -152,8 +201,10 @@ impl CopyFromState<'_> {
                 let [kind, length @ ..] = head;
                 let length =
                     Some(i32::from_be_bytes(length)).filter(|it| (4..=longest).contains(it))? - 4;
-                if (*messages).cursor >= (*messages).len {
-                    ((*messages).cursor, (*messages).len) = (0, 0);
+                let pg_sys::StringInfoData { data, len, cursor, .. } = *messages;
+                if cursor >= len - cursor {
+                    data.copy_from(data.add(cursor as usize), (len - cursor) as usize);
+                    ((*messages).cursor, (*messages).len) = (0, len - cursor);
                 }
                 raw::enlargeStringInfo(messages, length);
                 let data = (*messages).data.cast::<u8>();
@@ -172,6 +223,15 @@ impl CopyFromState<'_> {
                 let message = "unexpected EOF on client connection with an open transaction";
                 Error::new(ERRCODE_CONNECTION_FAILURE, message).raise()
             })
+    }
+}
+
+fn is_socket_readable() -> bool {
+    // SAFETY: a backend with a client has a `Port`, which starts with its socket.
+    unsafe {
+        let mut socket =
+            libc::pollfd { fd: *pg_sys::MyProcPort.cast(), events: libc::POLLIN, revents: 0 };
+        libc::poll(&mut socket, 1, 0) > 0
     }
 }
 

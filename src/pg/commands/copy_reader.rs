@@ -8,16 +8,12 @@ use super::copy_input::show_progress;
 use super::copy_lines::ErrorContext;
 use super::copy_row::RowMaker;
 use super::copy_state::CopyFromState;
-use crate::parse::{BinarySplitter, LineSplitter};
+use super::copy_threads::{Preview, Threads};
+use crate::parse::{BinarySplitter, Extent, LineSplitter, Splitter};
 use crate::pg::Slot;
 use crate::pg::executor::expression;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::sys::{memory, version};
-
-enum Splitter {
-    Lines(LineSplitter),
-    Binary(BinarySplitter),
-}
 
 pub struct CopyReader<'a> {
     copy: CopyFromState<'a>,
@@ -25,6 +21,9 @@ pub struct CopyReader<'a> {
     insert: ModifyTableState<'a>,
     splitter: Option<Splitter>,
     maker: RowMaker<'a>,
+    /// Until threads are started.
+    preview: Option<Preview>,
+    threads: Option<Threads<'a>>,
     excluded: u64,
     /// Those that the server has not had to read for us.
     pub parsed_rows: u64,
@@ -45,7 +44,36 @@ impl<'a> CopyReader<'a> {
                 .map(Splitter::Lines),
             None => Some(Splitter::Binary(BinarySplitter::new(maker.field_count()))),
         };
-        Self { copy, errors, insert, splitter, maker, excluded: 0, parsed_rows: 0 }
+        let (preview, threads) = (splitter.as_ref().and_then(|_| copy.preview()), None);
+        Self {
+            copy,
+            errors,
+            insert,
+            splitter,
+            maker,
+            preview,
+            threads,
+            excluded: 0,
+            parsed_rows: 0,
+        }
+    }
+
+    /// How many bytes the input is known to have, while threads could be started to parse it.
+    #[inline(always)]
+    pub fn size_for_threads(&self) -> Option<u64> {
+        Some(match *self.preview.as_ref()? {
+            Preview::File(_, size) => size,
+            Preview::Client => self.copy.data().bytes_processed,
+        })
+    }
+
+    /// Starts up to `count`, within `memory` bytes. Call once, after the first row.
+    #[cold]
+    pub fn start_threads(&mut self, count: usize, memory: usize) -> Option<&Threads<'a>> {
+        let (preview, parser) =
+            (self.preview.take()?, self.maker.chunk_parser(self.splitter.clone()?));
+        self.threads = Threads::start(self.copy, preview, parser, count, memory);
+        self.threads.as_ref()
     }
 
     /// The next row that passes the WHERE clause, with its defaults.
@@ -83,18 +111,22 @@ impl<'a> CopyReader<'a> {
         let (copy, line) = (self.copy, self.copy.data().cur_lineno);
         // SAFETY: only `have_row_read` has the server read, and it first lets go of the text.
         let input = unsafe { copy.unread() };
-        let (extent, is_made) = match self.splitter.as_mut()? {
-            Splitter::Lines(splitter) => {
-                let extent = splitter.split(input, copy.eol()?)?;
-                // SAFETY: as above.
-                unsafe { self.errors.set_current(Some(&input[..extent.text_length])) };
-                copy.move_to_line(line + extent.lines);
-                (extent, self.maker.fill::<false>(splitter.fields(input), extent.size))
-            }
-            Splitter::Binary(splitter) => {
-                let extent = splitter.split(input)?;
-                copy.move_to_line(line + extent.lines);
-                (extent, self.maker.fill::<true>(splitter.fields(input), extent.size))
+        let enter = |extent: Extent| {
+            let text = (!copy.data().opts.binary).then(|| &input[..extent.text_length]);
+            // SAFETY: as above.
+            unsafe { self.errors.set_current(text) };
+            copy.move_to_line(line + extent.lines);
+            extent
+        };
+        let (extent, is_made) = match self.threads.as_mut().and_then(|it| it.row_at(input)) {
+            Some(parsed) => (enter(parsed.extent), self.maker.fill_from(parsed)),
+            None => {
+                let (extent, fields) = self.splitter.as_mut()?.split(input, copy.eol())?;
+                let size = enter(extent).size;
+                match copy.data().opts.binary {
+                    true => (extent, self.maker.fill::<true>(fields, size)),
+                    false => (extent, self.maker.fill::<false>(fields, size)),
+                }
             }
         };
         match is_made {

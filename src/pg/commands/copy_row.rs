@@ -8,7 +8,8 @@ use pgrx::pg_sys::{self, Datum, ExprState};
 use super::copy_columns::{Column, SessionZone};
 use super::copy_state::CopyFromState;
 use crate::parse::{
-    Dialect, Encoding, Field, Fields, Parser, Row, Step, Text, TupleBuilder, TupleSpace,
+    ChunkParser, Dialect, Encoding, Field, Fields, ParsedRow, Parser, Row, Splitter, Step, Text,
+    TimeZone, TupleBuilder, TupleSpace,
 };
 use crate::pg::executor::expression::evaluate;
 use crate::pg::sys::raw::guarded;
@@ -80,6 +81,22 @@ impl<'a> RowMaker<'a> {
         self.columns.len()
     }
 
+    /// For making the same rows with no server.
+    pub(super) fn chunk_parser(&mut self, splitter: Splitter) -> ChunkParser {
+        let copy = self.odd_fields.copy;
+        ChunkParser {
+            splitter,
+            eol: copy.eol(),
+            steps: self.steps.clone(),
+            unlisted: (0..copy.table().columns().len())
+                .map(|n| self.unlisted.contains(&n))
+                .collect(),
+            overhead: self.overhead,
+            encoding: self.encoding,
+            is_z_utc: self.zone.is_z_utc(),
+        }
+    }
+
     #[inline(always)]
     pub(super) fn context(&self) -> *mut pg_sys::ExprContext {
         self.odd_fields.context
@@ -111,6 +128,23 @@ impl<'a> RowMaker<'a> {
         unsafe { Slot::from_raw(self.slot.cast()) }
     }
 
+    /// The slot's values and their flags.
+    ///
+    /// # Safety
+    /// The slot is not in use, and they are not kept.
+    #[inline(always)]
+    unsafe fn values<'s>(&self) -> (&'s mut [usize], &'s mut [bool]) {
+        // SAFETY: the slot has a value and a flag for each column.
+        unsafe {
+            let slot = &(*self.slot).base;
+            let count = slot.tts_nvalid as usize;
+            (
+                slice::from_raw_parts_mut(slot.tts_values.cast(), count),
+                slice::from_raw_parts_mut(slot.tts_isnull, count),
+            )
+        }
+    }
+
     /// Gives the slot its values, from a row whose input has `size` bytes. `None` leaves the row to
     /// the server, with no default drawn.
     #[inline(never)]
@@ -119,15 +153,8 @@ impl<'a> RowMaker<'a> {
         fields: Fields<'_>,
         size: usize,
     ) -> Option<()> {
-        // SAFETY: the slot has a value and a flag for each column, and is not in use.
-        let (datums, nulls) = unsafe {
-            let slot = &(*self.slot).base;
-            let count = slot.tts_nvalid as usize;
-            (
-                slice::from_raw_parts_mut(slot.tts_values.cast(), count),
-                slice::from_raw_parts_mut(slot.tts_isnull, count),
-            )
-        };
+        // SAFETY: the last row has been let go of.
+        let (datums, nulls) = unsafe { self.values() };
         let Self { columns, odd_fields, .. } = self;
         let has_markers = !IS_BINARY && odd_fields.has_marker() && fields.marked().next().is_some();
         if has_markers && fields.marked().any(|place| columns[place].default.is_none()) {
@@ -150,14 +177,8 @@ impl<'a> RowMaker<'a> {
             next = place + 1;
         }
         if is_whole {
-            let tuple = row.tuple.finish(row.nulls, row.has_null);
-            // SAFETY: the bytes stay as they are until the next row. The slot has room for the header.
-            unsafe {
-                let header = &raw mut (*self.slot).tupdata;
-                ((*header).t_len, (*header).t_data) =
-                    (tuple.len() as u32, tuple.as_mut_ptr().cast());
-                (*self.slot).tuple = header;
-            }
+            // SAFETY: the bytes stay as they are until the next row.
+            unsafe { store_tuple(self.slot, row.tuple.finish(row.nulls, row.has_null)) };
             return Some(());
         }
         for column in
@@ -166,12 +187,61 @@ impl<'a> RowMaker<'a> {
             let (datum, is_null) = odd_fields.draw_default(column, &mut row.tuple)?;
             (row.datums[column.number], row.nulls[column.number]) = (datum.value(), is_null);
         }
+        self.draw_defaults(datums, nulls);
+        Some(())
+    }
+
+    /// The same for a row that a thread has parsed, whose chunk is kept until the next row.
+    #[inline(always)]
+    pub(super) fn fill_from(&mut self, parsed: ParsedRow<'_>) -> Option<()> {
+        // SAFETY: the last row has been let go of.
+        let (datums, nulls) = unsafe { self.values() };
+        datums.copy_from_slice(parsed.datums);
+        nulls.copy_from_slice(parsed.nulls);
+        if self.is_in_order && parsed.odd_fields().len() == 0 {
+            // SAFETY: the bytes stay as they are until the next row.
+            unsafe { store_tuple(self.slot, &mut parsed.space[parsed.tuple]) };
+            return Some(());
+        }
+        let mut row = Row {
+            tuple: self.space.begin(nulls.len(), parsed.extent.size + self.overhead),
+            datums,
+            nulls,
+            has_null: false,
+            encoding: self.encoding,
+            zone: &mut self.zone,
+        };
+        for (place, field) in parsed.odd_fields() {
+            match self.odd_fields.dialect {
+                Some(_) => {
+                    self.odd_fields.convert::<false>(&self.columns[place], field, &mut row)?
+                }
+                None => self.odd_fields.convert::<true>(&self.columns[place], field, &mut row)?,
+            };
+        }
+        self.draw_defaults(datums, nulls);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn draw_defaults(&self, datums: &mut [usize], nulls: &mut [bool]) {
         for &(number, default) in &self.defaults {
             // SAFETY: a default refers to no column.
-            let (datum, is_null) = unsafe { evaluate(default, odd_fields.context) };
-            (row.datums[number], row.nulls[number]) = (datum.value(), is_null);
+            let (datum, is_null) = unsafe { evaluate(default, self.odd_fields.context) };
+            (datums[number], nulls[number]) = (datum.value(), is_null);
         }
-        Some(())
+    }
+}
+
+/// # Safety
+/// `tuple` has the slot's values, and outlasts its row.
+#[inline(always)]
+unsafe fn store_tuple(slot: *mut pg_sys::HeapTupleTableSlot, tuple: &mut [u8]) {
+    // SAFETY: the slot has room for the header.
+    unsafe {
+        let header = &raw mut (*slot).tupdata;
+        ((*header).t_len, (*header).t_data) = (tuple.len() as u32, tuple.as_mut_ptr().cast());
+        (*slot).tuple = header;
     }
 }
 

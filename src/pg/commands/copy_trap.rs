@@ -16,7 +16,7 @@ use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot, TupleTableSlotOps}
 use super::copy_state::CopyFromState;
 use crate::pg::Relation;
 use crate::pg::access::tableam;
-use crate::pg::executor::copy_target::CopyTarget;
+use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::nodes::utility;
 use crate::pg::sys::raw::{self, called_by_server};
 use crate::pg::sys::{memory, stack};
@@ -65,7 +65,7 @@ impl UtilityCall {
 
 /// Takes all the rows of a COPY and returns how many it stored, or else reads none. Its second
 /// argument opens the target.
-pub type Take = for<'q> fn(CopyFromState<'q>, &dyn Fn() -> &'q CopyTarget) -> Option<u64>;
+pub type Take = for<'q> fn(CopyFromState<'q>, &dyn Fn() -> &'q InsertTarget) -> Option<u64>;
 
 /// It must be dropped with the subtransaction that set it, or sooner.
 pub struct Trap {
@@ -79,7 +79,7 @@ pub struct Trap {
     take: Take,
     rows: Cell<Option<u64>>,
     /// Until the triggers have fired.
-    target: Cell<Option<CopyTarget>>,
+    target: Cell<Option<InsertTarget>>,
 }
 
 impl Trap {
@@ -179,7 +179,7 @@ unsafe extern "C-unwind" fn clear(slot: *mut TupleTableSlot) {
             if trap.rows.get().is_none() && utility::is_caller_copy() {
                 let copy = CopyFromState::from_raw((*pg_sys::error_context_stack).arg.cast());
                 let (target, open) = (OnceCell::new(), || {
-                    memory::within(trap.call.memory, || CopyTarget::open(copy))
+                    memory::within(trap.call.memory, || InsertTarget::of_copy(copy))
                 });
                 trap.rows.set((trap.take)(copy, &|| target.get_or_init(open)));
                 trap.target.set(target.into_inner());
@@ -189,7 +189,7 @@ unsafe extern "C-unwind" fn clear(slot: *mut TupleTableSlot) {
                     return;
                 }
             }
-            trap.target.take().into_iter().for_each(CopyTarget::close);
+            trap.target.take().into_iter().for_each(InsertTarget::close);
             if trap.rows.get().is_some() && trap.call.has_next_hook {
                 call_back_after_counting();
             }

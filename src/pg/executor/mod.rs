@@ -1,12 +1,14 @@
 //! Running queries, and their rows.
 
 pub mod caller;
-pub mod copy_target;
 pub mod dest;
 pub mod expression;
+pub mod insert_target;
 pub mod modify_input;
 pub mod modify_table;
+pub mod notices;
 pub mod on_conflict;
+pub mod parallel_mode;
 pub mod query_desc;
 pub mod receiver;
 pub mod result_rel_info;

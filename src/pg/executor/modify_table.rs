@@ -240,8 +240,13 @@ impl<'q> ModifyTableState<'q> {
     /// Counts a row in the command tag.
     #[inline]
     pub fn count_row(self) {
+        self.count_rows(1);
+    }
+
+    #[inline]
+    pub fn count_rows(self, rows: u64) {
         // SAFETY: the query is running.
-        unsafe { (*self.estate()).es_processed += u64::from(self.state().canSetTag) }
+        unsafe { (*self.estate()).es_processed += rows * u64::from(self.state().canSetTag) }
     }
 
     /// The same for one that was updated, which a MERGE counts by itself too.

@@ -52,7 +52,10 @@ impl<'a> QueryDesc<'a> {
     /// False until it has started.
     pub fn may_use_workers(self) -> bool {
         // SAFETY: a query has a plan.
-        !self.data().planstate.is_null() && unsafe { (*self.data().plannedstmt).parallelModeNeeded }
+        let is_needed = unsafe { (*self.data().plannedstmt).parallelModeNeeded };
+        !self.data().planstate.is_null()
+            && (is_needed
+                || (self.data().operation == pg_sys::CmdType::CMD_INSERT && self.has_gather()))
     }
 
     /// Whether its rows fill a new table or a materialized view's new storage.

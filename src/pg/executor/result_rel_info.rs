@@ -59,6 +59,11 @@ impl<'q> ResultRelInfo<'q> {
         self.info as usize
     }
 
+    /// In the range table, for the table that a statement names.
+    pub fn place_in_query(self) -> u32 {
+        self.info().ri_RangeTableIndex
+    }
+
     /// Whether it is a partition of the table that the statement names.
     #[inline]
     pub fn is_routed(self) -> bool {

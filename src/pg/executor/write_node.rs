@@ -3,50 +3,73 @@
 //! It passes every row through until the leader arms it, so a plan that has it is correct
 //! wherever it runs.
 
-use std::cell::Cell;
 use std::ffi::{CStr, CString, c_int, c_void};
 use std::marker::PhantomData;
 use std::ptr::{null, null_mut};
-use std::rc::Rc;
 use std::sync::OnceLock;
 
 use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{self, CustomScanState, NodeTag, Oid};
 
 use crate::pg::access::totals::Totals;
+use crate::pg::executor::insert_target::InsertTarget;
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::notices::{self, OpenTables, Stretch};
 use crate::pg::executor::query_desc::{self, QueryDesc};
-use crate::pg::executor::receiver::Receiver;
 use crate::pg::storage::append_queue::AppendQueue;
+use crate::pg::storage::bulk_state::Turns;
 use crate::pg::sys::raw::called_by_server;
-use crate::pg::{InsertOptions, Participant, nodes};
+use crate::pg::sys::version;
+use crate::pg::{InsertOptions, Participant, Slot, nodes};
 
 pub(in crate::pg) const NAME: &CStr = c"BulkheapWrite";
 
 /// What the leader tells each process. It is copied through shared memory.
 #[derive(Clone, Copy)]
 pub struct Job {
-    pub table: Oid,
+    pub task: Task,
     pub options: InsertOptions,
-    pub bypasses_buffers: bool,
     /// Into how many parts the memory for buffers is divided.
     pub processes: usize,
     /// The load's entry in the progress view.
     pub progress: Option<usize>,
 }
 
+#[derive(Clone, Copy)]
+pub enum Task {
+    /// Every process writes to a new table.
+    Fill { table: Oid, bypasses_buffers: bool },
+    /// Workers write to the table at this place in the range table. The leader passes its rows on.
+    Insert(u32),
+}
+
 /// What one process wrote, and the most memory that its rows took.
 pub type Written = (Totals, usize);
 
-/// Where a process leaves what it wrote.
-pub type WrittenCell = Rc<Cell<Option<Written>>>;
+/// One process's part in a load.
+pub trait Part {
+    /// Returns false to pass the row on to the leader.
+    fn take(&mut self, row: &mut Slot<'_>) -> bool;
 
-/// Starts one process's part. The rows that it passes on go up to the leader's receiver.
-pub type Participate = fn(Job, Participant, WrittenCell) -> Box<dyn Receiver>;
+    /// What it has stored since this was last emptied, if the leader must hear of that.
+    fn stretches(&mut self) -> Option<&mut Vec<Stretch>> {
+        None
+    }
+
+    /// Stores what is left.
+    fn end(&mut self) -> Written;
+}
+
+/// What starts a part, for each [`Task`].
+pub struct Parts {
+    pub fill: fn(Job, Oid, Participant) -> Box<dyn Part>,
+    pub insert: for<'q> fn(Job, ModifyTableState<'q>, &'q OpenTables) -> Box<dyn Part + 'q>,
+}
 
 struct Methods {
     plan: pg_sys::CustomScanMethods,
     execution: pg_sys::CustomExecMethods,
-    participate: Participate,
+    parts: Parts,
 }
 
 // SAFETY: it never changes, and points only at constants.
@@ -63,7 +86,7 @@ pub(in crate::pg) fn plan_methods() -> *const pg_sys::CustomScanMethods {
 }
 
 /// Call once, when the library is loaded. A worker finds the node by its name.
-pub fn register(participate: Participate) {
+pub fn register(parts: Parts) {
     let plan = pg_sys::CustomScanMethods {
         CustomName: NAME.as_ptr(),
         CreateCustomScanState: Some(create),
@@ -81,7 +104,7 @@ pub fn register(participate: Participate) {
         ExplainCustomScan: Some(explain),
         ..Default::default()
     };
-    METHODS.get_or_init(|| Box::leak(Box::new(Methods { plan, execution, participate })));
+    METHODS.get_or_init(|| Box::leak(Box::new(Methods { plan, execution, parts })));
     // SAFETY: the methods are never freed.
     unsafe { pg_sys::RegisterCustomScanMethods(plan_methods()) }
 }
@@ -92,17 +115,28 @@ struct Shared {
     job: Option<Job>,
     workers: usize,
     queue: AppendQueue,
+    open: OpenTables,
 }
 
 #[derive(Default)]
 struct State {
     job: Option<Job>,
-    receiver: Option<Box<dyn Receiver>>,
-    written: WrittenCell,
+    part: Option<Box<dyn Part>>,
+    /// What a worker's part in an INSERT writes to, and the slot for its notices.
+    target: Option<(InsertTarget, *mut pg_sys::TupleTableSlot)>,
+    /// The part has had the last row.
+    is_drained: bool,
     shared: Option<*mut Shared>,
     /// `None` where that process did not write.
     leader: Option<Written>,
     workers: Vec<Option<Written>>,
+}
+
+impl State {
+    fn drop_part(&mut self) {
+        (self.job, self.part) = (None, None);
+        self.target.take().into_iter().for_each(|(target, _)| target.close());
+    }
 }
 
 #[repr(C)]
@@ -116,6 +150,7 @@ struct Node {
 #[derive(Clone, Copy)]
 pub struct WriteNode<'a> {
     state: *mut State,
+    gather: *mut pg_sys::PlanState,
     /// The planned workers.
     pub workers: usize,
     lifetime: PhantomData<&'a ()>,
@@ -124,15 +159,30 @@ pub struct WriteNode<'a> {
 impl<'a> WriteNode<'a> {
     /// The node, if it is right below the top Gather, where its rows are the query's.
     pub fn of(query: QueryDesc<'a>) -> Option<Self> {
+        // SAFETY: the query is running.
+        unsafe {
+            Self::at(query.data().planstate)
+                .filter(|_| (*query.data().estate).es_junkFilter.is_null())
+        }
+    }
+
+    /// The same for the input of an INSERT, which we stand in front of.
+    pub fn below(insert: ModifyTableState<'a>) -> Option<Self> {
+        // SAFETY: as above.
+        unsafe { Self::at((*insert.state().ps.lefttree).lefttree) }
+    }
+
+    /// # Safety
+    /// `top` is null or a plan node that outlasts `'a`.
+    unsafe fn at(top: *mut pg_sys::PlanState) -> Option<Self> {
         // SAFETY: each cast follows the node's tag or methods.
         unsafe {
-            let gather: *mut pg_sys::PlanState =
-                nodes::cast(query.data().planstate, NodeTag::T_GatherState)?;
+            let gather: *mut pg_sys::PlanState = nodes::cast(top, NodeTag::T_GatherState)?;
             let below: *mut CustomScanState =
                 nodes::cast((*gather).lefttree, NodeTag::T_CustomScanState)?;
-            let is_ours = std::ptr::eq((*below).methods, &methods().execution);
-            (is_ours && (*query.data().estate).es_junkFilter.is_null()).then(|| Self {
+            std::ptr::eq((*below).methods, &methods().execution).then(|| Self {
                 state: (*below.cast::<Node>()).state,
+                gather,
                 workers: (*(*gather).plan.cast::<pg_sys::Gather>()).num_workers as usize,
                 lifetime: PhantomData,
             })
@@ -154,14 +204,36 @@ impl<'a> WriteNode<'a> {
         }
     }
 
+    /// Lets the workers of an INSERT write to a table. Returns whether they will.
+    pub fn open(self, table: Oid) -> bool {
+        // SAFETY: as above.
+        unsafe { (*self.state).shared.is_some_and(|shared| (*shared).open.add(table)) }
+    }
+
+    /// Where a worker has put rows, if the Gather's latest `row` stands for that.
+    #[inline]
+    pub fn notice(self, row: &mut Slot<'_>) -> Option<Vec<Stretch>> {
+        // SAFETY: a Gather that projects has its input there.
+        unsafe {
+            let gather = &*self.gather;
+            let is_projected = !gather.ps_ProjInfo.is_null();
+            let input =
+                if is_projected { (*gather.ps_ExprContext).ecxt_outertuple } else { row.as_ptr() };
+            notices::read(input).inspect(|_| uncount_row(self.gather))
+        }
+    }
+
+    /// For EXPLAIN, where the leader has written above the Gather.
+    pub fn show_leaders(self, written: Written) {
+        // SAFETY: the node is not running.
+        unsafe { (*self.state).leader = Some(written) }
+    }
+
     /// After the run, what the leader wrote, and what each worker that ran wrote.
     pub fn written(self) -> (Option<Written>, Vec<Written>) {
         // SAFETY: as above.
         let state = unsafe { &*self.state };
-        assert!(
-            state.receiver.is_none() && state.shared.is_none(),
-            "the parallel write has not ended"
-        );
+        assert!(state.part.is_none() && state.shared.is_none(), "the parallel write has not ended");
         (state.leader, state.workers.iter().flatten().copied().collect())
     }
 }
@@ -220,31 +292,77 @@ unsafe extern "C-unwind" fn begin(
     }
 }
 
+/// Takes a notice out of what EXPLAIN ANALYZE counts.
+unsafe fn uncount_row(node: *mut pg_sys::PlanState) {
+    // SAFETY: callers pass a running node.
+    unsafe { (*node).instrument.as_mut() }.into_iter().for_each(|counts| counts.tuplecount -= 1.0);
+}
+
+unsafe fn start_part(node: *mut CustomScanState, state: &mut State, job: Job) -> Box<dyn Part> {
+    // SAFETY: see above. The part is dropped before its target is closed, and a worker's shared
+    // memory lasts until it exits.
+    unsafe {
+        match job.task {
+            Task::Fill { table, bypasses_buffers } => {
+                let queue = state.shared.map_or(null(), |shared| &raw const (*shared).queue);
+                let turns = Participant::InTurns(Turns { queue, bypasses_buffers });
+                (methods().parts.fill)(job, table, turns)
+            }
+            Task::Insert(place) => {
+                let pg_sys::PlanState { state: estate, ps_ResultTupleDesc: row_type, .. } =
+                    (*node).ss.ps;
+                let tables = version::range_table_of_query(&*estate);
+                let slot =
+                    pg_sys::ExecInitExtraTupleSlot(estate, row_type, &pg_sys::TTSOpsMinimalTuple);
+                let (target, _) =
+                    state.target.insert((InsertTarget::open(tables, place, job.options), slot));
+                let shared = state.shared.expect("only workers have such a part");
+                (methods().parts.insert)(job, target.node(), &(*shared).open)
+            }
+        }
+    }
+}
+
 unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut pg_sys::TupleTableSlot {
     // SAFETY: see above. Each worker writes only its own entry.
     unsafe {
         let (state, child) = parts(node);
-        let Some(job) = state.job else { return query_desc::next_row_unguarded(child) };
+        let has_part =
+            |job: &Job| matches!(job.task, Task::Fill { .. }) || worker_number().is_some();
+        let Some(job) = state.job.filter(has_part) else {
+            return query_desc::next_row_unguarded(child);
+        };
         called_by_server(|| {
-            let receiver = state.receiver.get_or_insert_with(|| {
-                let queue = state.shared.map_or(null(), |shared| &raw const (*shared).queue);
-                let participant = Participant { queue, bypasses_buffers: job.bypasses_buffers };
-                let mut receiver = (methods().participate)(job, participant, state.written.clone());
-                receiver.startup();
-                receiver
-            });
-            while let Some(mut row) = query_desc::next_row(child) {
-                if !receiver.receive(&mut row) {
+            if state.part.is_none() {
+                state.part = Some(start_part(node, state, job));
+            }
+            let part = state.part.as_mut().unwrap_unchecked();
+            loop {
+                if let Some((_, slot)) = state.target
+                    && let Some(stretches) = part.stretches().filter(|it| !it.is_empty())
+                {
+                    notices::store(slot, stretches);
+                    stretches.clear();
+                    uncount_row(node.cast());
+                    return slot;
+                }
+                if state.is_drained {
+                    break;
+                }
+                let Some(mut row) = query_desc::next_row(child) else {
+                    let written = Some(part.end());
+                    match worker_number().zip(state.shared) {
+                        Some((worker, shared)) => *written_by(shared, worker) = written,
+                        None => state.leader = written,
+                    }
+                    state.is_drained = true;
+                    continue;
+                };
+                if !part.take(&mut row) {
                     return row.as_ptr();
                 }
             }
-            receiver.shutdown();
-            (state.job, state.receiver) = (None, None);
-            let written = state.written.take();
-            match worker_number().zip(state.shared) {
-                Some((worker, shared)) => *written_by(shared, worker) = written,
-                None => state.leader = written,
-            }
+            state.drop_part();
             null_mut()
         })
     }
@@ -252,7 +370,13 @@ unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut pg_sys::
 
 unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
     // SAFETY: see above.
-    unsafe { called_by_server(|| pg_sys::ExecEndNode(parts(node).1)) }
+    unsafe {
+        called_by_server(|| {
+            // A worker is stopped early once its leader has failed.
+            parts(node).0.drop_part();
+            pg_sys::ExecEndNode(parts(node).1);
+        })
+    }
 }
 
 unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
@@ -277,7 +401,12 @@ unsafe extern "C-unwind" fn initialize_shared(
     unsafe {
         let (state, shared) = (parts(node).0, memory.cast::<Shared>());
         let workers = (*context).nworkers as usize;
-        shared.write(Shared { job: state.job, workers, queue: AppendQueue::default() });
+        shared.write(Shared {
+            job: state.job,
+            workers,
+            queue: AppendQueue::default(),
+            open: OpenTables::default(),
+        });
         (*shared).queue.initialize();
         (0..workers).for_each(|worker| written_by(shared, worker).write(None));
         state.shared = Some(shared);

@@ -1,5 +1,6 @@
 //! PostgreSQL's tagged nodes and lists.
 
+pub mod insert_query;
 pub mod planner;
 pub mod tree;
 pub mod utility;

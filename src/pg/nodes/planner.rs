@@ -58,7 +58,7 @@ impl FinalStage<'_> {
     pub fn width(&self) -> Option<usize> {
         // SAFETY: a path has a target.
         unsafe {
-            let any = nodes::pointers::<pg_sys::Path>((*self.output).pathlist).next();
+            let any = nodes::pointers::<pg_sys::Path>((*self.input).pathlist).next();
             any.map(|path| (*(*path).pathtarget).width as usize)
         }
     }
@@ -106,8 +106,8 @@ impl FinalStage<'_> {
         unsafe {
             let Some(paths) = (*self.output).pathlist.as_mut() else { return };
             for cell in std::slice::from_raw_parts_mut(paths.elements, paths.length as usize) {
-                let gather =
-                    nodes::cast::<_, pg_sys::GatherPath>(cell.ptr_value, NodeTag::T_GatherPath);
+                let place = rows_of((&raw mut cell.ptr_value).cast());
+                let gather = nodes::cast::<_, pg_sys::GatherPath>(*place, NodeTag::T_GatherPath);
                 if let Some(gather) = gather.map(|gather| *gather).filter(|it| !it.single_copy)
                     && pg_sys::equal(
                         (*gather.path.pathtarget).exprs.cast(),
@@ -115,8 +115,7 @@ impl FinalStage<'_> {
                     )
                 {
                     let subpath = self.write_path(gather.subpath);
-                    cell.ptr_value =
-                        nodes::allocate(pg_sys::GatherPath { subpath, ..gather }).cast();
+                    *place = nodes::allocate(pg_sys::GatherPath { subpath, ..gather }).cast();
                 }
             }
         }
@@ -138,10 +137,31 @@ impl FinalStage<'_> {
                 &mut 0.0,
             );
             let any_serial = nodes::pointers::<pg_sys::Path>((*output).pathlist).next();
-            (*gather).path.rows = any_serial.map_or(0.0, |serial| (*serial).rows);
-            pg_sys::add_path(output, gather.cast());
+            let Some(mut serial) = any_serial else { return };
+            let (replaced, mut path) = (**rows_of(&mut serial), gather.cast::<pg_sys::Path>());
+            (*path).rows = replaced.rows;
+            // It wins a tie with a Gather that is told to move rows for nothing.
+            (*path).total_cost *= 1.0 - 1e-6;
+            if let Some(insert) = as_insert(serial) {
+                let mut insert = pg_sys::ModifyTablePath { subpath: path, ..*insert };
+                insert.path.startup_cost += (*path).startup_cost - replaced.startup_cost;
+                insert.path.total_cost += (*path).total_cost - replaced.total_cost;
+                path = nodes::allocate(insert).cast();
+            }
+            pg_sys::add_path(output, path);
         }
     }
+}
+
+unsafe fn as_insert(path: *mut pg_sys::Path) -> Option<*mut pg_sys::ModifyTablePath> {
+    // SAFETY: callers pass a path.
+    unsafe { nodes::cast(path, NodeTag::T_ModifyTablePath) }
+}
+
+/// Where a final path has the one that makes its rows: in its own place, or below an INSERT.
+unsafe fn rows_of(place: *mut *mut pg_sys::Path) -> *mut *mut pg_sys::Path {
+    // SAFETY: callers pass the place of a path.
+    unsafe { as_insert(*place).map_or(place, |insert| &raw mut (*insert).subpath) }
 }
 
 unsafe extern "C-unwind" fn make_plan(

@@ -17,12 +17,22 @@ pub(crate) struct BulkInsertState {
     /// Allocated on first use.
     pub(in crate::pg) private: RefCell<Vec<PrivatePage>>,
     pub private_pages: usize,
-    pub participant: Option<Participant>,
+    pub participant: Participant,
 }
 
-/// How one of the processes that fill a new table together adds its pages.
+/// How a process shares its table with others of the same load.
 #[derive(Clone, Copy)]
-pub(crate) struct Participant {
+pub(crate) enum Participant {
+    Alone,
+    /// One of those that fill a new table.
+    InTurns(Turns),
+    /// The leader of an INSERT, and one of its workers. They share it as separate backends would.
+    Host,
+    Guest,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Turns {
     /// Null if no worker could start. Lives until every process has ended its load.
     pub(in crate::pg) queue: *const AppendQueue,
     /// The same in every process: the buffer manager knows nothing of blocks that are chosen and
@@ -31,31 +41,40 @@ pub(crate) struct Participant {
 }
 
 impl Participant {
-    pub fn bypasses_buffers(self) -> bool {
-        self.bypasses_buffers
+    /// `None` where that is its own choice.
+    pub fn bypasses_buffers(self) -> Option<bool> {
+        match self {
+            Self::Alone => None,
+            Self::InTurns(turns) => Some(turns.bypasses_buffers),
+            Self::Host | Self::Guest => Some(false),
+        }
     }
 }
 
 impl BulkInsertState {
     /// It may use up to `private_size` bytes of private memory.
-    pub fn new(private_size: usize, participant: Option<Participant>) -> Self {
+    pub fn new(private_size: usize, participant: Participant) -> Self {
         let memory = OwnedContext::new(c"bulkheap ring");
         let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
         // SAFETY: only allocates. A ring holds no pins.
         let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
-        let private_pages = (private_size / PAGE_SIZE).min(MAX_DIRECT_PAGES);
+        let private_pages = match participant {
+            Participant::Host | Participant::Guest => 0,
+            _ => (private_size / PAGE_SIZE).min(MAX_DIRECT_PAGES),
+        };
         Self { strategy, _memory: memory, private: RefCell::default(), private_pages, participant }
     }
 
-    /// Whether other processes append too, which rules out heap's own insert path.
+    /// Whether heap's own insert path is ruled out, and the leader accounts for the rows.
     #[inline]
     pub fn is_shared(&self) -> bool {
-        self.participant.is_some()
+        matches!(self.participant, Participant::InTurns(_) | Participant::Guest)
     }
 
     pub(in crate::pg) fn queue(&self) -> Option<&AppendQueue> {
-        // SAFETY: see `Participant::queue`.
-        unsafe { self.participant?.queue.as_ref() }
+        let Participant::InTurns(turns) = self.participant else { return None };
+        // SAFETY: see `Turns::queue`.
+        unsafe { turns.queue.as_ref() }
     }
 
     /// Lends heap a fresh state of its own kind. One that lasted would keep heap on its old page,

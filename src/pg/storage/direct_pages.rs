@@ -14,7 +14,7 @@ use pgrx::pg_sys;
 use crate::page::PAGE_SIZE;
 use crate::pg::storage::append_queue::Turn;
 use crate::pg::sys::{session, version};
-use crate::pg::{BulkInsertState, Participant, Relation};
+use crate::pg::{BulkInsertState, Relation};
 
 const MAIN: pg_sys::ForkNumber::Type = pg_sys::ForkNumber::MAIN_FORKNUM;
 
@@ -46,7 +46,7 @@ impl<'a> DirectWrite<'a> {
         count: usize,
     ) -> Self {
         assert!(
-            state.participant.map_or(table.may_bypass_buffers(), Participant::bypasses_buffers)
+            state.participant.bypasses_buffers().unwrap_or(table.may_bypass_buffers())
                 && turn.is_some() == state.queue().is_some(),
             "others may be using this file"
         );

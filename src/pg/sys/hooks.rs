@@ -10,6 +10,7 @@ use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::commands::copy_trap::UtilityCall;
 use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::insert_query::{self, InsertQuery};
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{AnyUtilityStmt, UtilityStmt};
@@ -41,7 +42,8 @@ pub trait Hooks {
     fn watches_function(function: Oid) -> bool;
     /// Before such a call, and some others, while it watches readers.
     fn before_function(function: Oid);
-    /// Around the run of a query that writes, and of any query in an apply worker. With
+    /// Around the run of a query that writes, of a parallel worker's part, and of any query in an
+    /// apply worker. With
     /// `is_limited` the caller wants only some of its rows.
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut());
     /// Around the finish of a query with data-modifying CTEs, which may run them.
@@ -55,6 +57,10 @@ pub trait Hooks {
     /// Whether to call [`Self::planner`] and [`Self::final_paths`]. Must not fail.
     fn watches_planner() -> bool;
     fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut());
+    /// Around the planning of such a statement, whether or not it watches the planner.
+    fn insert_planner(query: InsertQuery<'_>, run: &mut dyn FnMut());
+    /// Whether the INSERT that is being planned may have a parallel plan. Must not fail.
+    fn plans_workers() -> bool;
     fn final_paths(stage: FinalStage<'_>);
     fn relation_created(relation: Oid);
     /// Just before it is.
@@ -75,6 +81,8 @@ struct Previous {
     utility: pg_sys::ProcessUtility_hook_type,
     check_permissions: pg_sys::ExecutorCheckPerms_hook_type,
     planner: pg_sys::planner_hook_type,
+    relation_info: pg_sys::get_relation_info_hook_type,
+    relation_paths: pg_sys::set_rel_pathlist_hook_type,
     upper_paths: pg_sys::create_upper_paths_hook_type,
     object_access: pg_sys::object_access_hook_type,
     needs_function_hook: pg_sys::needs_fmgr_hook_type,
@@ -108,6 +116,8 @@ pub fn install<H: Hooks>() {
             utility: replace!(ProcessUtility_hook, utility),
             check_permissions: replace!(ExecutorCheckPerms_hook, check_permissions),
             planner: replace!(planner_hook, planner),
+            relation_info: replace!(get_relation_info_hook, relation_info),
+            relation_paths: replace!(set_rel_pathlist_hook, relation_paths),
             upper_paths: replace!(create_upper_paths_hook, upper_paths),
             object_access: replace!(object_access_hook, object_access),
             function: replace!(fmgr_hook, function),
@@ -185,7 +195,7 @@ macro_rules! define_executor_run {
                 if H::watches_readers() {
                     called_by_server(|| H::before_query(query));
                 }
-                if query.writes() || session::is_apply_worker() {
+                if query.writes() || query.is_workers_part() || session::is_apply_worker() {
                     called_by_server(|| H::executor_run(query, count > 0, &mut || guarded(run)));
                 } else {
                     run();
@@ -299,14 +309,54 @@ unsafe extern "C-unwind" fn planner<H: Hooks>(
     // SAFETY: we only pass the arguments on.
     unsafe {
         let run = || next(query, source, options, parameters);
+        let mut plan: *mut pg_sys::PlannedStmt = std::ptr::null_mut();
+        if let Some(insert) = InsertQuery::of(query, options) {
+            called_by_server(|| H::insert_planner(insert, &mut || plan = guarded(run)));
+            // Only we can make it safe to enter that mode.
+            (*plan).parallelModeNeeded = false;
+            return plan;
+        }
         if !H::watches_planner() {
             return run();
         }
-        let mut plan = std::ptr::null_mut();
         called_by_server(|| {
             H::planner(SourceId::of(source), Node::from_raw(query), &mut || plan = guarded(run))
         });
         plan
+    }
+}
+
+unsafe extern "C-unwind" fn relation_info<H: Hooks>(
+    root: *mut pg_sys::PlannerInfo,
+    table: Oid,
+    is_parent: bool,
+    relation: *mut pg_sys::RelOptInfo,
+) {
+    // SAFETY: the planner's state is valid for the call.
+    unsafe {
+        if let Some(next) = previous().relation_info {
+            next(root, table, is_parent, relation);
+        }
+        if H::plans_workers() {
+            insert_query::allow_workers(root);
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn relation_paths<H: Hooks>(
+    root: *mut pg_sys::PlannerInfo,
+    relation: *mut pg_sys::RelOptInfo,
+    place: pg_sys::Index,
+    entry: *mut pg_sys::RangeTblEntry,
+) {
+    // SAFETY: the planner's state is valid for the call.
+    unsafe {
+        if (*entry).rtekind == pg_sys::RTEKind::RTE_SUBQUERY && H::plans_workers() {
+            called_by_server(|| insert_query::add_partial_scans(root, relation));
+        }
+        if let Some(next) = previous().relation_paths {
+            next(root, relation, place, entry);
+        }
     }
 }
 

@@ -139,6 +139,8 @@ unsafe extern "C-unwind" {
         table: Relation,
         size: usize,
     ) -> bool;
+    // clauses.h
+    pub fn max_parallel_hazard(query: *mut Query) -> std::ffi::c_char;
     // toast_helper.h
     pub fn toast_tuple_init(context: *mut ToastTupleContext);
     pub fn toast_tuple_find_biggest_attribute(

@@ -56,6 +56,20 @@ pub fn maintenance_work_mem() -> usize {
     unsafe { pg_sys::maintenance_work_mem as usize * 1024 }
 }
 
+/// In bytes.
+pub fn min_parallel_table_scan_size() -> u64 {
+    // SAFETY: as above.
+    unsafe { pg_sys::min_parallel_table_scan_size as u64 * u64::from(pg_sys::BLCKSZ) }
+}
+
+/// How many more a statement may have, with so many at work in the cluster.
+pub fn most_workers(at_work: usize) -> usize {
+    // SAFETY: as above.
+    let (own, all) =
+        unsafe { (pg_sys::max_parallel_workers_per_gather, pg_sys::max_parallel_workers) };
+    (own as usize).min((all as usize).saturating_sub(at_work))
+}
+
 pub fn has_replication_origin() -> bool {
     // SAFETY: as above.
     unsafe { pg_sys::replorigin_session_origin != 0 }

@@ -105,7 +105,7 @@ impl Case {
         let settings = format!(
             "SET bulkheap.buffer_size = {}; SET bulkheap.\"freeze\" = {}; SET bulkheap.defer_indexes = {};
              SET maintenance_work_mem = {}",
-            generator.pick(&[64, 256, 16_384]),
+            generator.pick(&[64, 256, 1024, 16_384]),
             generator.chance(30),
             generator.chance(80),
             generator.pick(&[1024, 65_536]),
@@ -361,13 +361,27 @@ impl Generator {
         )
     }
 
+    /// The settings before and after a statement that may have workers.
+    fn workers(&mut self) -> (String, &'static str) {
+        (
+            crate::fixtures::workers(self.pick(&[0, 2, 2, 3])),
+            "SET max_parallel_workers_per_gather = 0",
+        )
+    }
+
     fn insert(&mut self) {
         let names: String = self.columns.iter().map(|(name, _)| format!(", {name}")).collect();
         let table = if self.has_view && self.chance(70) { "w" } else { "t" };
         let (target, query) = (format!("INSERT INTO {table} (id{names})"), self.query("t"));
         let staged =
             format!("DROP TABLE IF EXISTS staged; CREATE TABLE staged USING heap AS {query}");
-        let sql = match self.random.u8(0..17) {
+        let (workers, serial) = self.workers();
+        let sql = match self.random.u8(0..20) {
+            17..20 => format!(
+                "{staged}; ALTER TABLE staged SET (parallel_workers = 3); {workers};
+                 SET parallel_leader_participation = off; {target} TABLE staged;
+                 RESET parallel_leader_participation; {serial}"
+            ),
             0 | 1 => format!("{staged}; {target} TABLE staged"),
             2 => format!(
                 "{staged}; WITH moved AS (DELETE FROM staged RETURNING *) {target} TABLE moved"
@@ -394,7 +408,7 @@ impl Generator {
                 ]);
                 format!(
                     "COPY ({query}) TO PROGRAM 'cat > rows' (FORMAT {format});
-                     {start} COPY t (id{names}) FROM 'rows' (FORMAT {format}{option}) {filter}"
+                     {workers}; {start} COPY t (id{names}) FROM 'rows' (FORMAT {format}{option}) {filter}; {serial}"
                 )
             }
             _ => format!("{target} {query}"),
@@ -438,8 +452,7 @@ impl Generator {
         self.add("DROP TABLE IF EXISTS made");
         let fillfactor = self.pick(&[100, 50]);
         if self.chance(30) {
-            let workers = crate::fixtures::workers(self.random.u32(1..3));
-            let serial = "SET max_parallel_workers_per_gather = 0";
+            let (workers, serial) = self.workers();
             return self.add(format!("{workers}; CREATE TABLE made AS TABLE t; {serial}"));
         }
         let query = self.query("made");

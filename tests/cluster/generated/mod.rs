@@ -59,6 +59,7 @@ fn outcomes(session: &mut Session, settings: &str, statements: &[String]) -> Vec
     // Each side numbers its temporary schema differently.
     all.iter_mut().filter_map(|outcome| outcome.result.as_mut().err()).for_each(|failure| {
         failure.schema.take_if(|schema| schema.starts_with("pg_temp"));
+        failure.context.take_if(|context| context == "parallel worker");
     });
     all
 }
@@ -74,6 +75,8 @@ struct Tally {
     loads_with_keys: u64,
     /// Those of them that were an UPDATE or a MERGE, or had an arbiter.
     changes_with_keys: u64,
+    /// Last loads with workers that wrote, or threads that parsed.
+    loads_with_workers: u64,
 }
 
 /// The first writer whose outcomes differ from stock's, with the difference.
@@ -92,6 +95,7 @@ fn difference(
         let own = "writer = current_setting('bulkheap.writer')";
         let mut count = |condition| twin.ours.number(&format!("{last_load} {own} AND {condition}"));
         tally.cases_with_pages += count("pages > 0") as u64;
+        tally.loads_with_workers += count("workers > 0") as u64;
         tally.cases_with_readers += count("reason LIKE 'a function used%'") as u64;
         tally.loads_with_keys += count("batched_indexes + batched_foreign_keys > 0") as u64;
         tally.changes_with_keys += count(
@@ -139,15 +143,16 @@ fn generated_cases_match_stock() {
         cases_with_readers,
         loads_with_keys,
         changes_with_keys,
+        loads_with_workers,
     } = *tally;
     println!(
         "{count} cases: {cases_with_errors} with an error, {cases_with_pages} ending in whole pages, \
          {cases_with_readers} with a reader in the last batch; {loads_with_keys} last loads with batched keys, \
-         {changes_with_keys} of them changing rows"
+         {changes_with_keys} of them changing rows; {loads_with_workers} with workers"
     );
     assert!(
         count < 50
-            || (cases_with_errors.min(changes_with_keys) > 0
+            || (cases_with_errors.min(changes_with_keys).min(loads_with_workers) > 0
                 && cases_with_pages.min(loads_with_keys) > count / 4)
     );
 }

@@ -15,7 +15,7 @@ pub struct CopyFromStateData {
     pub fe_msgbuf: StringInfo,
     pub eol_type: c_int,
     file_encoding: c_int,
-    need_transcoding: bool,
+    pub need_transcoding: bool,
     conversion_proc: Oid,
     pub rel: Relation,
     pub attnumlist: *mut List,
@@ -66,14 +66,36 @@ pub struct CopyFromStateData {
     pub bytes_processed: u64,
 }
 
-pub unsafe fn init_range_table(estate: *mut EState, copy: &CopyFromStateData) {
+/// A range table, and from 16 its permissions.
+pub type RangeTable = [*mut List; 2];
+
+pub fn range_table_of_copy(copy: &CopyFromStateData) -> RangeTable {
     by_version! {
-        "pg14" | "pg15" => { unsafe { ExecInitRangeTable(estate, copy.range_table) } }
+        "pg14" | "pg15" => { [copy.range_table, std::ptr::null_mut()] }
+        _ => { [copy.range_table, copy.rteperminfos] }
+    }
+}
+
+pub fn range_table_of_query(query: &EState) -> RangeTable {
+    by_version! {
+        "pg14" | "pg15" => { [query.es_range_table, std::ptr::null_mut()] }
+        _ => { [query.es_range_table, query.es_rteperminfos] }
+    }
+}
+
+/// For an executor state that opens only the table at `_place`.
+pub unsafe fn init_range_table(
+    estate: *mut EState,
+    [tables, _permissions]: RangeTable,
+    _place: Index,
+) {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { ExecInitRangeTable(estate, tables) } }
         _ => { by_version! {
             "pg18" => { unsafe {
-                ExecInitRangeTable(estate, copy.range_table, copy.rteperminfos, bms_make_singleton(1))
+                ExecInitRangeTable(estate, tables, _permissions, bms_make_singleton(_place as c_int))
             } }
-            _ => { unsafe { ExecInitRangeTable(estate, copy.range_table, copy.rteperminfos) } }
+            _ => { unsafe { ExecInitRangeTable(estate, tables, _permissions) } }
         } }
     }
 }

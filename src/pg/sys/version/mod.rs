@@ -24,8 +24,8 @@ macro_rules! by_version {
 mod copy;
 mod modify;
 pub use copy::{
-    CopyFromStateData, call_input_function, default_marker, has_client_data, init_range_table,
-    nth_default, skips_row,
+    CopyFromStateData, RangeTable, call_input_function, default_marker, has_client_data,
+    init_range_table, nth_default, range_table_of_copy, range_table_of_query, skips_row,
 };
 pub use modify::{
     Match, WhenClause, count_merged, insert_index_tuples, is_merge, merge_expressions,
@@ -71,6 +71,8 @@ pub type FileLocator = RelFileLocator;
 pub type PartitionStrategy = c_char;
 #[cfg(not(any(feature = "pg14", feature = "pg15")))]
 pub type PartitionStrategy = pg_sys::PartitionStrategy::Type;
+
+pub const EXTENDS_NEW_TABLES_WITHOUT_LOCK: bool = cfg!(any(feature = "pg14", feature = "pg15"));
 
 pub type NewFileCallback = Option<
     unsafe extern "C-unwind" fn(
@@ -334,6 +336,18 @@ pub unsafe fn begin_index_scan(
 }
 
 #[inline]
+/// For rows in any order, and costed as if it had nothing to project.
+pub unsafe fn subquery_scan_path(
+    root: *mut PlannerInfo,
+    subquery: *mut RelOptInfo,
+    input: *mut Path,
+) -> *mut Path {
+    by_version! {
+        "pg14" | "pg15" => { unsafe { create_subqueryscan_path(root, subquery, input, null_mut(), null_mut()).cast() } }
+        _ => { unsafe { create_subqueryscan_path(root, subquery, input, true, null_mut(), null_mut()).cast() } }
+    }
+}
+
 pub fn local_transaction_id() -> LocalTransactionId {
     by_version! {
         "pg14" | "pg15" | "pg16" => { unsafe { (*MyProc).lxid } }

@@ -1,4 +1,4 @@
-//! Executor state for the rows that we take from a COPY. The server's own is out of reach.
+//! Executor state for rows whose own is out of reach: a COPY's, and an INSERT's in its workers.
 
 use std::ptr::null_mut;
 
@@ -6,33 +6,50 @@ use pgrx::pg_sys::{self, CmdType, NodeTag};
 
 use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::nodes;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{memory, version};
+use crate::pg::{InsertOptions, Relation, nodes};
 
 /// A node like the one that `CopyFrom` makes, which has no plan. The AFTER triggers that it queues
 /// are fired by the server, with those of the statement. After an error the abort releases it.
 #[must_use]
-pub struct CopyTarget(*mut pg_sys::ModifyTableState);
+pub struct InsertTarget(*mut pg_sys::ModifyTableState);
 
-impl CopyTarget {
+impl InsertTarget {
     /// # Safety
     /// The current memory context lasts until the command ends, and so does the result.
-    pub(in crate::pg) unsafe fn open(copy: CopyFromState<'_>) -> Self {
+    pub(in crate::pg) unsafe fn of_copy(copy: CopyFromState<'_>) -> Self {
+        // SAFETY: the caller's.
+        unsafe {
+            let target = Self::open(version::range_table_of_copy(copy.data()), 1, copy.options());
+            (*target.0).mt_transition_capture = copy.data().transition_capture;
+            target
+        }
+    }
+
+    /// For the table at `place` in a range table.
+    ///
+    /// # Safety
+    /// As above, and the range table lasts as long.
+    pub(super) unsafe fn open(
+        tables: version::RangeTable,
+        place: u32,
+        options: InsertOptions,
+    ) -> Self {
         // SAFETY: the steps of `CopyFrom`.
         unsafe {
             let estate = pg_sys::CreateExecutorState();
-            (*estate).es_output_cid = copy.options().command;
+            (*estate).es_output_cid = options.command;
             (*estate).es_snapshot = pg_sys::GetActiveSnapshot();
             memory::within((*estate).es_query_cxt, || {
-                version::init_range_table(estate, copy.data());
+                version::init_range_table(estate, tables, place);
                 let root = nodes::allocate(pg_sys::ResultRelInfo {
                     type_: NodeTag::T_ResultRelInfo,
                     ..Default::default()
                 });
-                pg_sys::ExecInitResultRelation(estate, root, 1);
-                let (table, mut routing) = (copy.table().as_ptr(), null_mut());
-                if copy.table().is_partitioned() {
+                pg_sys::ExecInitResultRelation(estate, root, place);
+                let (table, mut routing) = ((*root).ri_RelationDesc, null_mut());
+                if Relation::from_raw(table).is_partitioned() {
                     routing = guarded(|| raw::ExecSetupPartitionTupleRouting(estate, table));
                 }
                 Self(nodes::allocate(pg_sys::ModifyTableState {
@@ -46,12 +63,18 @@ impl CopyTarget {
                     mt_nrels: 1,
                     resultRelInfo: root,
                     rootResultRelInfo: root,
-                    mt_transition_capture: copy.data().transition_capture,
                     mt_partition_tuple_routing: routing,
                     ..Default::default()
                 }))
             })
         }
+    }
+
+    /// # Safety
+    /// It is not closed within the chosen lifetime.
+    pub(super) unsafe fn node<'q>(&self) -> ModifyTableState<'q> {
+        // SAFETY: the caller's.
+        unsafe { ModifyTableState::from_raw(self.0) }
     }
 
     /// Runs `work` in the node's memory.

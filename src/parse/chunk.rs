@@ -1,0 +1,239 @@
+//! A stretch of input, parsed before the reader comes to it.
+//!
+//! Where its first row starts is a guess, since a line can end inside quotes. A wrong guess only
+//! wastes time: a row is given out only for the very bytes that it was parsed from.
+
+use std::ops::Range;
+
+use super::{
+    Date, Encoding, Eol, Extent, Field, Row, Splitter, Step, Text, TimeZone, TupleBuilder,
+};
+
+/// Each try may read to the chunk's end.
+const MOST_FAILURES_IN_A_ROW: usize = 64;
+
+/// What a COPY's rows look like.
+#[derive(Clone)]
+pub struct ChunkParser {
+    pub splitter: Splitter,
+    /// `None` in the binary format.
+    pub eol: Option<Eol>,
+    pub steps: Box<[Step]>,
+    /// For each of the table's columns, whether the input lacks it.
+    pub unlisted: Box<[bool]>,
+    /// What a row's values may take beyond the size of its input.
+    pub overhead: usize,
+    pub encoding: Encoding,
+    pub is_z_utc: bool,
+}
+
+/// Local times are left to the reader, which can ask the server.
+struct UnknownZone {
+    is_z_utc: bool,
+}
+
+impl TimeZone for UnknownZone {
+    fn offset(&mut self, _: Date, _: u32) -> Option<i32> {
+        None
+    }
+
+    fn is_z_utc(&mut self) -> bool {
+        self.is_z_utc
+    }
+}
+
+struct Entry {
+    /// In the text.
+    start: u32,
+    extent: Extent,
+    /// In the space.
+    tuple: Range<u32>,
+    odd_fields: Range<u32>,
+}
+
+/// One that is not converted yet: its place in the row, and its text in the space unless it is null.
+type OddField = (u16, Option<Range<u32>>);
+
+pub struct Chunk {
+    /// The positions in the input at which its rows may start.
+    pub starts: Range<u64>,
+    /// The input from the byte before those, with the last row's end if that is near.
+    pub text: Vec<u8>,
+    /// Whether it ran out of room before their end.
+    pub is_cut_short: bool,
+    entries: Vec<Entry>,
+    /// The first that the reader has not passed.
+    next: usize,
+    columns: usize,
+    datums: Vec<usize>,
+    nulls: Vec<bool>,
+    odd_fields: Vec<OddField>,
+    /// Datums point into this, so it never moves.
+    space: Box<[u8]>,
+}
+
+pub struct ParsedRow<'a> {
+    pub extent: Extent,
+    /// By column.
+    pub datums: &'a [usize],
+    pub nulls: &'a [bool],
+    /// It holds the fields in the input's order, and only if none is odd.
+    pub tuple: Range<usize>,
+    pub space: &'a mut [u8],
+    odd_fields: &'a [OddField],
+}
+
+impl ParsedRow<'_> {
+    /// The fields that are not converted yet, with their places.
+    pub fn odd_fields(&self) -> impl ExactSizeIterator<Item = (usize, Field<'_>)> {
+        self.odd_fields.iter().map(|(place, text)| {
+            let text = text.as_ref().map(|text| Text::from(&self.space[widen(text)]));
+            (usize::from(*place), text.map_or(Field::Null, Field::Value))
+        })
+    }
+}
+
+fn widen(range: &Range<u32>) -> Range<usize> {
+    range.start as usize..range.end as usize
+}
+
+impl Chunk {
+    /// For a table of so many columns. It takes `memory` bytes, given no more than
+    /// [`Self::most_text`].
+    pub fn new(memory: usize, columns: usize) -> Self {
+        let rows = memory / 3 / (size_of::<Entry>() + columns * (size_of::<usize>() + 1));
+        Self {
+            starts: 0..0,
+            text: Vec::with_capacity(Self::most_text(memory)),
+            is_cut_short: false,
+            entries: Vec::with_capacity(rows),
+            next: 0,
+            columns,
+            datums: vec![0; rows * columns],
+            nulls: vec![false; rows * columns],
+            odd_fields: Vec::with_capacity(memory / 12 / size_of::<OddField>()),
+            space: vec![0; memory / 3].into(),
+        }
+    }
+
+    pub fn most_text(memory: usize) -> usize {
+        memory / 4
+    }
+
+    /// Parses the rows that seem to start within [`Self::starts`].
+    pub fn parse(&mut self, parser: &mut ChunkParser) {
+        (self.next, self.is_cut_short) = (0, false);
+        self.entries.clear();
+        self.odd_fields.clear();
+        let text = std::mem::take(&mut self.text);
+        let end = text.len().min(1 + (self.starts.end - self.starts.start) as usize);
+        let (mut start, mut used, mut failures) = (parser.guess_start(&text, 0), 0, 0);
+        while start < end && failures < MOST_FAILURES_IN_A_ROW && !self.is_cut_short {
+            let size = match parser.eol {
+                Some(_) => self.add_row::<false>(parser, &text, start, &mut used),
+                None => self.add_row::<true>(parser, &text, start, &mut used),
+            };
+            (start, failures) = match size {
+                Some(size) => (start + size, 0),
+                None => (parser.guess_start(&text, start), failures + 1),
+            };
+        }
+        self.text = text;
+    }
+
+    /// Returns the size of its input.
+    #[inline(always)]
+    fn add_row<const IS_BINARY: bool>(
+        &mut self,
+        parser: &mut ChunkParser,
+        text: &[u8],
+        start: usize,
+        used: &mut usize,
+    ) -> Option<usize> {
+        let (extent, fields) = parser.splitter.split(&text[start..], parser.eol)?;
+        let values = self.entries.len() * self.columns..(self.entries.len() + 1) * self.columns;
+        let has_room = values.end <= self.datums.len()
+            && self.odd_fields.len() + parser.steps.len() <= self.odd_fields.capacity();
+        let base = self.space.as_ptr().addr();
+        let tuple = TupleBuilder::within(
+            &mut self.space[*used..],
+            self.columns,
+            extent.size + parser.overhead,
+        );
+        let Some(tuple) = tuple.filter(|_| has_room) else {
+            self.is_cut_short = true;
+            return None;
+        };
+        self.nulls[values.clone()].copy_from_slice(&parser.unlisted);
+        let mut row = Row {
+            tuple,
+            datums: &mut self.datums[values.clone()],
+            nulls: &mut self.nulls[values],
+            has_null: parser.steps.len() < self.columns,
+            encoding: parser.encoding,
+            zone: &mut UnknownZone { is_z_utc: parser.is_z_utc },
+        };
+        let place_of =
+            |address: usize, size| (address - base) as u32..(address - base + size) as u32;
+        let (first_odd, mut next) = (self.odd_fields.len() as u32, 0);
+        while let Some(place) = fields.convert::<IS_BINARY>(&parser.steps, next, &mut row) {
+            let (step, field) = (parser.steps[place], fields.get(place));
+            let datum = match (step.parser, field) {
+                (_, Field::Default) => return None,
+                (Some(parser), Field::Value(text)) => row.convert::<IS_BINARY>(parser, text),
+                _ => None,
+            };
+            match datum {
+                Some(datum) => row.datums[usize::from(step.column)] = datum,
+                None => {
+                    let keep = |text| place_of(row.tuple.terminated(text).addr(), text.len());
+                    self.odd_fields.push((place as u16, field.value().map(keep)));
+                }
+            }
+            next = place + 1;
+        }
+        let tuple = row.tuple.finish(row.nulls, row.has_null);
+        let tuple = place_of(tuple.as_ptr().addr(), tuple.len());
+        *used = tuple.end as usize;
+        let odd_fields = first_odd..self.odd_fields.len() as u32;
+        self.entries.push(Entry { start: start as u32, extent, tuple, odd_fields });
+        Some(extent.size)
+    }
+
+    /// The row that `input` starts with, if it has been parsed here. `position` says where to look,
+    /// and must not go back.
+    #[inline(always)]
+    pub fn row_at(&mut self, position: u64, input: &[u8]) -> Option<ParsedRow<'_>> {
+        let start = position.checked_sub(self.starts.start)? as usize + 1;
+        while (self.entries.get(self.next)?.start as usize) < start {
+            self.next += 1;
+        }
+        let (entry, values) =
+            (&self.entries[self.next], self.next * self.columns..(self.next + 1) * self.columns);
+        // The server looks past a carriage return before it ends the line.
+        let text = &self.text[entry.start as usize..][..entry.extent.size];
+        (input.len() > text.len() && input.starts_with(text)).then(|| ParsedRow {
+            extent: entry.extent,
+            datums: &self.datums[values.clone()],
+            nulls: &self.nulls[values],
+            tuple: widen(&entry.tuple),
+            space: &mut self.space,
+            odd_fields: &self.odd_fields[widen(&entry.odd_fields)],
+        })
+    }
+}
+
+impl ChunkParser {
+    /// The first place after `known` at which a row could start, or the text's end.
+    fn guess_start(&self, text: &[u8], known: usize) -> usize {
+        let found = match self.eol {
+            Some(Eol::Cr) => memchr::memchr(b'\r', &text[known..]),
+            Some(Eol::Nl | Eol::CrNl) => memchr::memchr(b'\n', &text[known..]),
+            None => {
+                let count = (self.steps.len() as u16).to_be_bytes();
+                memchr::memmem::find(text.get(known + 1..).unwrap_or_default(), &count)
+            }
+        };
+        found.map_or(text.len(), |found| known + found + 1)
+    }
+}

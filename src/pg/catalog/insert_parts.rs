@@ -1,0 +1,134 @@
+//! What an INSERT could run for a row of a table or of any of its partitions, besides its query.
+//! No partition is locked.
+
+use std::ffi::CStr;
+
+use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
+
+use super::constraints::{Checked, checks_of};
+use super::partitions::members_of;
+use super::{format_of, is_built_in, read_row, scan, tree_in};
+use crate::pg::nodes::tree::Node;
+use crate::pg::{Format, Relation};
+
+/// Its expressions last as long as the current memory.
+#[derive(Default)]
+pub struct InsertParts<'a> {
+    /// Of the tables that store rows. [`Format::Other`] for a foreign table too.
+    pub formats: Vec<Format>,
+    pub has_toast_table: bool,
+    /// Partition keys, generated columns and CHECK constraints.
+    pub before_storing: Vec<Node<'a>>,
+    /// A partition key has an operator class that is not built in.
+    pub has_custom_routing: bool,
+    pub has_before_row_trigger: bool,
+    /// Index expressions and predicates, and WHEN clauses.
+    pub after_storing: Vec<Node<'a>>,
+    /// Those of AFTER ROW triggers.
+    pub trigger_functions: Vec<Oid>,
+}
+
+/// Visits the rows of a catalog whose column `key` is `table`, with the numbers of some columns.
+fn rows_of<const N: usize>(
+    (catalog, index): (u32, u32),
+    (key, table): (&CStr, Oid),
+    wanted: [&CStr; N],
+    mut visit: impl FnMut(pg_sys::HeapTuple, pg_sys::TupleDesc, [u32; N]),
+) {
+    // SAFETY: a lookup by name.
+    let number = |name: &CStr| unsafe { pg_sys::get_attnum(catalog.into(), name.as_ptr()) as u32 };
+    let numbers = wanted.map(number);
+    scan((catalog.into(), index), (number(key), table), |row, columns| {
+        visit(row, columns, numbers)
+    });
+}
+
+impl InsertParts<'_> {
+    pub fn of(root: Relation<'_>) -> Self {
+        let mut parts = Self::default();
+        for class in members_of(root) {
+            let table = class.oid;
+            if class.relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE {
+                parts.read_key(table);
+            } else {
+                parts.formats.push(format_of(&class));
+                parts.has_toast_table |= class.reltoastrelid != Oid::INVALID;
+                parts.read_generated_columns(table);
+                if class.relchecks > 0 {
+                    parts.before_storing.extend(checks_of(Checked::Table, table));
+                }
+                if class.relhasindex {
+                    parts.read_indexes(table);
+                }
+                if class.relhastriggers {
+                    parts.read_triggers(table);
+                }
+            }
+            if table == root.oid() {
+                // Its bounds are checked by its ancestors' keys.
+                super::ancestors_of(table).into_iter().for_each(|above| parts.read_key(above));
+            }
+        }
+        parts
+    }
+
+    fn read_key(&mut self, table: Oid) {
+        const PARTCLASS: i16 = 6;
+        const PARTEXPRS: i16 = 8;
+        let cache = SysCacheIdentifier::PARTRELID;
+        // SAFETY: one column is a vector of OIDs and never null, and the other a tree or null.
+        read_row(cache, table, |row| unsafe {
+            let mut is_null = false;
+            let classes = pg_sys::SysCacheGetAttr(cache as i32, row, PARTCLASS, &mut is_null);
+            let classes = &*classes.cast_mut_ptr::<pg_sys::oidvector>();
+            self.has_custom_routing |=
+                !classes.values.as_slice(classes.dim1 as usize).iter().all(|&it| is_built_in(it));
+            let text = pg_sys::SysCacheGetAttr(cache as i32, row, PARTEXPRS, &mut is_null);
+            if !is_null {
+                self.before_storing
+                    .extend(Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())));
+            }
+        });
+    }
+
+    fn read_generated_columns(&mut self, table: Oid) {
+        const PG_ATTRDEF: (u32, u32) = (2604, 2656);
+        // SAFETY: one column is the number of one of the table's, and the other a tree.
+        let visit = |row, columns, [number, tree]: [u32; 2]| unsafe {
+            let number = pg_sys::heap_getattr(row, number as i32, columns, &mut false).value();
+            if pg_sys::get_attgenerated(table, number as i16) != 0 {
+                self.before_storing.extend(tree_in(row, columns, tree));
+            }
+        };
+        rows_of(PG_ATTRDEF, (c"adrelid", table), [c"adnum", c"adbin"], visit);
+    }
+
+    fn read_indexes(&mut self, table: Oid) {
+        const PG_INDEX: (u32, u32) = (2610, 2678);
+        rows_of(
+            PG_INDEX,
+            (c"indrelid", table),
+            [c"indexprs", c"indpred"],
+            |row, columns, trees| {
+                // SAFETY: each is a tree, or null.
+                self.after_storing
+                    .extend(trees.iter().flat_map(|&it| unsafe { tree_in(row, columns, it) }));
+            },
+        );
+    }
+
+    fn read_triggers(&mut self, table: Oid) {
+        const PG_TRIGGER: (u32, u32) = (2620, 2701);
+        let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
+        // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
+        rows_of(PG_TRIGGER, (c"tgrelid", table), [c"tgqual"], |row, columns, [clause]| unsafe {
+            let trigger = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row);
+            let flags = trigger.tgtype as u32;
+            if flags & kind == kind && trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED {
+                self.has_before_row_trigger |= flags & pg_sys::TRIGGER_TYPE_BEFORE != 0;
+                self.trigger_functions.push(trigger.tgfoid);
+                self.after_storing.extend(tree_in(row, columns, clause));
+            }
+        });
+    }
+}
