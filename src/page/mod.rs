@@ -6,6 +6,7 @@
 
 mod buffer;
 mod packing;
+pub(crate) mod pglz;
 mod row;
 #[cfg(test)]
 mod tests;
@@ -15,7 +16,7 @@ pub use buffer::RowBuffer;
 pub use packing::{FillFactor, HeapTupleFields, PageHeader, RecordFlags, Rows, Run};
 pub use row::{Column, Layout, Row, Storage, Values};
 pub(crate) use row::{HAS_NULL, HAS_VARWIDTH, MAX_SHORT_VARLENA, write_null_bitmap};
-pub(crate) use toast::{Chunk, ExternalValue};
+pub(crate) use toast::{Chunk, ExternalValue, compress_value};
 
 /// 0.1.0's name for [`HeapTupleFields`].
 #[deprecated = "use `HeapTupleFields`"]

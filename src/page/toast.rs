@@ -1,6 +1,6 @@
-//! A value that is stored out of line: its pointer, and its chunks.
+//! A value that is compressed or stored out of line: its header, its pointer, and its chunks.
 
-use super::{Column, Layout, RowBuffer, Storage, Values};
+use super::{Column, Layout, RowBuffer, Storage, Values, pglz};
 
 /// `TOAST_MAX_CHUNK_SIZE`.
 const CHUNK_SIZE: usize = 1996;
@@ -9,6 +9,25 @@ const LONG_HEADER_SIZE: usize = 4;
 const SIZE_MASK: u32 = (1 << 30) - 1;
 /// An external value's header, and `VARTAG_ONDISK`.
 const POINTER_HEADER: [u8; 2] = [0x01, 18];
+
+/// An inline varlena without its header.
+fn data_of(value: &[u8]) -> &[u8] {
+    &value[if value[0] & 1 == 1 { 1 } else { LONG_HEADER_SIZE }..]
+}
+
+/// What `toast_compress_datum` makes of an inline varlena with pglz, in memory from `allocate`.
+pub fn compress_value<'m>(
+    value: &[u8],
+    allocate: impl FnOnce(usize) -> &'m mut [u8],
+) -> Option<&'m [u8]> {
+    let data = data_of(value);
+    let bytes = allocate(2 * LONG_HEADER_SIZE + pglz::room_for(data.len()));
+    let size = 2 * LONG_HEADER_SIZE + pglz::compress(data, &mut bytes[2 * LONG_HEADER_SIZE..])?;
+    bytes[..4].copy_from_slice(&((size as u32) << 2 | 2).to_le_bytes());
+    bytes[4..8].copy_from_slice(&(data.len() as u32).to_le_bytes());
+    // Padding could cost two bytes more than the short header did.
+    (size + 2 < data.len()).then_some(&bytes[..size])
+}
 
 pub struct ExternalValue<'a> {
     /// What its chunks hold. A compressed value stays so.
@@ -20,7 +39,7 @@ pub struct ExternalValue<'a> {
 impl<'a> ExternalValue<'a> {
     /// From an inline varlena, with its header.
     pub fn of(value: &'a [u8]) -> Self {
-        let data = &value[if value[0] & 1 == 1 { 1 } else { LONG_HEADER_SIZE }..];
+        let data = data_of(value);
         let is_compressed = value[0] & 3 == 2;
         let word =
             data.first_chunk().filter(|_| is_compressed).map(|word| u32::from_le_bytes(*word));

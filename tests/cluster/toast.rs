@@ -2,6 +2,7 @@
 
 use std::thread::scope;
 
+use fastrand::Rng;
 use harness::{Cluster, Session, Twin, Way};
 
 use crate::fixtures::*;
@@ -61,6 +62,50 @@ fn every_kind_of_storage_gets_the_bytes_of_heap() {
         assert_same_toast(twin, &["a", "b"]);
         twin.same_pages("t");
         twin.run("SELECT pg_relation_size(reltoastrelid) FROM pg_class WHERE oid = 't'::regclass; DROP TABLE t");
+    }
+}
+
+/// Bytes from a few symbols or from all, with repeats from near and far.
+fn compressible(rng: &mut Rng) -> Vec<u8> {
+    let size = rng.choice([30..140, 120..1100, 1000..9000, 1000..9000, 8000..20_000]).unwrap();
+    let (size, symbols) = (rng.usize(size), rng.choice([1, 2, 4, 16, 40, 255]).unwrap());
+    let (first, rarity, longest) =
+        (rng.u8(..), rng.usize(1..30), rng.choice([6, 20, 400]).unwrap());
+    let mut bytes = vec![first];
+    while bytes.len() < size {
+        if rng.usize(..rarity) > 0 {
+            bytes.push(first.wrapping_add(rng.u8(..symbols)));
+            continue;
+        }
+        let distance = rng.choice([1..9, 1..5000, 4090..4100]).unwrap();
+        let start = bytes.len().saturating_sub(rng.usize(distance));
+        (start..start + rng.usize(3..longest)).for_each(|from| bytes.push(bytes[from]));
+    }
+    bytes
+}
+
+#[test]
+fn any_value_is_compressed_to_the_servers_bytes() {
+    let cluster = Cluster::start(&["default_toast_compression = pglz"]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    // The padding makes every row large enough for TOAST.
+    twin.run(
+        "CREATE TABLE t (id serial, v bytea, pad char(2100) DEFAULT '') WITH (toast_tuple_target = 128);
+         ALTER TABLE t ALTER pad SET STORAGE plain",
+    );
+    for round in fuzz_rounds() {
+        let rng = &mut Rng::with_seed(round);
+        let mut values: Vec<_> = (0..2000).map(|_| compressible(rng)).collect();
+        values.push(values[..400].concat());
+        let hex =
+            |value: &Vec<u8>| value.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+        let lines: String = values.iter().map(|value| format!("\\x{}\n", hex(value))).collect();
+        twin.copy("COPY t (v) FROM STDIN CSV", lines.as_bytes()).unwrap();
+        assert_eq!(twin.was_batched().reason, "");
+        assert_same_toast(twin, &["v"]);
+        let compressed = twin.ours.number("SELECT count(pg_column_compression(v)) FROM t");
+        assert!((1000..1900).contains(&compressed), "{compressed}");
+        twin.run("TRUNCATE t");
     }
 }
 

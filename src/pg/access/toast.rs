@@ -12,6 +12,7 @@ use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{OpenRelation, Relation, Slot, Tid, nodes};
 
+const PGLZ: u8 = b'p';
 const ROW_EXCLUSIVE: pg_sys::LOCKMODE = pg_sys::RowExclusiveLock as pg_sys::LOCKMODE;
 
 /// A row as heap would store it.
@@ -67,19 +68,43 @@ impl Toaster<'_> {
         }
     }
 
-    unsafe fn compress(&mut self, column: c_int) {
+    /// The value of a column that the helpers have chosen, which is an inline varlena.
+    unsafe fn value<'v>(&mut self, column: c_int) -> (&'v mut Datum, &'v [u8]) {
         // SAFETY: the caller's.
-        unsafe { guarded(|| raw::toast_tuple_try_compression(&mut self.context, column)) }
+        unsafe {
+            let datum = &mut *self.context.values.add(column as usize);
+            let size = pgrx::varsize_any(datum.cast_mut_ptr());
+            let bytes = slice::from_raw_parts(datum.cast_mut_ptr(), size);
+            (datum, bytes)
+        }
+    }
+
+    unsafe fn compress(&mut self, column: c_int) {
+        // SAFETY: the caller's. The rest follows `toast_tuple_try_compression`.
+        unsafe {
+            let info = &mut *self.context.columns.add(column as usize);
+            let is_set = info.compression != 0;
+            if (if is_set { info.compression } else { raw::default_toast_compression as u8 })
+                != PGLZ
+            {
+                return guarded(|| raw::toast_tuple_try_compression(&mut self.context, column));
+            }
+            let (datum, bytes) = self.value(column);
+            let allocate = |size| slice::from_raw_parts_mut(pg_sys::palloc0(size).cast(), size);
+            match page::compress_value(bytes, allocate) {
+                Some(value) => {
+                    (*datum, info.size) = (value.as_ptr().into(), value.len() as i32);
+                    self.context.flags |= raw::TOAST_NEEDS_CHANGE;
+                }
+                None => info.flags |= raw::TOASTCOL_INCOMPRESSIBLE,
+            }
+        }
     }
 
     unsafe fn move_out(&mut self, column: c_int, toast: Oid) {
-        // SAFETY: the caller's. The value is an inline varlena, which the helpers now leave alone.
+        // SAFETY: the caller's. The helpers now leave the value alone.
         unsafe {
-            let datum = &mut *self.context.values.add(column as usize);
-            let bytes = slice::from_raw_parts(
-                datum.cast_mut_ptr::<u8>(),
-                pgrx::varsize_any(datum.cast_mut_ptr()),
-            );
+            let (datum, bytes) = self.value(column);
             let (value, id) = (ExternalValue::of(bytes), new_value_id(toast));
             *datum = nodes::allocate(value.pointer(id.to_u32(), toast.to_u32())).into();
             (*self.context.columns.add(column as usize)).flags |= raw::TOASTCOL_IGNORE;

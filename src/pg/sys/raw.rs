@@ -149,6 +149,8 @@ unsafe extern "C-unwind" {
         check_main: bool,
     ) -> c_int;
     pub fn toast_tuple_try_compression(context: *mut ToastTupleContext, column: c_int);
+    // toast_compression.h
+    pub static default_toast_compression: c_int;
     // toast_internals.h
     pub fn toast_get_valid_index(toast_table: Oid, lock: LOCKMODE) -> Oid;
     // worker_internal.h
