@@ -1,7 +1,9 @@
 //! The work that people really run, on plain heap tables under `bulkheap.tables = 'all'`.
 
+use std::fs::File;
+use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use harness::{Cluster, Session, succeed};
 
@@ -124,8 +126,11 @@ pub const WORKLOADS: &[Workload] = &[
     workload("rewrite", &[Lineitem], CTAS, "ALTER TABLE t ALTER partkey TYPE bigint"),
 ];
 
-/// COPY of files as other programs write them, and of a dump.
-pub const FILES: &[Workload] = &[
+/// More loads with workers, and COPY of files as other programs write them and of a dump.
+pub const OTHERS: &[Workload] = &[
+    workload("insert-indexed-2-cores", &[Lineitem], FILLED, APPEND),
+    workload("insert-partitions-2-cores", &[Lineitem], MONTHLY, INSERT),
+    workload("copy-client-2-cores", &[Lineitem], EMPTY, "\\copy t FROM '{files}/lineitem.csv' CSV"),
     workload(
         "copy-quoted",
         &[Lineitem],
@@ -189,7 +194,7 @@ impl<'a> Everyday<'a> {
         let rows = session.number(&format!("SELECT count(*) FROM {}", sources[0]));
         let workers = format!(
             "SET max_parallel_workers_per_gather = {}",
-            u8::from(workload.name.ends_with("-2-cores"))
+            if workload.name.ends_with("-2-cores") { self.bench.options.workers } else { 0 }
         );
         let ours = format!("{workers}; LOAD 'bulkheap'; SET bulkheap.tables = 'all'");
         let variants = [Variant::stock("stock", &workers), Variant::stock("bulkheap", &ours)];
@@ -216,6 +221,7 @@ fn in_directory(cluster: &Cluster, sql: &str) -> String {
 fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statement: &str) -> Sample {
     let statement = in_directory(cluster, statement);
     let (pid, is_done) = (session.pid(), AtomicBool::new(false));
+    let busy_before = busy_seconds(pid);
     let (mut sample, memory) = std::thread::scope(|scope| {
         let watcher = scope.spawn(|| watch_memory(pid, &is_done));
         let stop = StopOnDrop(&is_done);
@@ -240,13 +246,35 @@ fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statemen
         drop(stop);
         (sample, watcher.join().unwrap())
     });
+    let busy = busy_seconds(pid) - busy_before;
     let indexes = session.number("SELECT coalesce(pg_indexes_size(to_regclass('t')), 0)");
     sample.note = format!(
-        "{:.0} MB of memory, {:.1} MB of indexes",
+        "{:.0} MB of memory, {:.1} MB of indexes, leader busy {busy:.2} s",
         memory as f64 / 1e3,
         indexes as f64 / 1e6
     );
+    if variant.label != "stock" {
+        let disk = disk_seconds(cluster, sample.wal_bytes as usize);
+        sample.note += &format!(", {:.0}% of the disk's rate", 100.0 * disk / sample.seconds);
+    }
     sample
+}
+
+/// The processor time of a backend's main thread.
+fn busy_seconds(pid: i64) -> f64 {
+    let counters = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).unwrap();
+    counters.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
+}
+
+/// What the disk alone takes for so much WAL: one sequential write, and one sync.
+fn disk_seconds(cluster: &Cluster, bytes: usize) -> f64 {
+    let (path, block) = (cluster.directory().join("probe"), vec![1; 1 << 20]);
+    let (mut file, start) = (File::create(&path).unwrap(), Instant::now());
+    (0..bytes.div_ceil(block.len())).for_each(|_| file.write_all(&block).unwrap());
+    file.sync_data().unwrap();
+    let seconds = start.elapsed().as_secs_f64();
+    std::fs::remove_file(path).unwrap();
+    seconds
 }
 
 struct StopOnDrop<'a>(&'a AtomicBool);

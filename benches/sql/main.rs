@@ -79,7 +79,7 @@ pub struct Options {
     rows: u32,
     #[arg(long, value_enum, value_delimiter = ',', default_value = "narrow")]
     shape: Vec<Shape>,
-    /// Workers besides the leader, for the parallel scenario
+    /// Workers besides the leader, for the parallel and 2-cores scenarios
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=64))]
     workers: u32,
     /// Runs of each variant; the median is shown
@@ -100,7 +100,7 @@ fn scenario_names() -> PossibleValuesParser {
     let all = PossibleValue::new("everyday").help("Every workload from here to rewrite");
     let everyday = everyday::WORKLOADS
         .iter()
-        .chain(everyday::FILES)
+        .chain(everyday::OTHERS)
         .map(|workload| PossibleValue::new(workload.name));
     let narrow = Scenario::value_variants().iter().filter_map(Scenario::to_possible_value);
     PossibleValuesParser::new([all].into_iter().chain(everyday).chain(narrow))
@@ -111,7 +111,7 @@ fn run_everyday(options: &Options) -> Vec<(String, f64)> {
     for name in &options.scenarios {
         let everyday =
             everyday::WORKLOADS.iter().filter(|it| [it.name, "everyday"].contains(&name.as_str()));
-        for workload in everyday.chain(everyday::FILES.iter().filter(|it| it.name == name)) {
+        for workload in everyday.chain(everyday::OTHERS.iter().filter(|it| it.name == name)) {
             server.get_or_insert_with(|| Everyday::start(options)).run(workload);
         }
     }

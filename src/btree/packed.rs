@@ -303,6 +303,14 @@ impl PackedKeys {
         with_packed!(self, packed => _ = packed.keys.pop());
     }
 
+    /// Gives each entry another position, before any sort.
+    pub fn renumber(&mut self, positions: &[Position]) {
+        with_packed!(self, packed => for (key, &position) in packed.keys.iter_mut().zip(positions) {
+            *key = key.without_position();
+            key.put(0, position.into());
+        });
+    }
+
     /// Returns whether they were in order already.
     pub fn sort(&mut self, mut check_for_cancel: impl FnMut()) -> bool {
         with_packed!(self, packed => packed.keys.is_sorted() || {

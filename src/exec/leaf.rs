@@ -174,7 +174,10 @@ impl<'q> Leaf<'q> {
     #[inline]
     pub fn adopt(&mut self, row: &mut Slot<'_>) {
         if let Some(after) = &mut self.after {
-            after.spool.iter_mut().for_each(|spool| spool.push(row));
+            if let Some(spool) = &mut after.spool {
+                spool.has_any_order = true;
+                spool.push(row);
+            }
             after.row_written(&mut WrittenRow::inserted(row.reborrow()));
         }
     }

@@ -39,6 +39,8 @@ pub struct Spool<'q> {
     tids: Vec<HeapTid>,
     /// The packed indexes whose keys have come out of order in any batch.
     unordered: Vec<Oid>,
+    /// The rows come from several processes, so their order means nothing.
+    pub has_any_order: bool,
 }
 
 impl<'q> Method<'q> {
@@ -63,7 +65,14 @@ impl<'q> Spool<'q> {
             _ => None,
         });
         let packed_columns = packed_columns.max().unwrap_or(0);
-        Self { result, indexes, packed_columns, tids: Vec::new(), unordered: Vec::new() }
+        Self {
+            result,
+            indexes,
+            packed_columns,
+            tids: Vec::new(),
+            unordered: Vec::new(),
+            has_any_order: false,
+        }
     }
 
     pub fn batched(&self) -> impl Iterator<Item = OpenIndex<'q>> {
@@ -115,8 +124,32 @@ impl<'q> Spool<'q> {
         self.tids.is_empty()
     }
 
+    /// A merge is fast only where equal keys come in the order of their TIDs.
+    fn order_by_place(&mut self) {
+        let (mut pages, mut start) = (Vec::new(), 0);
+        for page in self.tids.chunk_by(|a, b| a.block() == b.block()) {
+            pages.push(start..start + page.len());
+            start += page.len();
+        }
+        pages.sort_by_key(|page| self.tids[page.start]);
+        let mut positions = vec![0; self.tids.len()];
+        pages.iter().cloned().flatten().zip(0..).for_each(|(old, new)| positions[old] = new);
+        for (_, method) in &mut self.indexes {
+            if let Method::Packed(_, keys, _) = method {
+                keys.renumber(&positions);
+            }
+        }
+        drop(positions);
+        let mut tids = Vec::with_capacity(self.tids.len());
+        pages.into_iter().for_each(|page| tids.extend_from_slice(&self.tids[page]));
+        self.tids = tids;
+    }
+
     /// Merges the batched indexes, with `memory` bytes to sort in. Every row must be stored.
     pub fn merge<'a>(&'a mut self, memory: usize, lines: &'a Lines<'q>) -> Merged<'a, 'q> {
+        if self.has_any_order && !self.tids.is_sorted() {
+            self.order_by_place();
+        }
         let (result, tids) = (self.result, std::mem::take(&mut self.tids));
         let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX };
         let is_worth_it = tids.len() >= MIN_ROWS;
