@@ -47,6 +47,8 @@ pub struct Buffers<'q> {
     pub schedule: Schedule,
     pub phase: PhaseCell,
     deferred: Option<Deferred<'q>>,
+    /// Workers may have stored rows that we have yet to hear of.
+    has_guests: bool,
 }
 
 impl PendingRows for Buffers<'_> {
@@ -125,7 +127,9 @@ impl<'q> Buffers<'q> {
     /// True once for each leaf, when it has appended a page.
     pub fn offer(&mut self, number: usize) -> bool {
         let leaf = &mut self.leaves[number];
-        leaf.load.totals().pages > 0 && !std::mem::replace(&mut leaf.is_offered, true)
+        let is_new = leaf.load.totals().pages > 0 && !std::mem::replace(&mut leaf.is_offered, true);
+        self.has_guests |= is_new;
+        is_new
     }
 
     #[inline(always)]
@@ -331,8 +335,11 @@ impl<'q> Buffers<'q> {
     }
 
     /// Adds the entries that were left for a build. No row may be buffered.
+    ///
+    /// With guests they are still left, or a row that we hear of later would get two. No reader is
+    /// let in then.
     pub fn resume_indexes(&mut self) {
-        if let Some(deferred) = self.deferred.take() {
+        if let Some(deferred) = self.deferred.take_if(|_| !self.has_guests) {
             deferred.resume();
             self.indexes_changed();
         }

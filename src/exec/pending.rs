@@ -28,6 +28,10 @@ pub trait PendingRows {
     fn outlasts_subtransactions(&self) -> bool {
         false
     }
+    /// Whether `store` only raises an error, so that a mere suspicion must not call it.
+    fn refuses_readers(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -161,6 +165,7 @@ impl<R: PendingRows + ?Sized> Pending<R> {
         // A worker runs functions of which we hear nothing, and may take a snapshot of its own.
         let in_workers = query.may_use_workers()
             && !self.is_transient
+            && !self.rows.try_borrow().is_ok_and(|rows| rows.refuses_readers())
             && self.options.is_none_or(InsertOptions::is_of_earlier_command)
             && fallback::may_run_user_code(query);
         // A write meets the rows in unique checks, whatever its snapshot.

@@ -1,10 +1,12 @@
 //! Loads whose workers must not write, or must not be planned for it.
 
+use std::collections::HashSet;
+
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use crate::modify::WriterId;
 use crate::pg::Relation;
-use crate::pg::catalog::{Function, Parallel};
+use crate::pg::catalog::{Function, Parallel, Volatility};
 use crate::pg::nodes::planner::FinalStage;
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::session;
@@ -30,12 +32,26 @@ pub fn may_use_workers() -> bool {
 /// functions that a query names. Call before it changes the tree.
 pub fn may_plan_workers(query: Option<Node<'_>>) -> bool {
     !session::has_replication_origin()
+        && !query.is_some_and(repeats_volatile_call)
         && Search::expressions(query).entering_types().all(|part| match part {
             Part::Call(function) => {
                 function.parallel == Parallel::Safe && !checks_any_domain(&function)
             }
             _ => true,
         })
+}
+
+/// A Gather gives equal expressions one value. Two SQL functions may be inlined to equal ones.
+pub fn repeats_volatile_call(query: Node<'_>) -> bool {
+    let mut calls = Vec::new();
+    query.all_nodes().for_each(|node| node.for_each_function(|call| calls.push(call)));
+    let volatile = calls
+        .into_iter()
+        .filter_map(Function::of)
+        .filter(|it| it.volatility == Volatility::Volatile);
+    let symbols: Vec<_> = volatile.map(|function| function.symbol.map(|symbol| symbol.0)).collect();
+    symbols.len() > 1
+        && (symbols.contains(&None) || symbols.iter().collect::<HashSet<_>>().len() < symbols.len())
 }
 
 /// The one that an argument names.

@@ -5,15 +5,16 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use pgrx::pg_sys::NodeTag;
+use pgrx::pg_sys::{FLOAT4OID, FLOAT8OID, NodeTag};
 
 use super::search::{Part, Search};
 use super::{parallel, volatile};
 use crate::pg::catalog::insert_parts::InsertParts;
-use crate::pg::catalog::{self, Function, Parallel};
+use crate::pg::catalog::{self, Function, Parallel, Volatility};
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::insert_query::InsertQuery;
+use crate::pg::nodes::tree::Node;
 use crate::pg::{Oid, OpenRelation, Relation};
 use crate::{backend, settings};
 
@@ -36,18 +37,40 @@ pub fn forget_tables() {
     backend::find::<Remembered>().inspect(|known| known.0.borrow_mut().clear());
 }
 
+/// Whether its results show the order of the rows, as a seeded `random` or a rounded sum does.
+fn tells_order(function: &Function) -> bool {
+    const IN_ANY_ORDER: &[&str] =
+        &["avg", "bit_and", "bit_or", "bool_and", "bool_or", "count", "every", "max", "min", "sum"];
+    if !function.is_aggregate {
+        return function.volatility == Volatility::Volatile && function.parallel != Parallel::Safe;
+    }
+    let is_rounded = matches!(&function.name.0[..], b"avg" | b"sum")
+        && function.types.iter().any(|it| [FLOAT4OID, FLOAT8OID].contains(it));
+    is_rounded
+        || !function.is_built_in
+        || !IN_ANY_ORDER.iter().any(|it| it.as_bytes() == function.name.0)
+}
+
+/// Whether a Gather could change which rows a query gives, or run a subquery that it would not.
+fn could_differ(query: Node<'_>) -> bool {
+    query.all_nodes().any(|node| node.keeps_first_rows() || node.is_value_subquery())
+        || parallel::repeats_volatile_call(query)
+}
+
 /// For code that runs beside workers, or in them.
 fn for_parts(parts: impl Iterator<Item = Part>) -> Workers {
     let allowed = parts.map(|part| match part {
         // One that is volatile expects to see the rows so far.
         Part::Call(function) if !volatile::is_harmless(&function) => Workers::None,
         Part::Call(function) => match function.parallel {
-            _ if parallel::checks_any_domain(&function) => Workers::None,
+            _ if parallel::checks_any_domain(&function) || tells_order(&function) => Workers::None,
             Parallel::Safe => Workers::Write,
             Parallel::Restricted => Workers::Read,
             Parallel::Unsafe => Workers::None,
         },
-        Part::Node(NodeTag::T_NextValueExpr) | Part::UnknownPlanNode => Workers::None,
+        Part::Node(NodeTag::T_NextValueExpr | NodeTag::T_WindowFunc) | Part::UnknownPlanNode => {
+            Workers::None
+        }
         _ => Workers::Write,
     });
     allowed.min().unwrap_or(Workers::Write)
@@ -67,19 +90,19 @@ fn for_table(table: Relation<'_>, parts: &InsertParts<'_>) -> Workers {
         catalog::is_built_in(trigger)
             || Function::of(trigger).is_some_and(|it| it.parallel != Parallel::Unsafe)
     };
+    let is_users = |part: &Part| matches!(part, Part::Call(Function { symbol: None, .. }));
     // Another extension may send the rows of an inheritance parent elsewhere.
     let is_fit = (table.is_partitioned() || (table.is_plain_table() && !table.may_have_children()))
         && !table.is_catalog()
         && parts.formats.iter().all(|&format| settings::covers(format))
         && !parts.has_before_row_trigger
         && parts.trigger_functions.iter().all(is_plain)
-        && for_parts(Search::expressions(parts.after_storing.iter().copied())) > Workers::None;
+        && for_parts(Search::expressions(parts.after_storing.iter().copied())) > Workers::None
+        // Extensions often leave a support function in C unmarked.
+        && for_parts(Search::functions(parts.index_support.iter().copied()).filter(is_users)) > Workers::None;
     let before_storing = Search::expressions(parts.before_storing.iter().copied()).entering_types();
-    match for_parts(before_storing) {
-        _ if !is_fit => Workers::None,
-        Workers::Write if parts.has_custom_routing => Workers::Read,
-        allowed => allowed,
-    }
+    let routing = Search::functions(parts.key_support.iter().copied());
+    if is_fit { for_parts(before_storing.chain(routing)) } else { Workers::None }
 }
 
 /// Only the leader has the policies and check options.
@@ -94,6 +117,7 @@ pub fn for_planning(query: InsertQuery<'_>) -> Workers {
     if !parallel::may_use_workers()
         || !query.reads_large_table()
         || query.is_parallel_unsafe()
+        || query.tree().is_some_and(could_differ)
         || Search::expressions(query.check_options()).any(has_subquery)
         || !is_fit_query(Search::expressions(query.tree()))
     {
@@ -118,8 +142,10 @@ pub fn for_planning(query: InsertQuery<'_>) -> Workers {
 
 /// Also returns whether the table or any partition has a TOAST table.
 pub fn for_running(query: QueryDesc<'_>, insert: ModifyTableState<'_>) -> (Workers, bool) {
-    let is_planned = query.has_gather() && query.top_writer() == Some(insert);
-    if !is_planned
+    let gathers = query.gathers();
+    if gathers.is_empty()
+        || gathers.contains(&true)
+        || query.top_writer() != Some(insert)
         || insert.has_returning()
         || query.modifying_ctes().next().is_some()
         || !parallel::may_use_workers()
@@ -139,5 +165,6 @@ pub fn for_running(query: QueryDesc<'_>, insert: ModifyTableState<'_>) -> (Worke
 pub fn suits_guests(table: Relation<'_>, has_any_toast_table: bool) -> bool {
     (table.toast_table().is_some() || !has_any_toast_table)
         && !table.is_extended_without_lock()
-        && !table.has_before_row_insert_trigger()
+        // Only now is it locked.
+        && for_table(table, &InsertParts::of(table)) == Workers::Write
 }

@@ -39,7 +39,7 @@ impl RowBuffer {
         self.push(layout.workspace(), |out| layout.copy(rest, frozen, out))
     }
 
-    /// The same for a tuple that TOAST has shrunk. Returns false if it fits on no page.
+    /// The same for a tuple that TOAST has shrunk. Returns false if heap must store it.
     pub(crate) fn push_toasted(&mut self, layout: &Layout, rest: &[u8]) -> bool {
         let frozen = self.frozen;
         TUPLE_FIELDS_SIZE + rest.len() <= MAX_TUPLE_SIZE

@@ -188,20 +188,22 @@ impl Layout {
     /// where [`Self::form`] does, and for a tuple with another number of columns.
     #[inline(always)]
     pub(super) fn copy(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
-        let contents = read_u16(rest, 2) & CONTENT_BITS;
-        let count = usize::from(read_u16(rest, 0) & COLUMN_COUNT_BITS);
-        if contents & HAS_EXTERNAL != 0
-            || count != self.columns.len()
-            || TUPLE_FIELDS_SIZE + rest.len() > self.max_tuple_size
-        {
-            return None;
-        }
-        let end = put(out, LENGTH_SIZE, rest)?;
-        Some(self.seal(out, end, contents, frozen))
+        let needs_toast = read_u16(rest, 2) & HAS_EXTERNAL != 0
+            || TUPLE_FIELDS_SIZE + rest.len() > self.max_tuple_size;
+        if needs_toast { None } else { self.copy_whole(rest, frozen, out) }
     }
 
     /// The same for one that heap would store as it is now, pointers to TOAST values included.
     pub(super) fn copy_toasted(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
+        self.copy_whole(rest, frozen, out)
+    }
+
+    /// `None` for a tuple that is older than one of the columns, which the header would claim.
+    #[inline(always)]
+    fn copy_whole(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
+        if usize::from(read_u16(rest, 0) & COLUMN_COUNT_BITS) != self.columns.len() {
+            return None;
+        }
         let end = put(out, LENGTH_SIZE, rest)?;
         Some(self.seal(out, end, read_u16(rest, 2) & CONTENT_BITS, frozen))
     }

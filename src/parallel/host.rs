@@ -109,6 +109,6 @@ impl<'q> Host<'q> {
             stats.totals += Totals { rows: 0, ..wrote };
             stats.peak_memory += peak_memory;
         }
-        stats.workers = workers.len();
+        stats.workers = if self.open.is_empty() { 0 } else { workers.len() };
     }
 }

@@ -16,6 +16,10 @@ impl PendingRows for InWorkers {
         false
     }
 
+    fn refuses_readers(&self) -> bool {
+        true
+    }
+
     fn store(&mut self) {
         Error::new(
             ERRCODE_OBJECT_IN_USE,

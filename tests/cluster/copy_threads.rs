@@ -130,7 +130,8 @@ fn they_count_against_other_loads_and_end_with_their_own() {
             watcher.run(&format!("SELECT pg_{stop}_backend({pid})"));
             load.join().unwrap()
         });
-        assert_eq!(failure.code, code);
+        // The client may see the connection close first.
+        assert!(failure.code == code || (stop == "terminate" && failure.code.is_empty()));
         harness::wait_until("the threads end", || threads_of_backend() <= 1);
     }
     assert_eq!(watcher.number("SELECT count(*) FROM t"), 0);

@@ -8,6 +8,8 @@ use crate::fixtures::*;
 
 const LOAD: &str = "INSERT INTO t TABLE source";
 const ROWS: i64 = 60_000;
+const CLASS: &str = "CREATE FUNCTION compare(a int, b int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT btint4cmp(a, b)';
+    CREATE OPERATOR CLASS own FOR TYPE int USING btree AS OPERATOR 1 <, OPERATOR 3 =, FUNCTION 1 compare(int, int)";
 
 /// So that the workers get every row, however slowly they start.
 fn only_workers(count: u32) -> String {
@@ -199,18 +201,24 @@ fn the_plan_shows_how_far_workers_may_go() {
             query("SELECT a.id, b.v FROM source AS a JOIN source AS b USING (id)"),
             WorkersWrite,
         ),
-        (
-            String::new(),
-            query("SELECT id + (SELECT max(id) FROM source) FROM source"),
-            WorkersWrite,
-        ),
+        (String::new(), query("SELECT id + (SELECT max(id) FROM source) FROM source"), Serial),
         (
             String::new(),
             query("SELECT id, left(gen_random_uuid()::text, 0) FROM source"),
             WorkersWrite,
         ),
         (String::new(), query("SELECT generate_series(1, id % 3) FROM source"), WorkersWrite),
-        (String::new(), query("SELECT 1 FROM source LIMIT 59000"), WorkersRead),
+        (String::new(), query("SELECT id FROM source LIMIT 59000"), Serial),
+        (String::new(), query("SELECT row_number() OVER (), v FROM source"), Serial),
+        (String::new(), query("SELECT DISTINCT ON (id / 2) * FROM source"), Serial),
+        (
+            String::new(),
+            query("SELECT id / 9, string_agg(left(v, 1), id::text) FROM source GROUP BY 1"),
+            Serial,
+        ),
+        (String::new(), query("SELECT id / 9, sum(id / 7::float8) FROM source GROUP BY 1"), Serial),
+        ("SELECT setseed(0.5)".into(), query("SELECT id, random() FROM source"), Serial),
+        (format!("{CLASS}; CREATE INDEX ON t (id own)"), load(), Serial),
         (String::new(), query("SELECT changing(id) FROM source"), Serial),
         (String::new(), query("SELECT id FROM source FOR SHARE"), Serial),
         (String::new(), query("SELECT id FROM source RETURNING id"), Serial),
@@ -224,6 +232,43 @@ fn the_plan_shows_how_far_workers_may_go() {
         twin.same_rows("t");
         twin.run("ROLLBACK; TRUNCATE t");
     }
+}
+
+#[test]
+fn each_call_and_subquery_runs_as_often_as_in_stock() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut start(&cluster, Way::ALL);
+    twin.load(
+        "CREATE TABLE t (id int, a uuid DEFAULT gen_random_uuid(), b uuid DEFAULT gen_random_uuid());
+         INSERT INTO t SELECT id FROM source",
+    );
+    twin.load(
+        "CREATE TABLE made AS SELECT v, gen_random_uuid() AS a, gen_random_uuid() AS b FROM source",
+    );
+    twin.run("SELECT FROM t WHERE a = b UNION ALL SELECT FROM made WHERE a = b");
+    for unused in
+        ["(SELECT id FROM source) > 0", "EXISTS (SELECT FROM source WHERE 1 / (id - id) > 0)"]
+    {
+        twin.load(&format!(
+            "INSERT INTO t (id, a) SELECT id, NULL FROM source WHERE id > 0 OR {unused}"
+        ));
+    }
+}
+
+#[test]
+fn indexes_stay_deferred_when_the_leader_stops_batching() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut start(&cluster, Way::ALL);
+    twin.run(
+        "CREATE TABLE t (id int, v text) WITH (parallel_workers = 3); ALTER TABLE t ALTER v SET STORAGE external;
+         CREATE TABLE mixed (LIKE t INCLUDING ALL); CREATE INDEX ON t (id);
+         INSERT INTO mixed SELECT n, repeat('x', CASE WHEN n <= 12000 OR n % 5 = 0 THEN 1 ELSE 2100 END)
+             FROM generate_series(1, 24000) AS n; ALTER TABLE mixed SET (parallel_workers = 3); ANALYZE mixed",
+    );
+    twin.ours.run(&format!("{}; SET bulkheap.buffer_size = 64", workers(3)));
+    let load = twin.load("TRUNCATE t; INSERT INTO t TABLE mixed");
+    assert!(load.reason.contains("too small") && load.deferred_indexes == 1, "{load:?}");
+    twin.same_rows("t");
 }
 
 #[test]
@@ -278,6 +323,13 @@ fn a_hidden_volatile_reader_is_refused() {
              AS 'BEGIN IF n % 20000 = 0 THEN RETURN fresh(wanted) + (SELECT count(*) FROM t); END IF; RETURN n; END'"
     ));
     written_by_workers(twin, "INSERT INTO t SELECT hide(id, 'source') FROM source");
+    // The leader's call has a parallel plan of its own.
+    twin.run(
+        "SET LOCAL parallel_leader_participation = on;
+         CREATE FUNCTION nested(n int) RETURNS int STABLE PARALLEL SAFE LANGUAGE plpgsql
+             AS 'BEGIN RETURN CASE WHEN n % 20000 = 1 THEN (SELECT count(*) FROM source WHERE hide(1, v) > n) END; END';
+         INSERT INTO t SELECT nested(id) FROM source",
+    );
     for rest in ["", "ORDER BY 1"] {
         let sql = format!("INSERT INTO t SELECT hide(id, 't') FROM source {rest}");
         assert_eq!(twin.ours.failure(&sql).code, "55006");

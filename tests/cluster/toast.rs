@@ -65,6 +65,26 @@ fn every_kind_of_storage_gets_the_bytes_of_heap() {
     }
 }
 
+#[test]
+fn a_large_row_that_is_older_than_its_last_columns_gets_their_values() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{NOISE}; CREATE TABLE source (id int, v text); ALTER TABLE source ALTER v SET STORAGE main;
+         INSERT INTO source SELECT n, noise(n, n * 10) FROM generate_series(1, 400) AS n"
+    ));
+    for column in ["a int8", "b text", "c int DEFAULT 7"] {
+        twin.run(&format!(
+            "ALTER TABLE source ADD {column}; CREATE TABLE t (LIKE source INCLUDING ALL)"
+        ));
+        for sql in ["INSERT INTO t TABLE source", "DROP TABLE t; CREATE TABLE t AS TABLE source"] {
+            twin.load(sql);
+            twin.same_rows("t");
+        }
+        twin.run("DROP TABLE t");
+    }
+}
+
 /// Bytes from a few symbols or from all, with repeats from near and far.
 fn compressible(rng: &mut Rng) -> Vec<u8> {
     let size = rng.choice([30..140, 120..1100, 1000..9000, 1000..9000, 8000..20_000]).unwrap();
@@ -203,7 +223,12 @@ fn loaders_share_a_toast_table_with_reindex_and_vacuum() {
             let mut session = cluster.connect();
             threads.spawn(move || {
                 for end in ["COMMIT", "ROLLBACK"].repeat(5) {
-                    session.run(&format!("BEGIN; INSERT INTO t TABLE source; {end}"));
+                    let sql = format!("BEGIN; INSERT INTO t TABLE source; {end}");
+                    while let Err(failure) = session.outcome(&sql).result {
+                        // Stock's own inserts meet this too, while REINDEX swaps the two.
+                        assert!(failure.message.starts_with("no valid index"), "{failure:?}");
+                        session.run("ROLLBACK");
+                    }
                     assert_eq!(session.last_load().writer, "pages");
                 }
             })

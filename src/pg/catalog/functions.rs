@@ -37,6 +37,7 @@ pub struct Function {
     /// It takes values of any type, and may call that type's functions and casts.
     pub is_polymorphic: bool,
     pub parallel: Parallel,
+    pub is_aggregate: bool,
     /// Those of its arguments, and of its result.
     pub types: Vec<Oid>,
 }
@@ -71,6 +72,7 @@ impl Function {
                     pg_sys::PROPARALLEL_RESTRICTED => Parallel::Restricted,
                     _ => Parallel::Unsafe,
                 },
+                is_aggregate: form.prokind as u8 == pg_sys::PROKIND_AGGREGATE,
                 types: [arguments, &[form.prorettype]].concat(),
             }
         })

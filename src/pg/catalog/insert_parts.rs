@@ -19,8 +19,9 @@ pub struct InsertParts<'a> {
     pub has_toast_table: bool,
     /// Partition keys, generated columns and CHECK constraints.
     pub before_storing: Vec<Node<'a>>,
-    /// A partition key has an operator class that is not built in.
-    pub has_custom_routing: bool,
+    /// The functions of operator classes that are not built in.
+    pub key_support: Vec<Oid>,
+    pub index_support: Vec<Oid>,
     pub has_before_row_trigger: bool,
     /// Index expressions and predicates, and WHEN clauses.
     pub after_storing: Vec<Node<'a>>,
@@ -41,6 +42,27 @@ fn rows_of<const N: usize>(
     scan((catalog.into(), index), (number(key), table), |row, columns| {
         visit(row, columns, numbers)
     });
+}
+
+/// # Safety
+/// `classes` is a vector of operator classes.
+unsafe fn support_of(classes: pg_sys::Datum) -> Vec<Oid> {
+    const PG_AMPROC: (u32, u32) = (2603, 2655);
+    let mut functions = Vec::new();
+    // SAFETY: the caller's. `amproc` is an OID.
+    unsafe {
+        let classes = &*classes.cast_mut_ptr::<pg_sys::oidvector>();
+        for &class in
+            classes.values.as_slice(classes.dim1 as usize).iter().filter(|&&it| !is_built_in(it))
+        {
+            let key = (c"amprocfamily", pg_sys::get_opclass_family(class));
+            rows_of(PG_AMPROC, key, [c"amproc"], |row, columns, [function]| {
+                let function = pg_sys::heap_getattr(row, function as i32, columns, &mut false);
+                functions.push(Oid::from(function.value() as u32));
+            });
+        }
+    }
+    functions
 }
 
 impl InsertParts<'_> {
@@ -80,9 +102,7 @@ impl InsertParts<'_> {
         read_row(cache, table, |row| unsafe {
             let mut is_null = false;
             let classes = pg_sys::SysCacheGetAttr(cache as i32, row, PARTCLASS, &mut is_null);
-            let classes = &*classes.cast_mut_ptr::<pg_sys::oidvector>();
-            self.has_custom_routing |=
-                !classes.values.as_slice(classes.dim1 as usize).iter().all(|&it| is_built_in(it));
+            self.key_support.extend(support_of(classes));
             let text = pg_sys::SysCacheGetAttr(cache as i32, row, PARTEXPRS, &mut is_null);
             if !is_null {
                 self.before_storing
@@ -105,16 +125,17 @@ impl InsertParts<'_> {
 
     fn read_indexes(&mut self, table: Oid) {
         const PG_INDEX: (u32, u32) = (2610, 2678);
-        rows_of(
-            PG_INDEX,
-            (c"indrelid", table),
-            [c"indexprs", c"indpred"],
-            |row, columns, trees| {
-                // SAFETY: each is a tree, or null.
-                self.after_storing
-                    .extend(trees.iter().flat_map(|&it| unsafe { tree_in(row, columns, it) }));
-            },
-        );
+        // SAFETY: the first is a vector of operator classes, and each other a tree or null.
+        let visit = |row, columns, [classes, trees @ ..]: [u32; 3]| unsafe {
+            self.index_support.extend(support_of(pg_sys::heap_getattr(
+                row,
+                classes as i32,
+                columns,
+                &mut false,
+            )));
+            self.after_storing.extend(trees.iter().flat_map(|&it| tree_in(row, columns, it)));
+        };
+        rows_of(PG_INDEX, (c"indrelid", table), [c"indclass", c"indexprs", c"indpred"], visit);
     }
 
     fn read_triggers(&mut self, table: Oid) {

@@ -76,7 +76,8 @@ impl CopyFromState<'_> {
     }
 
     /// Copies a client's input from `start`, which is not before [`Self::position`], if `size` bytes
-    /// of it have arrived. Waits for no message, since the client may be waiting for an error.
+    /// of it have arrived. It waits only for the rest of a message that has begun, since the client may
+    /// be waiting for an error.
     pub(super) fn preview_messages(self, start: u64, size: usize, to: &mut Vec<u8>) -> Option<()> {
         let (state, skipped) = (self.data(), (start - self.position()) as usize);
         // SAFETY: the buffer has so many bytes.

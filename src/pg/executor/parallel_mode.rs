@@ -2,9 +2,10 @@
 //!
 //! The plan does not ask for parallel mode. So unless we enter it, each Gather runs its part alone.
 
-use pgrx::pg_sys::{self, NodeTag};
+use pgrx::pg_sys;
 
 use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::nodes::tree::PlanState;
 use crate::pg::{InsertOptions, Oid, nodes};
 
 /// After an error the abort ends it.
@@ -12,21 +13,17 @@ use crate::pg::{InsertOptions, Oid, nodes};
 pub struct ParallelMode<'q>(QueryDesc<'q>);
 
 impl<'q> QueryDesc<'q> {
-    /// False until it has started.
+    /// For each Gather, whether it [runs subqueries](PlanState::gather_runs_subqueries). Empty until
+    /// the query has started.
     #[inline]
-    pub fn has_gather(self) -> bool {
+    pub fn gathers(self) -> Vec<bool> {
         // SAFETY: a query has a plan. A ModifyTable takes one parameter, and each Gather another.
         let parameters =
             unsafe { nodes::pointers::<()>((*self.data().plannedstmt).paramExecTypes).len() };
-        let Some(top) = self.plan().filter(|_| parameters > 1) else { return false };
+        let Some(top) = self.plan().filter(|_| parameters > 1) else { return Vec::new() };
         let mut left: Vec<_> = self.subplans().chain([top]).collect();
-        while let Some(node) = left.pop() {
-            if matches!(node.tag(), NodeTag::T_Gather | NodeTag::T_GatherMerge) {
-                return true;
-            }
-            node.for_each_child(|child| left.push(child));
-        }
-        false
+        let next = || left.pop().inspect(|node| node.for_each_child(|child| left.push(child)));
+        std::iter::from_fn(next).filter_map(PlanState::gather_runs_subqueries).collect()
     }
 
     /// Call from the top node's loop, before it has asked for a row.

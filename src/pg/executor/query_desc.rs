@@ -55,7 +55,8 @@ impl<'a> QueryDesc<'a> {
         let is_needed = unsafe { (*self.data().plannedstmt).parallelModeNeeded };
         !self.data().planstate.is_null()
             && (is_needed
-                || (self.data().operation == pg_sys::CmdType::CMD_INSERT && self.has_gather()))
+                || (self.data().operation == pg_sys::CmdType::CMD_INSERT
+                    && !self.gathers().is_empty()))
     }
 
     /// Whether its rows fill a new table or a materialized view's new storage.

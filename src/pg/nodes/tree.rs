@@ -70,6 +70,39 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// It, and every node below it.
+    pub fn all_nodes(self) -> impl Iterator<Item = Self> {
+        let mut left = vec![self];
+        std::iter::from_fn(move || {
+            left.pop().inspect(|tree| tree.for_each_child(|child| left.push(child)))
+        })
+    }
+
+    /// Whether it is a query that keeps the first of some rows.
+    pub fn keeps_first_rows(self) -> bool {
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            nodes::cast::<_, pg_sys::Query>(self.0.as_ptr(), NodeTag::T_Query)
+                .map(|it| &*it)
+                .is_some_and(|query| {
+                    query.hasDistinctOn
+                        || !query.limitCount.is_null()
+                        || !query.limitOffset.is_null()
+                })
+        }
+    }
+
+    /// Whether it is a subquery that gives a value, and so never becomes a join.
+    pub fn is_value_subquery(self) -> bool {
+        use pg_sys::SubLinkType::{ARRAY_SUBLINK, EXPR_SUBLINK, ROWCOMPARE_SUBLINK};
+        // SAFETY: the cast follows the node's tag.
+        unsafe {
+            nodes::cast::<_, pg_sys::SubLink>(self.0.as_ptr(), NodeTag::T_SubLink).is_some_and(
+                |it| matches!((*it).subLinkType, EXPR_SUBLINK | ARRAY_SUBLINK | ROWCOMPARE_SUBLINK),
+            )
+        }
+    }
+
     /// The functions that this very node calls. `visit` must not fail.
     pub fn for_each_function(self, mut visit: impl FnMut(Oid)) {
         let (walker, context) = visitor(&mut visit);
@@ -149,6 +182,20 @@ impl<'a> PlanState<'a> {
             let (walker, context) = visitor(visit);
             pg_sys::planstate_tree_walker(self.0.as_ptr(), walker, context);
         }
+    }
+
+    /// `None` unless it is a Gather of either kind. That runs the subqueries whose values its workers
+    /// need before it starts them, and this says whether there are any.
+    pub fn gather_runs_subqueries(self) -> Option<bool> {
+        // SAFETY: each cast follows the node's tag.
+        let parameters = unsafe {
+            match self.tag() {
+                NodeTag::T_Gather => (*self.plan().cast::<pg_sys::Gather>()).initParam,
+                NodeTag::T_GatherMerge => (*self.plan().cast::<pg_sys::GatherMerge>()).initParam,
+                _ => return None,
+            }
+        };
+        Some(!parameters.is_null())
     }
 
     pub fn scans_sequence(self) -> bool {
