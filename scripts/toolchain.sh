@@ -100,13 +100,13 @@ debian_postgres() {
     echo "$debian/usr/lib/postgresql/$1/bin/pg_config"
 }
 
-# Prints the pg_config of conda-forge's server.
+# Prints the pg_config of conda-forge's server of version $1, beside any further packages.
 conda_postgres() {
-    local prefix=$cache/conda/$1
+    local prefix=$cache/conda/$1${2:+-$2}
     if [[ ! -e $prefix/include/xlocale.h ]]; then
         say "Fetching PostgreSQL $1"
         micromamba create --yes --quiet --root-prefix "$cache/mamba" --prefix "$prefix" \
-            --channel conda-forge "postgresql=$1" >&2 || return
+            --channel conda-forge "postgresql=$1" "${@:2}" >&2 || return
         # Its headers were configured on a system that still had this file.
         echo '#include <locale.h>' >"$prefix/include/xlocale.h"
     fi
@@ -145,22 +145,40 @@ use_postgres() {
     pg_features=(--no-default-features --features "pg$("$1" --version | grep -oE '[0-9]+' | head -n 1)")
 }
 
-# Installs the library built with profile $1 (debug or release) into the server of pg_config $2.
+# Puts the library built with profile $1 (debug or release) in directory $2, and its scripts in $3.
 copy_extension() {
-    local extensions version
-    extensions=$("$2" --sharedir)/extension
+    local version
     version=$(extension_version)
-    install -m 755 "$CARGO_TARGET_DIR/$1/libbulkheap.so" "$("$2" --pkglibdir)/bulkheap.so"
-    sed "s/@CARGO_VERSION@/$version/" bulkheap.control >"$extensions/bulkheap.control"
-    cp src/sql_api/objects.sql "$extensions/bulkheap--$version.sql"
-    find sql -name 'bulkheap--*--*.sql' -exec cp {} "$extensions" \;
+    mkdir -p "$2" "$3"
+    install -m 755 "$CARGO_TARGET_DIR/$1/libbulkheap.so" "$2/bulkheap.so"
+    sed "s/@CARGO_VERSION@/$version/" bulkheap.control >"$3/bulkheap.control"
+    cp src/sql_api/objects.sql "$3/bulkheap--$version.sql"
+    find sql -name 'bulkheap--*--*.sql' -exec cp {} "$3" \;
+}
+
+build_extension() {
+    cargo build --locked --lib --profile "${1/debug/dev}" "${pg_features[@]}"
 }
 
 # Builds with profile $1 and installs, as `cargo pgrx install` would, without the minutes that
 # building cargo-pgrx takes.
 install_extension() {
-    cargo build --locked --lib --profile "${1/debug/dev}" "${pg_features[@]}"
-    copy_extension "$1" "$PG_CONFIG"
+    build_extension "$1"
+    copy_extension "$1" "$("$PG_CONFIG" --pkglibdir)" "$("$PG_CONFIG" --sharedir)/extension"
+}
+
+# Sets $RELEASED_LIBRARY to the library of 0.1.0, built from its commit.
+use_released_library() {
+    local source
+    export RELEASED_LIBRARY=$cache/released/${pg_features[-1]}.so
+    [[ -e $RELEASED_LIBRARY ]] && return
+    say "Building bulkheap 0.1.0"
+    source=$(mktemp -d)
+    git archive 9cc797a | tar --extract --directory "$source"
+    # Under another name it can share our build of its dependencies.
+    sed -i 's/^\[lib\]$/&\nname = "released"/' "$source/Cargo.toml"
+    cargo build --locked --lib --manifest-path "$source/Cargo.toml" "${pg_features[@]}"
+    install -D "$CARGO_TARGET_DIR/debug/libreleased.so" "$RELEASED_LIBRARY"
 }
 
 # Builds and installs the extensions that the tests load beside ours. They build our crate without

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use crate::am::held::{self, Held};
 use crate::backend::{self, Hold};
-use crate::commands::{apply, copy, create_as, modify, rewrite};
+use crate::commands::{apply, copy, create_as, explain, modify, rewrite, unpublished};
 use crate::exec::pending;
 use crate::parallel::{self, planning};
 use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
@@ -18,7 +18,8 @@ use crate::pg::nodes::utility::{self, AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::hooks::{Hooks, TransactionEvent};
 use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
-use crate::{fallback, on_commit};
+use crate::stats::{self, history::Outcome};
+use crate::{am, fallback, on_commit};
 
 pub struct Bulkheap;
 
@@ -59,8 +60,22 @@ impl Hooks for Bulkheap {
         });
     }
 
+    fn explained_query_started(query: QueryDesc<'_>, will_run: bool) {
+        explain::query_started(query, will_run);
+    }
+
+    #[inline]
+    fn watches_finish() -> bool {
+        unpublished::exists()
+    }
+
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
-        on_commit::around_query(query, &mut || modify::finish(query, run));
+        if query.has_modifying_cte() {
+            on_commit::around_query(query, &mut || modify::finish(query, run));
+        } else {
+            run();
+        }
+        unpublished::publish(query);
     }
 
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
@@ -71,6 +86,10 @@ impl Hooks for Bulkheap {
                 })
             });
         });
+    }
+
+    fn outer_copy(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
+        copy::around_other_hooks(statement, call, run);
     }
 
     #[inline]
@@ -113,6 +132,7 @@ impl Hooks for Bulkheap {
 
     fn relation_changed(relation: Option<Oid>) {
         backend::all::<PosingAsHeap>().iter().for_each(|table| table.renew());
+        am::verify::relation_changed();
         rewrite::relation_changed();
         copy::relation_changed();
         fallback::parallel_insert::forget_tables();
@@ -123,16 +143,24 @@ impl Hooks for Bulkheap {
         match event {
             TransactionEvent::PreCommit => {
                 held::finish_since(TOP_SUBTRANSACTION);
+                apply::report_other_changes();
                 on_commit::pre_commit();
             }
-            TransactionEvent::PrePrepare => held::finish_since(TOP_SUBTRANSACTION),
-            TransactionEvent::SubtransactionPreCommit(id) => held::finish_since(id),
-            TransactionEvent::SubtransactionAborted(id) => backend::end_since(id),
-            TransactionEvent::Succeeded => {
-                on_commit::committed();
-                backend::end_since(TOP_SUBTRANSACTION);
+            TransactionEvent::PrePrepare => {
+                held::finish_since(TOP_SUBTRANSACTION);
+                apply::report_other_changes();
             }
-            TransactionEvent::Aborted => backend::end_since(TOP_SUBTRANSACTION),
+            TransactionEvent::SubtransactionPreCommit(id) => held::finish_since(id),
+            TransactionEvent::SubtransactionAborted(id) => end(id, Outcome::RolledBack),
+            TransactionEvent::Committed => {
+                on_commit::committed();
+                end(TOP_SUBTRANSACTION, Outcome::Committed);
+            }
+            TransactionEvent::Prepared => {
+                on_commit::committed();
+                end(TOP_SUBTRANSACTION, Outcome::Prepared);
+            }
+            TransactionEvent::Aborted => end(TOP_SUBTRANSACTION, Outcome::RolledBack),
         }
     }
 
@@ -143,6 +171,12 @@ impl Hooks for Bulkheap {
     fn apply_function_ends() {
         apply::leave_user_code();
     }
+}
+
+#[inline]
+fn end(subtransaction: u32, outcome: Outcome) {
+    stats::settle(subtransaction, outcome);
+    backend::end_since(subtransaction);
 }
 
 impl AccessMethod for Bulkheap {

@@ -51,8 +51,10 @@ extern "C-unwind" fn _PG_init() {
     modify::define_setting();
     settings::define();
     pg::sys::shared_memory::reserve();
+    stats::history::reserve();
     pg::executor::write_node::register(parallel::PARTS);
     pg::sys::hooks::install::<hooks::Bulkheap>();
+    pg::commands::explain::install(commands::explain::print);
     commands::apply::library_loaded();
 }
 

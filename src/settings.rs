@@ -1,7 +1,9 @@
 //! The `bulkheap.*` settings, but for `bulkheap.writer`, whose values the writers register.
 
-use pgrx::guc::{GucContext::Userset, GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
+use pgrx::guc::GucContext::{Suset, Userset};
+use pgrx::guc::{GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 
+use crate::pg::sys::guc_alias;
 use crate::pg::{self, Format};
 
 /// Which tables are sped up.
@@ -22,13 +24,14 @@ impl Tables {
 pub static ENABLED: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static TABLES: GucSetting<Tables> = GucSetting::<Tables>::new(Tables::Bulkheap);
 pub static PARALLEL: GucSetting<bool> = GucSetting::<bool>::new(true);
-pub static FREEZE: GucSetting<bool> = GucSetting::<bool>::new(false);
+pub static EXPLAIN: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static DEFER_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_FOREIGN_KEYS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static COPY: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static COPY_VECTORS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
+static LOG_MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(-1);
 static BUFFER_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(16 * 1024);
 static ON_COMMIT_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(2);
 
@@ -39,6 +42,21 @@ pub fn covers(format: Format) -> bool {
 
 pub fn min_rows() -> u64 {
     MIN_ROWS.get() as u64
+}
+
+/// `None` for never.
+pub fn log_min_rows() -> Option<u64> {
+    LOG_MIN_ROWS.get().try_into().ok()
+}
+
+/// From how many rows any write must be reported.
+#[inline]
+pub fn least_reported() -> u64 {
+    min_rows().min(log_min_rows().unwrap_or(u64::MAX))
+}
+
+pub fn freezes_rows() -> bool {
+    guc_alias::get()
 }
 
 /// In bytes.
@@ -57,11 +75,7 @@ pub fn define() {
     for (name, description, setting) in [
         (c"bulkheap.enabled", c"Enables all of bulkheap's faster paths.", &ENABLED),
         (c"bulkheap.parallel", c"Lets parallel workers write their own pages.", &PARALLEL),
-        (
-            c"bulkheap.freeze",
-            c"Makes CREATE TABLE AS and materialized views write frozen pages.",
-            &FREEZE,
-        ),
+        (c"bulkheap.explain", c"Has EXPLAIN say whether a write is batched.", &EXPLAIN),
         (
             c"bulkheap.defer_indexes",
             c"Builds an empty table's indexes once, after a large load.",
@@ -77,6 +91,10 @@ pub fn define() {
     ] {
         GucRegistry::define_bool_guc(name, description, c"", setting, Userset, plain());
     }
+    guc_alias::define(
+        [c"bulkheap.freeze", c"bulkheap.freeze_rows"],
+        c"Makes CREATE TABLE AS and materialized views write frozen pages.",
+    );
     GucRegistry::define_bool_guc(
         c"bulkheap.debug_copy_vectors",
         c"Lets COPY use the processor's vector instructions.",
@@ -101,6 +119,16 @@ pub fn define() {
         0,
         i32::MAX,
         Userset,
+        plain(),
+    );
+    GucRegistry::define_int_guc(
+        c"bulkheap.log_min_rows",
+        c"Logs each write of at least this many rows, batched or not.",
+        c"-1 logs none.",
+        &LOG_MIN_ROWS,
+        -1,
+        i32::MAX,
+        Suset,
         plain(),
     );
     GucRegistry::define_int_guc(

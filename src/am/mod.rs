@@ -2,5 +2,6 @@
 
 mod convert;
 pub mod held;
+pub mod verify;
 
 pub use convert::convert;

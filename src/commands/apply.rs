@@ -1,14 +1,15 @@
-//! Inserts by a subscription's apply worker.
+//! Changes by a subscription's apply worker.
 
 use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use crate::am::held::{self, Held, Holding};
 use crate::modify::Resources;
+use crate::pg::access::pgstat::{self, Written};
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
 use crate::pg::sys::session;
-use crate::pg::{InsertOptions, Relation, Slot};
-use crate::stats::Command;
+use crate::pg::{Format, InsertOptions, OpenRelation, Relation, Slot, catalog};
+use crate::stats::{self, Command, Mark, Tracker};
 use crate::{backend, fallback, settings};
 
 /// The worker's transaction.
@@ -86,4 +87,45 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
         applying.memory.set(0);
     }
     is_taken
+}
+
+/// Where the worker's previous transaction ended.
+#[derive(Default)]
+struct Previous(Cell<Mark>);
+
+/// Reports the large changes that no load has counted. Call as a transaction ends.
+#[inline]
+pub fn report_other_changes() {
+    if !session::is_apply_worker() {
+        return;
+    }
+    let previous = backend::of_session::<Previous>().0.replace(Mark::now());
+    let least = settings::least_reported().max(1);
+    for written in pgstat::written_tables() {
+        if written.rows >= least
+            && !catalog::is_built_in(written.table)
+            && let Some(table) = OpenRelation::for_reading(written.table)
+        {
+            report_rest(table.get(), written, least, previous.at_transaction_start());
+            table.close();
+        }
+    }
+}
+
+fn report_rest(table: Relation<'_>, written: Written, least: u64, start: Mark) {
+    let (name, is_ours) = (table.public_name(), table.format() == Format::Bulkheap);
+    let reported = match stats::published_rows(&name) {
+        // The first rows went by before its load began.
+        rows @ 1.. if is_ours => rows + settings::min_rows(),
+        rows => rows,
+    };
+    let rows = written.rows.saturating_sub(reported);
+    if rows >= least && table.is_plain_table() && (is_ours || settings::covers(Format::Heap)) {
+        let mut tracker = Tracker::unlisted(name, Command::Apply, None).since(start);
+        if is_ours && written.inserted > reported {
+            tracker.note(fallback::for_apply(table, false));
+        }
+        tracker.note(fallback::for_applied_rows());
+        tracker.finish_unbatched(rows).publish();
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::unpublished;
 use crate::am::held::{Held, Holding};
 use crate::backend::{self, Hold};
 use crate::exec::{Batching, Inserter};
@@ -12,8 +13,8 @@ use crate::pg::executor::dest;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::receiver::Receiver;
 use crate::pg::nodes::utility::{ExplainedCreateAs, UtilityStmt};
-use crate::pg::{InsertOptions, Relation, Slot};
-use crate::stats::{Command, Tracker};
+use crate::pg::{Format, InsertOptions, Relation, Slot};
+use crate::stats::{self, Command, Tracker};
 use crate::{fallback, settings};
 
 /// The innermost command, which the executor cannot tell from its query.
@@ -38,8 +39,12 @@ fn running_command() -> Option<Command> {
 
 pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
     let (running, request) = describe(statement);
+    let command = running.command;
     let _holds = (Hold::new(running), Hold::new(request));
-    run();
+    match command {
+        Some(command) => stats::around_command(command, run),
+        None => run(),
+    }
 }
 
 /// For the command that made the event trigger load the library. Its run, or an abort, ends this.
@@ -71,26 +76,32 @@ fn begin<'q>(
     table: Relation<'q>,
     options: InsertOptions,
 ) -> Option<IntoTable<'q>> {
-    let writer = WriterId::for_table(table)?;
+    let writer = WriterId::for_table(table);
+    if writer.is_none() && !settings::covers(Format::Heap) {
+        return None;
+    }
     let command = command.unwrap_or(match table.replaces() {
         Some(_) => Command::RefreshView,
         None => Command::CreateTableAs,
     });
     let mut tracker = Tracker::begin(table.public_name(), command, Some(query.estimated_rows()));
-    let obstacle = fallback::for_table(table, options).or_else(|| fallback::for_query(query));
+    let obstacle = (writer.is_none().then(|| fallback::for_storage(table)))
+        .or_else(|| fallback::for_table(table, options))
+        .or_else(|| fallback::for_query(query));
     let options = with_freeze_setting(options);
     let load = if obstacle.is_none()
         && let Some(node) = Leader::node_of(query, table, &mut tracker)
     {
         Load::Parallel(Leader::begin(query, node, tracker, table, options))
     } else {
-        Load::Serial(Inserter::of_table(tracker, table, Batching::new(writer, options), obstacle))
+        let batching = Batching::new(writer.unwrap_or(WriterId::SINGLE), options);
+        Load::Serial(Inserter::of_table(tracker, table, batching, obstacle))
     };
     Some(IntoTable { query, table, load })
 }
 
 fn with_freeze_setting(options: InsertOptions) -> InsertOptions {
-    if settings::FREEZE.get() { options.frozen() } else { options }
+    if settings::freezes_rows() { options.frozen() } else { options }
 }
 
 struct IntoTable<'q> {
@@ -119,12 +130,12 @@ impl Receiver for IntoTable<'_> {
     }
 
     fn shutdown(&mut self) {
-        let stats = match std::mem::replace(&mut self.load, Load::Ended) {
+        let load = match std::mem::replace(&mut self.load, Load::Ended) {
             Load::Serial(inserter) => inserter.finish(),
             Load::Parallel(leader) => leader.finish(self.table),
             Load::Ended => return,
         };
-        self.query.after_success(|| stats.publish());
+        unpublished::add(self.query, None, load, None, 0);
     }
 }
 

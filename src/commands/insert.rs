@@ -14,12 +14,14 @@ use crate::pg::Slot;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::receiver::{Receiver, ReturningReceiver};
 use crate::settings::{self, Tables};
-use crate::stats::{Command, Tracker};
+use crate::stats::{Command, Mark, Tracker};
 
 pub fn run(statement: Statement<'_>, run: &mut dyn FnMut()) {
     let (insert, min_rows) = (statement.node, settings::min_rows());
     let (stage, keys) = (Stage::Untracked { partitions_seen: 0 }, None);
-    let mut input = Input { statement, insert, min_rows, watch: None, host: None, stage, keys };
+    let start = Mark::now();
+    let mut input =
+        Input { statement, insert, start, min_rows, watch: None, host: None, stage, keys };
     if !insert.root().table().is_partitioned() || settings::TABLES.get() == Tables::All {
         input.start_tracking(0);
     }
@@ -34,6 +36,7 @@ pub fn run(statement: Statement<'_>, run: &mut dyn FnMut()) {
 struct Input<'q> {
     statement: Statement<'q>,
     insert: ModifyTableState<'q>,
+    start: Mark,
     min_rows: u64,
     /// Until batching starts.
     watch: Option<Watch<'q>>,
@@ -61,7 +64,9 @@ enum Stage<'q> {
 impl<'q> Input<'q> {
     fn start_tracking(&mut self, rows: u64) {
         let name = self.insert.root().table().public_name();
-        let mut tracker = Tracker::begin(name, Command::Insert, Some(self.insert.estimated_rows()));
+        let mut tracker = Tracker::begin(name, Command::Insert, Some(self.insert.estimated_rows()))
+            .since(self.start)
+            .of_node(self.insert.id());
         tracker.count_rows(rows);
         let Statement { query, is_limited, .. } = self.statement;
         let is_limited = is_limited && query.top_writer() == Some(self.insert);
@@ -137,15 +142,15 @@ impl<'q> Input<'q> {
         if !is_done {
             insert.enter(|| self.shutdown());
         }
-        let mut stats = match self.stage {
+        let mut load = match self.stage {
             Stage::Starting(tracker) | Stage::Waiting(tracker, _) | Stage::Stock(tracker) => {
                 tracker.finish(Totals::default())
             }
             Stage::Batching(inserter) => inserter.finish(),
             Stage::Untracked { .. } => return,
         };
-        self.host.into_iter().for_each(|host| host.report(&mut stats));
-        self.statement.report(stats, self.keys);
+        self.host.into_iter().for_each(|host| host.report(&mut load.stats));
+        self.statement.report(load, self.keys, 0);
     }
 }
 

@@ -3,7 +3,9 @@
 pub mod apply;
 pub mod copy;
 pub mod create_as;
+pub mod explain;
 mod insert;
 pub mod modify;
 pub mod rewrite;
+pub mod unpublished;
 mod update;

@@ -3,17 +3,14 @@
 //! A CTE runs as the query reads it, and what is left of it when the query finishes. Each of those
 //! is a load, and they are reported as one.
 
-use std::cell::RefCell;
-use std::rc::{Rc, Weak};
-
-use super::{insert, update};
-use crate::backend;
+use super::{insert, unpublished, update};
 use crate::exec::FiredKeys;
 use crate::modify::WriterId;
-use crate::pg::Relation;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::stats::LoadStats;
+use crate::pg::executor::query_desc::{CustomWrite, QueryDesc};
+use crate::pg::{Format, Relation, TableName};
+use crate::stats::{Load, Tracker};
+use crate::{fallback, settings};
 
 /// A node, with the query that it is in.
 #[derive(Clone, Copy)]
@@ -26,7 +23,11 @@ pub struct Statement<'q> {
 
 #[inline]
 pub fn run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
-    around(query, query.modifying_ctes().chain(query.top_writer()), is_limited, run);
+    let nodes = query.modifying_ctes().chain(query.top_writer());
+    around(query, nodes, is_limited, &mut || match query.custom_write() {
+        Some(write) if settings::covers(Format::Heap) => count_custom(query, write, run),
+        _ => run(),
+    });
 }
 
 /// The top node does not run again, even if it was stopped early.
@@ -44,26 +45,23 @@ fn around<'q>(
     let statement = Statement { query, node, is_limited };
     let inner = &mut || around(query, nodes.clone(), is_limited, run);
     match node.operation() {
-        Operation::Insert => insert::run(statement, inner),
+        Operation::Insert if fallback::is_batchable(node) => insert::run(statement, inner),
         _ => update::run(statement, inner),
     }
 }
 
+/// Whether its rows may be ours to batch or to report.
 #[inline]
-fn is_ours(node: ModifyTableState<'_>) -> bool {
+pub(super) fn is_ours(node: ModifyTableState<'_>) -> bool {
     let root = node.root().table();
-    // A concurrent refresh fills a table of differences, which is not the load that the user ran.
-    let is_internal = || root.is_temporary() && super::create_as::is_refreshing();
-    let is_bulk = match node.operation() {
-        Operation::Insert | Operation::Upsert => {
-            !node.is_single_row() || crate::settings::min_rows() == 0
-        }
-        Operation::Update | Operation::Merge => true,
-        Operation::Delete => false,
+    let is_insert = matches!(node.operation(), Operation::Insert | Operation::Upsert);
+    // The statements of a concurrent refresh are not the load that the user ran.
+    let is_internal = || {
+        root.is_materialized_view() || (root.is_temporary() && super::create_as::is_refreshing())
     };
-    is_bulk
+    (!is_insert || !node.is_single_row() || settings::least_reported() <= 1)
         && !node.is_done()
-        && (root.is_partitioned() || (root.is_plain_table() && is_covered(root)))
+        && (settings::covers(Format::Heap) || root.is_partitioned() || is_covered(root))
         && !is_internal()
 }
 
@@ -71,31 +69,20 @@ pub fn is_covered(table: Relation<'_>) -> bool {
     WriterId::for_table(table).is_some()
 }
 
-/// The account of a CTE that its query has left unfinished.
-struct Unfinished(usize, Weak<RefCell<LoadStats>>);
+#[cold]
+fn count_custom(query: QueryDesc<'_>, write: CustomWrite, run: &mut dyn FnMut()) {
+    let (table, estimate) = (TableName::of(write.table), Some(query.estimated_rows()));
+    let mut tracker = Tracker::unlisted(table, write.operation.into(), estimate);
+    tracker.note(fallback::for_other_extension(Some(write.node)));
+    run();
+    let load = tracker.finish_unbatched(query.counted_rows());
+    unpublished::add(query, None, load, None, settings::least_reported());
+}
 
 impl Statement<'_> {
-    /// Publishes the account when the query has succeeded.
-    pub fn report(self, mut stats: LoadStats, keys: Option<FiredKeys>) {
-        let Self { query, node, .. } = self;
-        stats.totals.rows = node.counted_rows().unwrap_or(stats.totals.rows);
-        let earlier =
-            backend::take(|it: &Unfinished| it.0 == node.id() || it.1.strong_count() == 0);
-        // Callbacks run in the reverse of their order here.
-        if let Some(earlier) = earlier.iter().find_map(|it| it.1.upgrade()) {
-            earlier.borrow_mut().add(stats);
-            return query.after_success(move || {
-                _ = keys.inspect(|keys| keys.report(&mut earlier.borrow_mut()))
-            });
-        }
-        let stats = Rc::new(RefCell::new(stats));
-        if !node.is_done() {
-            backend::keep(Unfinished(node.id(), Rc::downgrade(&stats)));
-        }
-        query.after_success(move || {
-            let mut stats = Rc::unwrap_or_clone(stats).into_inner();
-            keys.inspect(|keys| keys.report(&mut stats));
-            stats.publish();
-        });
+    /// Publishes the load when the query has succeeded, if it has `least` rows by then.
+    pub fn report(self, mut load: Load, keys: Option<FiredKeys>, least: u64) {
+        load.stats.totals.rows = self.node.counted_rows().unwrap_or(load.stats.totals.rows);
+        unpublished::add(self.query, Some(self.node.id()), load, keys, least);
     }
 }

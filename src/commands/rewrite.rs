@@ -8,11 +8,12 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 
 use crate::am::held::{self, Held, Holding};
 use crate::backend::{self, Hold};
+use crate::pg::access::pgstat;
 use crate::pg::access::tableam::{AccessMethod, PosingAsOurs};
 use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Error, Format, InsertOptions, Oid, Relation};
-use crate::settings;
-use crate::stats::Command;
+use crate::pg::{Error, Format, InsertOptions, Oid, OpenRelation, Relation};
+use crate::stats::{self, Command, Tracker};
+use crate::{fallback, settings};
 
 /// The innermost command.
 struct Running {
@@ -21,16 +22,32 @@ struct Running {
 
 pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
     let _running = Hold::new(Running { alters_table: statement.alters_table() });
-    run();
+    if statement.alters_table() { stats::around_command(Command::Rewrite, run) } else { run() }
 }
 
+/// A new heap whose rows do not reach us. The server's statistics count them.
+struct Unbatched(Oid, Tracker);
+
 pub fn relation_created<A: AccessMethod>(relation: Oid) {
-    if settings::ENABLED.get()
-        && settings::covers(Format::Heap)
-        && backend::find::<Running>().is_some_and(|it| it.alters_table)
-    {
-        PosingAsOurs::of_new_heap::<A>(relation).map(backend::keep);
+    let is_wanted = settings::covers(Format::Heap)
+        && backend::find::<Running>().is_some_and(|it| it.alters_table);
+    let Some(open) = is_wanted.then(|| OpenRelation::unlocked(relation)).flatten() else { return };
+    let table = open.get();
+    if table.is_stored_table() && table.replaces().is_some() {
+        let obstacle = match table.format() {
+            Format::Heap => fallback::for_settings(),
+            Format::Bulkheap => None,
+            Format::Other => Some(fallback::for_storage(table)),
+        };
+        if let Some(reason) = obstacle {
+            let mut tracker = Tracker::unlisted(table.public_name(), Command::Rewrite, None);
+            tracker.note(reason);
+            backend::keep(Unbatched(relation, tracker));
+        } else {
+            PosingAsOurs::of_new_heap::<A>(table).map(backend::keep);
+        }
     }
+    open.close();
 }
 
 pub fn relation_changed() {
@@ -50,6 +67,10 @@ pub fn relation_dropped(relation: Oid) {
             .detail("A function that the rewrite calls has changed its new table.")
             .hint("Set bulkheap.enabled to off.")
             .raise();
+    }
+    let ended = backend::take(|it: &Unbatched| it.0 == relation);
+    for Unbatched(_, tracker) in ended.into_iter().filter_map(Rc::into_inner) {
+        tracker.finish_unbatched(pgstat::inserted_rows(relation)).publish();
     }
 }
 

@@ -1,4 +1,4 @@
-//! UPDATE, INSERT ... ON CONFLICT and MERGE.
+//! UPDATE, INSERT ... ON CONFLICT and MERGE, and writes that are only counted, such as DELETE.
 //!
 //! As for an INSERT, a receiver stands in front of the server's ModifyTable node. It only counts
 //! the first `bulkheap.min_rows` rows, since most such statements have just one.
@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use super::modify::{Statement, is_covered};
+use super::unpublished;
 use crate::exec::{Changer, FiredKeys, Inserter, Watch};
 use crate::fallback::{self, ChangeRules, InsertRules};
 use crate::modify::Totals;
@@ -15,17 +16,23 @@ use crate::pg::executor::receiver::Receiver;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::{Found, RowFinder, WhenClauses};
 use crate::settings::{self, Tables};
-use crate::stats::{Command, LoadStats, Tracker};
+use crate::stats::{Load, Mark, Tracker};
 
 pub fn run(statement: Statement<'_>, run: &mut dyn FnMut()) {
+    let (node, unseen) = (statement.node, settings::min_rows());
     let mut input =
-        Input { statement, asked: 0, unseen: settings::min_rows(), stage: Stage::Counting };
+        Input { statement, start: Mark::now(), asked: 0, unseen, stage: Stage::Counting(None) };
+    // It may take long, or fail, before it has that many rows.
+    if node.estimated_rows() > unseen as f64 && is_tracked(node) {
+        input.stage = Stage::Counting(Some(input.tracker()));
+    }
     statement.node.run_with_receiver(&mut input, run);
     input.report();
 }
 
 struct Input<'q> {
     statement: Statement<'q>,
+    start: Mark,
     /// While counting: how often the node has asked for a row, and how many go by unseen.
     asked: u64,
     unseen: u64,
@@ -33,11 +40,11 @@ struct Input<'q> {
 }
 
 enum Stage<'q> {
-    Counting,
+    Counting(Option<Box<Tracker>>),
     /// All rows go to the server.
     Stock(Box<Tracker>),
     Batching(Box<Batching<'q>>),
-    Ended(Box<LoadStats>, Option<FiredKeys>),
+    Ended(Box<Load>, Option<FiredKeys>),
 }
 
 struct Batching<'q> {
@@ -60,14 +67,6 @@ struct MergeInserts<'q> {
     may_overtake: HashMap<(usize, bool), bool>,
 }
 
-fn command_of(node: ModifyTableState<'_>) -> Command {
-    match node.operation() {
-        Operation::Update => Command::Update,
-        Operation::Merge => Command::Merge,
-        _ => Command::Insert,
-    }
-}
-
 /// Whether the settings cover any table that it has opened so far.
 fn is_tracked(node: ModifyTableState<'_>) -> bool {
     let mut tables = node.tables().chain(node.partitions_since(0));
@@ -75,6 +74,19 @@ fn is_tracked(node: ModifyTableState<'_>) -> bool {
 }
 
 impl<'q> Input<'q> {
+    #[cold]
+    fn tracker(&mut self) -> Box<Tracker> {
+        let node = self.statement.node;
+        let early =
+            if let Stage::Counting(tracker) = &mut self.stage { tracker.take() } else { None };
+        early.unwrap_or_else(|| {
+            let (name, rows) = (node.root().table().public_name(), Some(node.estimated_rows()));
+            let mut tracker = Tracker::begin(name, node.operation().into(), rows);
+            tracker.note(fallback::for_target(node));
+            Box::new(tracker.since(self.start).of_node(node.id()))
+        })
+    }
+
     #[cold]
     fn start(&mut self) {
         let Statement { query, node, .. } = self.statement;
@@ -84,41 +96,48 @@ impl<'q> Input<'q> {
             self.unseen = self.asked + self.asked / 8;
             return;
         }
-        let name = node.root().table().public_name();
-        let mut tracker = Tracker::begin(name, command_of(node), Some(node.estimated_rows()));
+        let mut tracker = self.tracker();
         tracker.count_rows(self.asked);
         self.stage = match ChangeRules::of(query, node) {
             Ok(rules) => Stage::Batching(Box::new(Batching {
                 node,
                 changer: Changer::new(node, rules, &tracker),
                 finder: RowFinder::new(node),
-                inserts: Inserts::new(self.statement, tracker),
+                inserts: Inserts::new(self.statement, *tracker),
             })),
             Err(reason) => {
                 tracker.note(reason);
-                Stage::Stock(Box::new(tracker))
+                Stage::Stock(tracker)
             }
         };
     }
 
     #[inline]
     fn report(mut self) {
-        let node = self.statement.node;
-        if let Stage::Counting = self.stage {
-            // The end of the input may have been asked for unseen too.
+        let (Statement { query, node, .. }, mut least) = (self.statement, 0);
+        if let Stage::Counting(_) = self.stage {
+            // The end of the input may have been asked for unseen too. A foreign server may have
+            // changed rows that never came here.
             let rows = self.asked - u64::from(node.is_done() && self.asked > 0);
-            if rows < 2 || !is_tracked(node) {
+            let rows = rows.max(node.counted_rows().unwrap_or(0));
+            if rows < settings::least_reported() && (rows < 2 || !fallback::is_batchable(node)) {
+                // Only with the rest of a CTE could it be large.
+                if node.is_done() && !unpublished::has(query, node.id()) {
+                    return;
+                }
+                least = settings::least_reported();
+            }
+            if !is_tracked(node) {
                 return;
             }
-            let mut tracker =
-                Tracker::afterwards(node.root().table().public_name(), command_of(node));
+            let mut tracker = self.tracker();
             tracker.note(fallback::for_settings());
             tracker.count_rows(rows);
-            self.stage = Stage::Stock(Box::new(tracker));
+            self.stage = Stage::Stock(tracker);
         }
         node.enter(|| self.shutdown());
-        if let Stage::Ended(stats, keys) = self.stage {
-            self.statement.report(*stats, keys);
+        if let Stage::Ended(load, keys) = self.stage {
+            self.statement.report(*load, keys, least);
         }
     }
 }
@@ -133,7 +152,7 @@ impl Receiver for Input<'_> {
 
     #[inline]
     fn receive(&mut self, row: &mut Slot<'_>) -> bool {
-        if let Stage::Counting = self.stage {
+        if let Stage::Counting(_) = self.stage {
             self.start();
         }
         match &mut self.stage {
@@ -145,10 +164,10 @@ impl Receiver for Input<'_> {
     }
 
     fn shutdown(&mut self) {
-        self.stage = match std::mem::replace(&mut self.stage, Stage::Counting) {
-            Stage::Counting => {
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Counting(None)) {
+            counting @ Stage::Counting(_) => {
                 self.asked += 1;
-                Stage::Counting
+                counting
             }
             Stage::Stock(tracker) => {
                 Stage::Ended(Box::new(tracker.finish(Totals::default())), None)
@@ -196,7 +215,7 @@ impl<'q> Batching<'q> {
         }
     }
 
-    fn finish(mut self, keys: &FiredKeys) -> LoadStats {
+    fn finish(mut self, keys: &FiredKeys) -> Load {
         if let Inserts::Ours(ours) = &mut self.inserts {
             ours.inserter.complete(keys);
         }

@@ -17,7 +17,7 @@ use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::route_cache::RouteCache;
 use crate::pg::executor::triggers::Events;
-use crate::pg::{InsertOptions, Relation, Slot, VarlenaColumns};
+use crate::pg::{InsertOptions, Relation, ServerText, Slot, VarlenaColumns};
 use crate::stats::Tracker;
 
 pub struct Checks<'q> {
@@ -31,8 +31,8 @@ pub struct Checks<'q> {
     pub resources: Rc<Resources>,
     /// By each table's label. `None` for a table whose rows go to the server.
     routes: Vec<(ResultRelInfo<'q>, Option<Route>)>,
-    /// Whether any of them has an AFTER ROW trigger that is not a foreign key's.
-    pub has_user_triggers: bool,
+    /// An AFTER ROW trigger of any of them that is not a foreign key's.
+    pub user_trigger: Option<ServerText>,
 }
 
 #[derive(Clone, Copy)]
@@ -73,7 +73,7 @@ impl<'q> Checks<'q> {
             varlenas,
             resources: Resources::new(),
             routes: Vec::new(),
-            has_user_triggers: false,
+            user_trigger: None,
         }
     }
 
@@ -128,9 +128,9 @@ impl<'q> Checks<'q> {
             let load = ChosenLoad::begin(writer, table, self.options, self.resources.clone());
             buffers.add_partition(table.oid());
             let batches_keys = is_covered && !self.rules.checks_keys_last;
-            let keys = foreign_keys_of(result, batches_keys, buffers, tracker);
-            self.has_user_triggers |=
-                result.after_row_triggers(Events::INSERT).any(|it| !it.is_referential);
+            let own = result.after_row_triggers(Events::INSERT).find(|it| !it.is_referential);
+            self.user_trigger = self.user_trigger.take().or(own.map(|trigger| trigger.name));
+            let keys = foreign_keys_of(result, batches_keys, &self.user_trigger, buffers, tracker);
             let (mut leaf, reason) = Leaf::new(load, result, keys, is_covered, self.errors.clone());
             if self.rules.returning == Returning::OnceStored {
                 leaf.remember_places();
@@ -163,6 +163,7 @@ pub fn check_row<'a>(
 fn foreign_keys_of(
     result: ResultRelInfo<'_>,
     may_batch: bool,
+    user_trigger: &Option<ServerText>,
     buffers: &Pending<Buffers<'_>>,
     tracker: &mut Tracker,
 ) -> Option<ForeignKeys> {
@@ -178,7 +179,7 @@ fn foreign_keys_of(
         }
     });
     if has_lost_keys {
-        tracker.note_of_foreign_key(fallback::for_trigger_order());
+        tracker.note_of_foreign_key(fallback::for_trigger_order(user_trigger.clone()));
     }
     keys
 }

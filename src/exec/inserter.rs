@@ -19,7 +19,7 @@ use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::notices::Stretch;
 use crate::pg::{InsertOptions, Relation, Slot};
 use crate::settings;
-use crate::stats::{LoadStats, Phase, Tracker};
+use crate::stats::{Load, Phase, Tracker};
 
 /// Takes a command's rows, and does for each what the server would.
 pub struct Inserter<'q> {
@@ -60,7 +60,7 @@ pub struct Batching {
 impl Batching {
     pub fn new(writer: WriterId, options: InsertOptions) -> Self {
         // A row that heap inserts singly would keep its page from being all-visible.
-        let wants_all_frozen = options.is_frozen() && settings::FREEZE.get();
+        let wants_all_frozen = options.is_frozen() && settings::freezes_rows();
         let unbatched_rows = if wants_all_frozen { 0 } else { settings::min_rows() };
         Self { writer, options, unbatched_rows, is_visible_at_once: false, resources: None }
     }
@@ -320,7 +320,7 @@ impl<'q> Inserter<'q> {
 
     #[inline]
     pub fn has_user_triggers(&self) -> bool {
-        self.checks.as_ref().is_some_and(|checks| checks.has_user_triggers)
+        self.checks.as_ref().is_some_and(|checks| checks.user_trigger.is_some())
     }
 
     pub fn set_memory_aside(&mut self, size: usize) {
@@ -415,7 +415,7 @@ impl<'q> Inserter<'q> {
         }
     }
 
-    pub fn finish(mut self) -> LoadStats {
+    pub fn finish(mut self) -> Load {
         let mut totals = self.end();
         self.tracker.note(self.buffers.reason());
         if let Some(writer) = self.writer.filter(|_| self.rows > self.unbatched_rows) {

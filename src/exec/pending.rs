@@ -5,7 +5,7 @@
 //! registers here to hear of those. Its rows are stored first, and it holds back no more. Where they
 //! cannot be stored, both the reader and the load fail.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashSet;
 use std::ops::Deref;
 use std::rc::Rc;
@@ -17,6 +17,7 @@ use crate::fallback::{self, Reason, Scans};
 use crate::pg::access::xact;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::utility::AnyUtilityStmt;
+use crate::pg::sys::elog::ContextDepth;
 use crate::pg::{Error, InsertOptions, Oid, Relation, catalog};
 
 /// What a load has taken, and the table and its indexes do not show yet.
@@ -37,9 +38,8 @@ pub trait PendingRows {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
     Unread,
+    /// Or a function has started that could read the table from a subtransaction.
     Read,
-    /// A function has started that could read the table from a subtransaction.
-    Forestalled,
     /// A reader was refused. It may have caught that error, and gone on to a wrong answer.
     Failed,
 }
@@ -55,6 +55,9 @@ pub struct Pending<R: ?Sized> {
     options: Option<InsertOptions>,
     subtransaction: u32,
     state: Cell<State>,
+    reason: OnceCell<Reason>,
+    /// Whatever runs above this is code that the load has called.
+    depth: ContextDepth,
     /// While `rows` is borrowed: only the latest row is being stored, just as in stock.
     is_in_step: Cell<bool>,
     rows: RefCell<R>,
@@ -77,6 +80,8 @@ impl<R: PendingRows> Registered<R> {
             options,
             subtransaction: xact::subtransaction(),
             state: Cell::new(State::Unread),
+            reason: OnceCell::new(),
+            depth: ContextDepth::here(),
             is_in_step: Cell::new(false),
             rows: RefCell::new(rows),
         });
@@ -113,19 +118,14 @@ impl<R: PendingRows + ?Sized> Pending<R> {
     pub fn was_read(&self) -> bool {
         match self.state.get() {
             State::Unread => false,
-            State::Read | State::Forestalled => true,
+            State::Read => true,
             State::Failed => self.refuse(),
         }
     }
 
     /// Why it [was read](Self::was_read).
     pub fn reason(&self) -> Option<Reason> {
-        let is_forestalled = self.state.get() == State::Forestalled;
-        self.was_read().then(if is_forestalled {
-            fallback::for_subtransaction
-        } else {
-            fallback::for_reader
-        })
+        self.was_read().then(|| self.reason.get().cloned())?
     }
 
     pub fn add_partition(&self, partition: Oid) {
@@ -179,19 +179,20 @@ impl<R: PendingRows + ?Sized> Pending<R> {
 
     /// Stores the rows while that is still possible, for code that may start a subtransaction and
     /// read the table there. Unless `is_volatile`, it keeps the snapshot that is active.
-    fn forestall(&self, is_volatile: bool) {
+    fn forestall(&self, function: Option<Oid>, is_volatile: bool) {
         let is_at_risk = self.state.get() == State::Unread
             && !self.is_transient
             && self.is_in_own_subtransaction()
             && self.rows.try_borrow().is_ok_and(|rows| !rows.outlasts_subtransactions())
             && (is_volatile || self.options.is_none_or(InsertOptions::is_seen_by_active_snapshot));
         if is_at_risk {
+            self.reason.get_or_init(|| fallback::for_subtransaction(function));
             self.store_for_reader();
-            self.state.set(State::Forestalled);
         }
     }
 
     fn store_for_reader(&self) {
+        self.reason.get_or_init(|| fallback::for_reader(self.depth.callee()));
         let is_ready = self.state.get() != State::Failed
             && match self.rows.try_borrow_mut() {
                 Ok(rows) if rows.is_empty() => true,
@@ -260,20 +261,25 @@ pub fn before_query(query: QueryDesc<'_>) {
     }
 }
 
-fn forestall_all(is_volatile: bool) {
-    backend::all::<Listed>().iter().for_each(|load| load.0.forestall(is_volatile));
+fn forestall_all(function: Option<Oid>, is_volatile: bool) {
+    backend::all::<Listed>().iter().for_each(|load| load.0.forestall(function, is_volatile));
 }
 
 /// Call before a function runs, at least if it is a [catching one](fallback::catching_function).
 pub fn before_function(function: Oid) {
-    fallback::catching_function(function).inspect(|function| forestall_all(function.is_volatile));
+    fallback::catching_function(function).inspect(|it| forestall_all(Some(it.oid), it.is_volatile));
+}
+
+/// Call before reading a table in some other way.
+pub fn before_scan(table: Oid) {
+    store_where(|load| load.shares_rows_with(table));
 }
 
 /// Call before a command that is not a query.
 pub fn before_utility(statement: AnyUtilityStmt<'_>) {
     let scans = Scans::of(statement);
     if let Scans::InSubtransaction = scans {
-        forestall_all(true);
+        forestall_all(None, true);
     }
     store_where(|load| match scans {
         Scans::Nothing | Scans::InSubtransaction => false,

@@ -132,7 +132,7 @@ impl<'q> WaitingEntries<'q> {
         for (index, waits) in waits {
             let Some(routine) = index.catch(Net(self.waiting.share(), (table, indexes.len())))
             else {
-                return Some(fallback::for_reader());
+                return Some(fallback::for_reader(None));
             };
             caught.push(routine);
             let (entries, kept, reason) = match waits {

@@ -4,7 +4,7 @@ use super::inert::is_repeatable;
 use super::other_writers::OtherWriters;
 use super::reason::{Kind, Reason};
 use super::search::Search;
-use super::{for_query, for_settings, for_table, volatile};
+use super::{for_query, for_settings, for_storage, for_table, for_target, volatile};
 use crate::modify::WriterId;
 use crate::pg::Format;
 use crate::pg::access::index::OpenIndex;
@@ -19,7 +19,7 @@ pub struct ChangeRules {
 
 impl ChangeRules {
     pub fn of(query: QueryDesc<'_>, node: ModifyTableState<'_>) -> Result<Self, Reason> {
-        for_settings().map_or(Ok(()), Err)?;
+        for_target(node).or_else(for_settings).map_or(Ok(()), Err)?;
         if node.operation() == Operation::Upsert && !node.input_matches_table() {
             return Err(Kind::UnknownPlan.into());
         }
@@ -29,10 +29,11 @@ impl ChangeRules {
     /// An error says why the table is left to the server altogether.
     pub fn writer_for(&self, result: ResultRelInfo<'_>) -> Result<WriterId, Reason> {
         let table = result.table();
-        let writer = WriterId::for_table(table).ok_or(Kind::UncoveredPartition)?;
+        let writer = WriterId::for_table(table)
+            .ok_or_else(|| Kind::UncoveredPartition.because_of(table.name()))?;
         if table.format() == Format::Other {
             let is_upsert = result.node.operation() == Operation::Upsert;
-            return Err(if is_upsert { Kind::OnConflict } else { Kind::OtherAccessMethod }.into());
+            return Err(if is_upsert { Kind::OnConflict.into() } else { for_storage(table) });
         }
         (self.others.for_table(table))
             .or_else(|| for_table(table, result.node.options()))

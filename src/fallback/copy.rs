@@ -5,12 +5,12 @@ use pgrx::pg_sys::TableOidAttributeNumber;
 use super::inert;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
-use super::{for_settings, volatile};
-use crate::pg::Format;
+use super::{for_settings, for_storage, volatile};
 use crate::pg::catalog::Volatility;
 use crate::pg::catalog::partitions::{self, Partition};
 use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::nodes::tree::Node;
+use crate::pg::{Format, Relation};
 use crate::settings;
 
 /// What the settings say, before anything is set up.
@@ -18,7 +18,7 @@ pub fn for_copy_settings() -> Option<Reason> {
     for_settings().or_else(|| (!settings::COPY.get()).then(|| Kind::CopySetting.into()))
 }
 
-/// Call before any row is read. `None` if the settings cover no table that its rows could go to.
+/// Call before any row is read. `None` if the settings leave out all that its rows could go to.
 pub fn for_copy(copy: CopyFromState<'_>) -> Option<Result<(), Reason>> {
     let table = copy.table();
     if copy.is_within(settings::min_rows()) {
@@ -26,7 +26,7 @@ pub fn for_copy(copy: CopyFromState<'_>) -> Option<Result<(), Reason>> {
     }
     let leaves = if table.is_partitioned() { partitions::leaves_of(table) } else { Vec::new() };
     if table.is_partitioned() && !leaves.iter().any(|leaf| settings::covers(leaf.format)) {
-        return None;
+        return settings::covers(Format::Heap).then(|| Err(for_storage(table)));
     }
     let uses_batches = copy.uses_batches();
     let checks = leaves.iter().flat_map(|leaf| &leaf.checks).copied();
@@ -42,18 +42,17 @@ pub fn for_copy(copy: CopyFromState<'_>) -> Option<Result<(), Reason>> {
 /// Its rows would have to be inserted singly, and the triggers of the others' reordered.
 fn in_partition(partition: &Partition<'_>, uses_batches: bool) -> Option<Reason> {
     if partition.format == Format::Other {
-        Some(Kind::UncoveredPartition.into())
-    } else if partition.has_before_row_trigger && uses_batches {
-        Some(Kind::BeforeTrigger.into())
+        Some(Kind::UncoveredPartition.because_of(partition.name.clone()))
+    } else if let Some(name) = partition.before_row_trigger.as_ref().filter(|_| uses_batches) {
+        Some(Kind::BeforeTrigger.because_of(name.clone()))
     } else {
-        let clauses = Search::expressions(partition.when_clauses.iter().copied());
-        inert::in_late_parts(clauses, true, || !uses_batches)
+        inert::in_when_clauses(&partition.when_clauses, true, || !uses_batches)
     }
 }
 
-/// For a table with such a trigger, which would run before we have control and could change it.
-pub fn for_statement_trigger() -> Reason {
-    Kind::CopyStatementTrigger.into()
+/// Such a trigger would run before we have control, and could change the table.
+pub fn for_statement_trigger(table: Relation<'_>) -> Option<Reason> {
+    table.before_statement_insert_trigger().map(|name| Kind::CopyStatementTrigger.because_of(name))
 }
 
 /// Code that reads the table sees just the batches that stock has stored so far. We cannot show it

@@ -5,13 +5,14 @@
 
 use pgrx::pg_sys::{INT2OID, INT4OID, INT8OID};
 
+use super::for_storage;
 use super::reason::{Kind, Reason};
 use crate::pg::access::referenced::{KeyColumn, KeyLookup};
 use crate::pg::catalog::foreign_key::ForeignKey;
-use crate::pg::catalog::{Function, types};
+use crate::pg::catalog::{Function, constraints, types};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::triggers::{Events, RowTrigger};
-use crate::pg::{Format, Relation, Slot};
+use crate::pg::{Format, Relation, ServerText, Slot};
 use crate::settings;
 
 pub struct BatchedKey {
@@ -28,7 +29,7 @@ pub fn for_foreign_keys(result: ResultRelInfo<'_>) -> Result<Vec<BatchedKey>, Re
     } else if let Some(reason) = for_any_key(result.table()) {
         Err(reason)
     } else if result.node.has_transition_table() {
-        Err(Kind::KeyTriggers.into())
+        Err(Kind::KeyTriggers.because_of(result.node.root().transition_trigger()))
     } else {
         triggers.into_iter().map(|trigger| BatchedKey::of(result.table(), trigger)).collect()
     }
@@ -38,18 +39,20 @@ fn for_any_key(table: Relation<'_>) -> Option<Reason> {
     if !settings::BATCH_FOREIGN_KEYS.get() {
         Some(Kind::KeySetting.into())
     } else {
-        (table.format() == Format::Other).then(|| Kind::OtherAccessMethod.into())
+        (table.format() == Format::Other).then(|| for_storage(table))
     }
 }
 
 /// For a key that is to be checked as its trigger fires, whatever other triggers there are.
 pub fn for_fired_key(table: Relation<'_>, trigger: &RowTrigger) -> Option<Reason> {
-    for_any_key(table).or_else(|| trigger.is_deferrable.then(|| Kind::KeyDeferrable.into()))
+    let name = || trigger.foreign_key.map(constraints::name_of);
+    for_any_key(table)
+        .or_else(|| trigger.is_deferrable.then(|| Kind::KeyDeferrable.because_of(name())))
 }
 
 /// For a statement that has another partition with such a trigger, which could add a parent.
-pub fn for_trigger_order() -> Reason {
-    Kind::KeyTriggers.into()
+pub fn for_trigger_order(trigger: Option<ServerText>) -> Reason {
+    Kind::KeyTriggers.because_of(trigger)
 }
 
 impl BatchedKey {

@@ -11,7 +11,7 @@ use crate::pg::sys::session;
 pub fn for_copy_batch(table: Relation<'_>) -> Option<Reason> {
     // A sibling partition's BEFORE trigger expects to see what COPY has handed over.
     (table.may_have_indexes() || table.may_have_triggers() || table.is_partition())
-        .then(|| Kind::CopyNeedsTids.into())
+        .then(|| Kind::CopyNeedsTids.because_of(table.first_index().or(table.insert_trigger())))
 }
 
 /// A check would see only the batches that the server has handed over, and we hold those back.
@@ -20,24 +20,26 @@ pub fn for_copy_checks(table: Relation<'_>) -> Option<Reason> {
 }
 
 /// For a COPY that has chosen to insert its rows singly.
-pub fn for_copy_row() -> Reason {
-    Kind::CopyRowByRow.into()
+pub fn for_copy_row(table: Relation<'_>) -> Reason {
+    Kind::CopyRowByRow.because_of(table.before_row_insert_trigger())
 }
 
 /// Ask for each row, as for [`for_copy_batch`].
 pub fn for_apply(table: Relation<'_>, is_loaded_late: bool) -> Option<Reason> {
-    let kind = if table.may_have_indexes() {
-        Kind::ApplyIndex
-    } else if table.has_replica_insert_trigger() {
-        Kind::ApplyTrigger
+    if table.may_have_indexes() {
+        Some(Kind::ApplyIndex.because_of(table.first_index()))
+    } else if let Some(trigger) = table.replica_insert_trigger() {
+        Some(Kind::ApplyTrigger.because_of(trigger))
     } else if session::is_parallel_apply_worker() {
-        Kind::ApplyParallel
-    } else if is_loaded_late {
-        Kind::ApplyLoadedLate
+        Some(Kind::ApplyParallel.into())
     } else {
-        return None;
-    };
-    Some(kind.into())
+        is_loaded_late.then(|| Kind::ApplyLoadedLate.into())
+    }
+}
+
+/// For the changes of an apply worker that have not come through the access method.
+pub fn for_applied_rows() -> Reason {
+    Kind::ApplyOther.into()
 }
 
 /// For a query whose plan we have not seen.

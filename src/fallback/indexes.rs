@@ -1,5 +1,6 @@
 //! Indexes whose entries must go in one at a time.
 
+use super::for_storage;
 use super::inert::is_inert;
 use super::reason::{Kind, Reason};
 use super::search::Search;
@@ -36,7 +37,7 @@ fn as_btree<'q>(
         return Err(Kind::IndexSetting.into());
     }
     if result.table().format() == Format::Other {
-        return Err(Kind::OtherAccessMethod.into());
+        return Err(for_storage(result.table()));
     }
     if index.is_exclusion() || index.is_deferrable() {
         return Err(because(Kind::IndexConstraint));

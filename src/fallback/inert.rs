@@ -8,10 +8,12 @@ use pgrx::pg_sys::{self, NodeTag, WCOKind};
 use super::insert::Returning;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
+use crate::pg::ServerText;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::catalog::{Function, Volatility, types};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::nodes::tree::Node;
 
 pub(super) fn is_inert(part: &Part) -> bool {
     use NodeTag::*;
@@ -114,22 +116,26 @@ pub(super) fn returning(
     let Some(list) = table.returning_list() else { return Ok(Returning::Never) };
     let parts = || Search::expressions([list]);
     let is_of_header = |part: Part| matches!(part, Part::SystemColumn(_)) && !is_inert(&part);
-    let can_wait = |part: Part| match part {
+    let can_wait = |part: &Part| match *part {
         Part::SystemColumn(CTID) => true,
         Part::SystemColumn(XMIN) => !table.node.routes_rows(),
         Part::InputColumn => false,
-        _ => is_repeatable(&part) && !(reads_settings(&part) && may_change_settings()),
+        _ => is_repeatable(part) && !(reads_settings(part) && may_change_settings()),
     };
     match parts().any(is_of_header) {
         false => Ok(Returning::AtOnce),
-        true if parts().all(can_wait) => Ok(Returning::OnceStored),
-        true => Err(Kind::Returning.into()),
+        true if parts().all(|part| can_wait(&part)) => Ok(Returning::OnceStored),
+        true => {
+            let function = parts().filter(|part| !can_wait(part)).find_map(Part::into_function);
+            Err(Kind::Returning.because_of(function.map(|function| function.name)))
+        }
     }
 }
 
 /// What runs once a row is stored.
 fn late_parts(table: ResultRelInfo<'_>) -> Search<'_> {
-    Search::expressions(table.check_options(WCOKind::WCO_VIEW_CHECK).chain(table.when_clauses()))
+    let clauses = table.when_clauses().into_iter().map(|(_, clause)| clause);
+    Search::expressions(table.check_options(WCOKind::WCO_VIEW_CHECK).chain(clauses))
 }
 
 /// Why a table's WHEN clauses or check options cannot wait for the rest of the batch. By then
@@ -139,15 +145,31 @@ pub fn after_storing(
     table: ResultRelInfo<'_>,
     may_change_settings: impl Fn() -> bool,
 ) -> Option<Reason> {
-    let has_subquery = late_parts(table).any(|part| is_subquery(&part));
+    let options = || Search::expressions(table.check_options(WCOKind::WCO_VIEW_CHECK));
     let subqueries = query
-        .filter(|_| has_subquery)
+        .filter(|_| options().any(|part| is_subquery(&part)))
         .into_iter()
         .flat_map(|query| Search::plans(query.subplans()));
-    in_late_parts(late_parts(table).chain(subqueries), table.is_routed(), may_change_settings)
+    let (view, is_routed) = (|| table.checked_view(), table.is_routed());
+    in_late_parts(view, options().chain(subqueries), is_routed, &may_change_settings)
+        .or_else(|| in_when_clauses(&table.when_clauses(), is_routed, may_change_settings))
 }
 
-pub fn in_late_parts(
+/// Each comes with its trigger's name. None can have a subquery.
+pub fn in_when_clauses(
+    clauses: &[(ServerText, Node<'_>)],
+    is_routed: bool,
+    may_change_settings: impl Fn() -> bool,
+) -> Option<Reason> {
+    clauses.iter().find_map(|(trigger, clause)| {
+        let (name, parts) = (|| Some(trigger.clone()), Search::expressions([*clause]));
+        in_late_parts(name, parts, is_routed, &may_change_settings)
+    })
+}
+
+/// The reason names a function, or else the `owner` of the parts.
+fn in_late_parts(
+    owner: impl FnOnce() -> Option<ServerText>,
     parts: impl Iterator<Item = Part>,
     is_routed: bool,
     may_change_settings: impl Fn() -> bool,
@@ -167,7 +189,9 @@ pub fn in_late_parts(
         Part::Call(function) => Kind::LateCheck.because_of(function.name),
         _ => Kind::LateCheck.into(),
     });
-    reasons.min_by_key(|reason| (reason.kind != Kind::VolatileFunction, reason.object.is_none()))
+    let Reason { kind, object } =
+        reasons.min_by_key(|it| (it.kind != Kind::VolatileFunction, it.object.is_none()))?;
+    Some(kind.because_of(object.or_else(owner)))
 }
 
 /// Whether its checks or indexes could tell a row of loose values from the slot that stock shows them.

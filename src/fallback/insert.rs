@@ -22,7 +22,8 @@ pub fn for_insert(insert: ModifyTableState<'_>, is_limited: bool) -> Option<Reas
     } else if insert.has_returning() && (is_limited || insert.operation() == Operation::Merge) {
         Kind::Returning
     } else if insert.routes_rows() && insert.has_transition_table() {
-        Kind::RoutedTransitionTable
+        let trigger = insert.root().transition_trigger();
+        return Some(Kind::RoutedTransitionTable.because_of(trigger));
     } else {
         return None;
     };
@@ -100,7 +101,7 @@ impl<'q> InsertRules<'q> {
     }
 
     /// Whether anything that runs for a row could, in any of the statement's tables.
-    fn may_change_settings(&self, insert: ModifyTableState<'_>) -> bool {
+    pub(super) fn may_change_settings(&self, insert: ModifyTableState<'_>) -> bool {
         *self.may_change_settings.get_or_init(|| {
             let root = insert.root().table();
             let leaves =
@@ -111,7 +112,7 @@ impl<'q> InsertRules<'q> {
                 || insert
                     .tables()
                     .any(|it| it.has_before_row_trigger() || it.has_before_update_trigger())
-                || leaves.iter().any(|leaf| leaf.has_before_row_trigger)
+                || leaves.iter().any(|leaf| leaf.before_row_trigger.is_some())
                 || volatile::any_reader(in_query.chain(checks).chain(volatile::parts_of(root)))
                     .is_some()
         })
@@ -136,10 +137,11 @@ impl<'q> InsertRules<'q> {
         result: ResultRelInfo<'_>,
     ) -> Result<(WriterId, Option<Reason>), Reason> {
         let table = result.table();
+        let uncovered = || Kind::UncoveredPartition.because_of(table.name());
         let writer = match WriterId::for_table(table) {
             Some(writer) => (writer, None),
-            None if table.format() == Format::Other => return Err(Kind::UncoveredPartition.into()),
-            None => (WriterId::SINGLE, Some(Kind::UncoveredPartition.into())),
+            None if table.format() == Format::Other => return Err(uncovered()),
+            None => (WriterId::SINGLE, Some(uncovered())),
         };
         result.open_indexes();
         (self.others.for_table(table))

@@ -4,8 +4,9 @@ use super::reason::{Kind, Reason};
 use super::search::Search;
 use super::volatile;
 use crate::modify::{Totals, WriterId};
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::{InsertOptions, Relation};
+use crate::pg::{InsertOptions, Relation, ServerText};
 use crate::settings;
 
 /// If forced flushes average fewer rows than this, batching is slower than not.
@@ -35,9 +36,38 @@ pub fn for_query(query: QueryDesc<'_>) -> Option<Reason> {
     volatile::beyond_the_net(Search::query(query))
 }
 
+/// For a table that no writer takes.
+pub fn for_storage(table: Relation<'_>) -> Reason {
+    match table.access_method_name() {
+        Some(name) => Kind::OtherAccessMethod.because_of(name),
+        None if table.is_partitioned() => Kind::UncoveredPartition.into(),
+        None => Kind::NoStorage.because_of(table.name()),
+    }
+}
+
+/// False for a write that is only ever counted.
+#[inline]
+pub fn is_batchable(node: ModifyTableState<'_>) -> bool {
+    let table = node.root().table();
+    node.operation() != Operation::Delete
+        && (table.is_partitioned() || WriterId::for_table(table).is_some())
+}
+
+/// Why it is not [batchable](is_batchable).
+pub fn for_target(node: ModifyTableState<'_>) -> Option<Reason> {
+    (!is_batchable(node)).then(|| match node.operation() {
+        Operation::Delete => Kind::Delete.into(),
+        _ => for_storage(node.root().table()),
+    })
+}
+
+pub fn for_other_extension(plan_node: Option<ServerText>) -> Reason {
+    Kind::OtherExtension.because_of(plan_node)
+}
+
 /// For a load whose table some code has used.
-pub fn for_reader() -> Reason {
-    Kind::TableRead.into()
+pub fn for_reader(code: Option<ServerText>) -> Reason {
+    Kind::TableRead.because_of(code)
 }
 
 /// For a load that has had to flush so often, for a lack of memory or before a row for the server.

@@ -5,6 +5,7 @@
 
 mod change;
 mod copy;
+pub mod forecast;
 mod foreign_keys;
 mod held;
 mod indexes;
@@ -15,6 +16,7 @@ mod other_writers;
 mod parallel;
 pub mod parallel_insert;
 mod reason;
+mod remedy;
 mod search;
 mod subtransactions;
 mod utility;
@@ -23,12 +25,15 @@ mod volatile;
 pub use change::{ChangeRules, can_be_retaken, may_overtake_inserts};
 pub use copy::{for_copy, for_copy_settings, for_statement_trigger};
 pub use foreign_keys::{BatchedKey, for_fired_key, for_foreign_keys, for_trigger_order};
-pub use held::{for_apply, for_copy_batch, for_copy_checks, for_copy_row, for_expressions};
+pub use held::{
+    for_applied_rows, for_apply, for_copy_batch, for_copy_checks, for_copy_row, for_expressions,
+};
 pub use indexes::{BatchedIndexes, Waits, for_entries, for_indexes, for_new_key};
 pub use inert::{may_run_user_code, needs_formed_rows};
 pub use insert::{InsertRules, Returning, for_insert};
 pub use load::{
-    for_flushes, for_query, for_reader, for_settings, for_table, for_totals, for_writer,
+    for_flushes, for_other_extension, for_query, for_reader, for_settings, for_storage, for_table,
+    for_target, for_totals, for_writer, is_batchable,
 };
 pub use parallel::{
     for_workers, may_plan_workers, may_use_workers, suits_workers, threads_for_copy,

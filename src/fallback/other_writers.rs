@@ -4,6 +4,7 @@ use super::reason::{Kind, Reason};
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::executor::triggers::Events;
 use crate::pg::{Oid, Relation, catalog};
 
 #[derive(Default)]
@@ -40,11 +41,13 @@ impl OtherWriters {
     pub fn for_table(&self, table: Relation<'_>) -> Option<Reason> {
         let is_below = |root| catalog::ancestors_of(table.oid()).contains(root);
         (self.tables.contains(&table.oid()) || self.roots.iter().any(is_below))
-            .then(|| Kind::ModifyingCte.into())
+            .then(|| Kind::ModifyingCte.because_of(table.name()))
     }
 
     /// The triggers of waiting rows would no longer be queued in between the others'.
     pub fn for_triggers(&self, result: ResultRelInfo<'_>) -> Option<Reason> {
-        (self.has_triggers && result.has_after_row_trigger()).then(|| Kind::ModifyingCte.into())
+        let trigger = || result.after_row_triggers(Events::INSERT).next().map(|it| it.name);
+        (self.has_triggers && result.has_after_row_trigger())
+            .then(|| Kind::ModifyingCte.because_of(trigger()))
     }
 }

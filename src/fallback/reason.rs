@@ -46,9 +46,14 @@ pub(super) enum Kind {
     Subtransaction,
     IndexArbiter,
     IndexNewKey,
+    Delete,
+    NoStorage,
+    OtherExtension,
+    ApplyOther,
 }
 
 impl Kind {
+    /// Users group by these texts, so they never change.
     fn describe(self) -> &'static str {
         match self {
             Self::Disabled => "bulkheap.enabled is off",
@@ -104,11 +109,15 @@ impl Kind {
             Self::LateCheck => {
                 "a trigger's WHEN clause or a view's check option could notice the delay"
             }
+            Self::Delete => "DELETE is not batched",
+            Self::NoStorage => "the table is a view or a foreign table",
+            Self::OtherExtension => "another extension ran the command",
+            Self::ApplyOther => "logical apply batches only inserts into tables USING bulkheap",
         }
     }
 
-    pub fn because_of(self, object: ServerText) -> Reason {
-        Reason { kind: self, object: Some(object) }
+    pub fn because_of(self, object: impl Into<Option<ServerText>>) -> Reason {
+        Reason { kind: self, object: object.into() }
     }
 }
 
@@ -133,12 +142,21 @@ impl Reason {
         Kind::from_repr(number).map(Kind::describe)
     }
 
+    /// The inverse of [`Self::number`] and [`Self::object`].
+    pub fn of_parts(number: usize, object: Option<ServerText>) -> Option<Self> {
+        Some(Kind::from_repr(number)?.because_of(object))
+    }
+
+    pub fn object(&self) -> Option<&ServerText> {
+        self.object.as_ref()
+    }
+
+    /// What is at fault, and what would lift it.
     pub fn describe(&self) -> ServerText {
-        let kind = self.kind.describe().as_bytes();
-        ServerText(match &self.object {
-            Some(object) => [kind, b": ", &object.0].concat(),
-            None => kind.to_vec(),
-        })
+        let mut text = self.kind.describe().as_bytes().to_vec();
+        self.object.iter().for_each(|object| text.extend([b": ", &object.0[..]].concat()));
+        self.kind.remedy().iter().for_each(|remedy| text.extend(format!(". {remedy}.").bytes()));
+        ServerText(text)
     }
 }
 

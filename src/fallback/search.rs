@@ -30,6 +30,12 @@ pub enum Part {
     UnknownPlanNode,
 }
 
+impl Part {
+    pub fn into_function(self) -> Option<Function> {
+        if let Self::Call(function) = self { Some(function) } else { None }
+    }
+}
+
 enum Step<'a> {
     Plan(PlanState<'a>),
     Expression(Node<'a>),

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use super::reason::{Kind, Reason};
 use crate::backend;
 use crate::pg::Oid;
-use crate::pg::catalog::functions::Procedural;
+use crate::pg::catalog::functions::{Function, Procedural};
 
 /// The server asks about each function of each statement, and a source may need decompressing.
 #[derive(Default)]
@@ -35,6 +35,7 @@ fn has_handler(source: &[u8]) -> bool {
     })
 }
 
-pub fn for_subtransaction() -> Reason {
-    Kind::Subtransaction.into()
+/// `function` is `None` for DO and CALL.
+pub fn for_subtransaction(function: Option<Oid>) -> Reason {
+    Kind::Subtransaction.because_of(function.and_then(Function::of).map(|it| it.name))
 }

@@ -32,6 +32,9 @@ const HARMLESS: &[&str] = &[
     "timeofday",
     "uuidv7",
     "uuidv7_interval",
+    // Citus, which reads repartitioned rows from files
+    "read_intermediate_result",
+    "read_intermediate_result_array",
     // pgcrypto and uuid-ossp
     "pg_random_bytes",
     "pg_random_uuid",

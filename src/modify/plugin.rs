@@ -16,7 +16,7 @@ use super::registry::{FIRST_PLUGGED, SETTING, is_built_in};
 use super::{Change, FlushCallback, Load, Resources, Target, Totals, Writer, WrittenRow};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::rendezvous::SharedList;
-use crate::pg::{Error, InsertOptions, OldRow, Relation, Slot};
+use crate::pg::{Error, InsertOptions, OldRow, Relation, ServerText, Slot};
 
 /// Offers `W` as a value of `bulkheap.writer`, for heap and bulkheap tables. Call from `_PG_init`.
 pub fn register<W: Writer + 'static>(name: &'static CStr) {
@@ -52,10 +52,10 @@ pub(super) fn routine(number: usize) -> Option<&'static Routine> {
     routines().iter().nth(number)
 }
 
-/// The number of the writer for a table's access method.
-pub(super) fn find_for(table: Relation<'_>) -> Option<i32> {
+/// The number of the writer for an access method.
+pub(super) fn find_for(access_method: impl FnOnce() -> Option<ServerText>) -> Option<i32> {
     let mut routines = Some(routines().iter()).filter(|routines| routines.len() > 0)?;
-    let name = table.access_method_name()?;
+    let name = access_method()?;
     let is_its = |routine: &Routine| routine.access_method().map(CStr::to_bytes) == Some(&name.0);
     routines.position(is_its).map(|number| number as i32)
 }

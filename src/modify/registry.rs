@@ -6,7 +6,7 @@ use super::chosen::Chosen;
 use super::plugin::{self, Plugged};
 use super::{Multi, Pages, Single, Target, Writer};
 use crate::pg::sys::guc::OpenEnum;
-use crate::pg::{Format, Relation};
+use crate::pg::{Format, Relation, ServerText, catalog};
 use crate::settings;
 
 type Begin = fn(&Target<'_>) -> Chosen;
@@ -49,8 +49,18 @@ impl WriterId {
     /// `None` if loads into this table are not ours to batch or to report.
     #[inline]
     pub fn for_table(table: Relation<'_>) -> Option<Self> {
-        match table.format() {
-            Format::Other => plugin::find_for(table).map(|number| Self(FIRST_PLUGGED + number)),
+        Self::for_storage(table.format(), || table.access_method_name())
+    }
+
+    /// The same for a table that does not exist yet.
+    pub fn for_access_method(name: &ServerText) -> Option<Self> {
+        Self::for_storage(catalog::format_named(name), || Some(name.clone()))
+    }
+
+    #[inline]
+    fn for_storage(format: Format, method: impl FnOnce() -> Option<ServerText>) -> Option<Self> {
+        match format {
+            Format::Other => plugin::find_for(method).map(|number| Self(FIRST_PLUGGED + number)),
             format => settings::covers(format).then(Self::of_setting),
         }
     }

@@ -5,7 +5,7 @@ use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::write_node::{Job, Task, WriteNode};
 use crate::pg::{InsertOptions, Participant, Relation, Slot};
-use crate::stats::{LoadStats, Tracker};
+use crate::stats::{Load, Tracker};
 
 pub struct Leader<'q> {
     query: QueryDesc<'q>,
@@ -63,7 +63,7 @@ impl<'q> Leader<'q> {
         self.tracker.count_rows(1);
     }
 
-    pub fn finish(self, table: Relation<'_>) -> LoadStats {
+    pub fn finish(self, table: Relation<'_>) -> Load {
         let Self { query, node, mut tracker, mut large_rows } = self;
         let (leader, workers) = node.written();
         tracker.stats.peak_memory += large_rows.memory();
@@ -76,6 +76,8 @@ impl<'q> Leader<'q> {
         table.count_inserts(totals.rows);
         query.count_rows(totals.rows);
         totals += large_rows.totals();
-        LoadStats { totals, workers: workers.len(), ..tracker.finish(totals) }
+        let mut load = tracker.finish(totals);
+        (load.stats.totals, load.stats.workers) = (totals, workers.len());
+        load
     }
 }

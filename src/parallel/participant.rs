@@ -27,7 +27,7 @@ impl Part for Filler {
 
     fn end(&mut self) -> Written {
         let (table, inserter) = self.0.take().expect("a part ends once");
-        let stats = inserter.finish();
+        let stats = inserter.finish().stats;
         table.close();
         (stats.totals, stats.peak_memory)
     }

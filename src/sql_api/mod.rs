@@ -41,6 +41,23 @@ fn release(table: Oid) -> i32 {
 }
 
 #[pg_extern(sql = false)]
+fn verify(
+    table: Oid,
+) -> TableIterator<
+    'static,
+    (
+        name!(relation, Oid),
+        name!(blkno, Option<i64>),
+        name!(offnum, Option<i32>),
+        name!(attnum, Option<i32>),
+        name!(msg, Option<String>),
+    ),
+> {
+    let damage = am::verify::verify(table).into_iter();
+    TableIterator::new(damage.map(|it| (it.table, it.block, it.offset, it.column, it.message)))
+}
+
+#[pg_extern(sql = false)]
 fn last_load() -> TableIterator<
     'static,
     (
@@ -139,6 +156,69 @@ fn progress() -> TableIterator<
                 .filter(|_| is_shown)
                 .map(|rows| rows.try_into().unwrap_or(i64::MAX)),
             is_shown.then_some(load.workers as i32),
+        )
+    }))
+}
+
+#[pg_extern(sql = false)]
+fn history() -> TableIterator<
+    'static,
+    (
+        name!(id, i64),
+        name!(pid, i32),
+        name!(datid, Oid),
+        name!(usesysid, Oid),
+        name!(query_id, Option<i64>),
+        name!(started, Option<TimestampWithTimeZone>),
+        name!(duration, Option<Interval>),
+        name!(wal_bytes, Option<i64>),
+        name!(outcome, Option<&'static str>),
+        name!(schema_name, Option<ServerText>),
+        name!(table_name, Option<ServerText>),
+        name!(command, Option<&'static str>),
+        name!(writer, Option<ServerText>),
+        name!(rows, Option<i64>),
+        name!(pages, Option<i64>),
+        name!(flushes, Option<i64>),
+        name!(workers, Option<i32>),
+        name!(deferred_indexes, Option<i32>),
+        name!(peak_memory, Option<i64>),
+        name!(reason, Option<ServerText>),
+        name!(batched_indexes, Option<i32>),
+        name!(index_reason, Option<ServerText>),
+        name!(batched_foreign_keys, Option<i32>),
+        name!(foreign_key_reason, Option<ServerText>),
+        name!(parsed_rows, Option<i64>),
+    ),
+> {
+    TableIterator::new(preloaded(stats::history::past_loads()).into_iter().map(|load| {
+        let shown = session::may_watch(load.role).then_some(&load);
+        (
+            load.id as i64,
+            load.pid,
+            load.database,
+            load.role,
+            shown.map(|it| it.query_id).filter(|&id| id != 0),
+            shown.and_then(|it| it.cost.started.try_into().ok()),
+            shown.map(|it| Interval::from_micros(it.cost.microseconds)),
+            shown.map(|it| it.cost.wal_bytes as i64),
+            shown.map(|it| it.outcome.into()),
+            shown.map(|it| it.schema.get()),
+            shown.map(|it| it.table.get()),
+            shown.map(|it| it.command.into()),
+            shown.map(|it| it.writer.get()),
+            shown.map(|it| it.totals.rows as i64),
+            shown.map(|it| it.totals.pages as i64),
+            shown.map(|it| it.totals.flushes as i64),
+            shown.map(|it| it.workers as i32),
+            shown.map(|it| it.deferred_indexes as i32),
+            shown.map(|it| it.peak_memory as i64),
+            shown.and_then(|it| it.reason?.describe()),
+            shown.map(|it| it.batched_indexes as i32),
+            shown.and_then(|it| it.index_reason?.describe()),
+            shown.map(|it| it.batched_foreign_keys as i32),
+            shown.and_then(|it| it.foreign_key_reason?.describe()),
+            shown.map(|it| it.parsed_rows as i64),
         )
     }))
 }

@@ -1,20 +1,28 @@
-//! What users can see of loads: the last one, those that are running, and running totals.
+//! What users can see of loads: the last one, the running ones, the recent ones, and totals.
 
+mod account;
 mod cumulative;
+pub mod history;
+mod log;
 mod progress;
+mod tracker;
 
 use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::collections::HashMap;
 
+use account::Account;
+pub use account::{Mark, around_command, settle};
 pub use cumulative::{reset_totals, totals};
-use progress::Progress;
 pub use progress::{Phase, PhaseCell, running_loads};
+pub use tracker::Tracker;
 
 use crate::backend;
-use crate::fallback::{self, Reason};
+use crate::fallback::Reason;
 use crate::modify::{Totals, WriterId};
+use crate::pg::TableName;
+use crate::pg::executor::modify_table::Operation;
 use crate::pg::nodes::utility::IntoKind;
-use crate::pg::{Oid, TableName};
+use crate::pg::sys::session;
 
 const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
 
@@ -40,6 +48,19 @@ pub enum Command {
     Update,
     #[strum(to_string = "MERGE")]
     Merge,
+    #[strum(to_string = "DELETE")]
+    Delete,
+}
+
+impl From<Operation> for Command {
+    fn from(operation: Operation) -> Self {
+        match operation {
+            Operation::Insert | Operation::Upsert => Self::Insert,
+            Operation::Update => Self::Update,
+            Operation::Merge => Self::Merge,
+            Operation::Delete => Self::Delete,
+        }
+    }
 }
 
 impl From<IntoKind> for Command {
@@ -77,57 +98,23 @@ pub struct LoadStats {
     pub parsed_rows: u64,
 }
 
+/// A load that has ended, and that users will see once it is published.
+pub struct Load {
+    pub stats: LoadStats,
+    /// `None` for one process's part.
+    account: Option<Account>,
+}
+
 #[derive(Default)]
 struct LastLoad(RefCell<Option<LoadStats>>);
 
+/// An apply worker's rows in this transaction, by each table's name.
+#[derive(Default)]
+struct Published(RefCell<HashMap<Vec<u8>, u64>>);
+
 impl LoadStats {
-    /// Adds the rest of the same load.
-    pub fn add(&mut self, later: Self) {
-        let earlier = std::mem::replace(self, later);
-        self.totals += earlier.totals;
-        self.peak_memory = self.peak_memory.max(earlier.peak_memory);
-        // The part with more rows speaks for both.
-        if 2 * earlier.totals.rows > self.totals.rows {
-            *self = Self { totals: self.totals, peak_memory: self.peak_memory, ..earlier };
-        }
-    }
-
-    /// Makes it this connection's last load, and adds it to the totals.
-    pub fn publish(self) {
-        cumulative::count(self.reason.as_ref(), self.totals.rows);
-        backend::of_session::<LastLoad>().0.replace(Some(self));
-    }
-}
-
-pub fn last_load() -> Option<LoadStats> {
-    backend::find::<LastLoad>()?.0.borrow().clone()
-}
-
-/// A running load: its figures so far, and its entry in the progress view.
-pub struct Tracker {
-    pub stats: LoadStats,
-    pub progress: Progress,
-    batched_indexes: BTreeSet<u32>,
-}
-
-impl Tracker {
-    pub fn begin(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
-        Self::new(Progress::claim(&table, command, estimated_rows), table, command)
-    }
-
-    /// For a load that has ended already.
-    pub fn afterwards(table: TableName, command: Command) -> Self {
-        Self::new(Progress::join(None), table, command)
-    }
-
-    /// For one process's part in the parallel load that has this [entry](Progress::index).
-    pub fn join(entry: Option<usize>) -> Self {
-        // The leader names the load.
-        Self::new(Progress::join(entry), TableName::default(), Command::Insert)
-    }
-
-    fn new(progress: Progress, table: TableName, command: Command) -> Self {
-        let stats = LoadStats {
+    pub fn new(table: TableName, command: Command) -> Self {
+        Self {
             table,
             command,
             writer: WriterId::SINGLE,
@@ -141,61 +128,45 @@ impl Tracker {
             index_reason: None,
             foreign_key_reason: None,
             parsed_rows: 0,
-        };
-        Self { stats, progress, batched_indexes: BTreeSet::new() }
-    }
-
-    /// Records why rows took a slower path, if they did. The first reason stands.
-    pub fn note(&mut self, reason: impl Into<Option<Reason>>) {
-        if self.stats.reason.is_none() {
-            self.stats.reason = reason.into();
         }
     }
 
-    pub fn note_of_index(&mut self, reason: Option<Reason>) {
-        self.stats.index_reason = self.stats.index_reason.take().or(reason);
-    }
-
-    pub fn count_batched_index(&mut self, index: Oid) {
-        self.stats.batched_indexes += usize::from(self.batched_indexes.insert(index.to_u32()));
-    }
-
-    pub fn has_batched_index(&self, index: Oid) -> bool {
-        self.batched_indexes.contains(&index.to_u32())
-    }
-
-    pub fn note_of_foreign_key(&mut self, reason: Reason) {
-        self.stats.foreign_key_reason.get_or_insert(reason);
-    }
-
-    /// Records that batching has started with `writer`.
-    pub fn use_writer(&mut self, writer: WriterId) {
-        if self.stats.writer != WriterId::PAGES {
-            self.stats.writer = writer;
+    /// Adds the rest of the same load.
+    pub fn add(&mut self, later: Self) {
+        let earlier = std::mem::replace(self, later);
+        self.totals += earlier.totals;
+        self.peak_memory = self.peak_memory.max(earlier.peak_memory);
+        // The part with more rows speaks for both.
+        if 2 * earlier.totals.rows > self.totals.rows {
+            *self = Self { totals: self.totals, peak_memory: self.peak_memory, ..earlier };
         }
-        self.note(fallback::for_writer(writer));
     }
+}
 
-    pub fn use_threads(&mut self, count: usize) {
-        self.stats.workers = count;
-        self.progress.set_workers(count);
+impl Load {
+    /// Makes it this connection's last load, and adds it to the totals, the history and the log.
+    pub fn publish(self) {
+        let Self { stats, account } = self;
+        if session::is_apply_worker() {
+            let published = backend::of_transaction::<Published>();
+            *published.0.borrow_mut().entry(stats.table.qualified().0).or_default() +=
+                stats.totals.rows;
+        }
+        account.into_iter().for_each(|account| account.close(&stats));
+        set_last_load(Some(stats));
     }
+}
 
-    #[inline]
-    pub fn count_rows(&mut self, rows: u64) {
-        self.stats.totals.rows += rows;
-        self.progress.set_rows(self.stats.totals.rows);
-    }
+pub fn last_load() -> Option<LoadStats> {
+    backend::find::<LastLoad>()?.0.borrow().clone()
+}
 
-    /// Records the whole pages written so far, and the memory held now.
-    pub fn show_usage(&mut self, pages: u64, memory: usize) {
-        self.stats.peak_memory = self.stats.peak_memory.max(memory);
-        self.progress.set(self.stats.totals.rows, pages);
-    }
+fn set_last_load(stats: Option<LoadStats>) {
+    backend::of_session::<LastLoad>().0.replace(stats);
+}
 
-    /// Ends the load, given what its writers stored once batching had started.
-    pub fn finish(mut self, batched: Totals) -> LoadStats {
-        self.note(fallback::for_totals(self.stats.writer, batched));
-        LoadStats { totals: Totals { rows: self.stats.totals.rows, ..batched }, ..self.stats }
-    }
+/// How many rows of a table an apply worker has reported in this transaction.
+pub fn published_rows(table: &TableName) -> u64 {
+    let rows = |published: &Published| published.0.borrow().get(&table.qualified().0).copied();
+    backend::find::<Published>().and_then(|published| rows(&published)).unwrap_or(0)
 }

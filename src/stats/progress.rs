@@ -32,6 +32,8 @@ const PAGES: usize = 9;
 const SHARED_ROWS: usize = 10;
 const SHARED_PAGES: usize = 11;
 const WORKERS: usize = 12;
+/// Of the names.
+const ENCODING: usize = 13;
 const SCHEMA_NAME: usize = 16;
 const TABLE_NAME: usize = SCHEMA_NAME + NAME_WORDS;
 const ENTRY_WORDS: usize = TABLE_NAME + NAME_WORDS;
@@ -97,6 +99,7 @@ impl Progress {
             entry[DATABASE..].iter().for_each(|word| word.store(0, Relaxed));
             entry[DATABASE].store(session::database().to_u32().into(), Relaxed);
             entry[ROLE].store(session::login_role().to_u32().into(), Relaxed);
+            entry[ENCODING].store(session::encoding() as u64, Relaxed);
             entry[COMMAND].store(command as u64, Relaxed);
             entry[STARTED].store(session::statement_start() as u64, Relaxed);
             entry[ESTIMATE].store(estimated_rows.map_or(0, |rows| (rows + 1.0) as u64), Relaxed);
@@ -156,10 +159,9 @@ fn store_name(words: &[AtomicU64], name: &ServerText) {
     }
 }
 
-fn load_name(words: &[u64]) -> ServerText {
-    ServerText(
-        words.iter().flat_map(|word| word.to_le_bytes()).take_while(|&byte| byte != 0).collect(),
-    )
+fn load_name(words: &[u64], encoding: u64) -> ServerText {
+    let bytes = words.iter().flat_map(|word| word.to_le_bytes()).take_while(|&byte| byte != 0);
+    ServerText::of_other_database(bytes.collect(), encoding as i32)
 }
 
 /// A copy of an entry.
@@ -194,8 +196,8 @@ fn read(entry: &Entry) -> Option<RunningLoad> {
         database: Oid::from(words[DATABASE] as u32),
         role: Oid::from(words[ROLE] as u32),
         table: TableName {
-            schema: load_name(&words[SCHEMA_NAME..TABLE_NAME]),
-            table: load_name(&words[TABLE_NAME..]),
+            schema: load_name(&words[SCHEMA_NAME..TABLE_NAME], words[ENCODING]),
+            table: load_name(&words[TABLE_NAME..], words[ENCODING]),
         },
         command: Command::from_repr(words[COMMAND] as usize)?,
         phase: Phase::from_repr(words[PHASE] as usize)?,

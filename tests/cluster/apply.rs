@@ -202,3 +202,41 @@ fn an_index_that_appears_in_mid_apply_gets_every_row() {
     );
     watcher.check_integrity("t");
 }
+
+#[test]
+fn changes_that_are_not_batched_are_reported() {
+    let (mut publisher, mut subscriber) =
+        (Server::publisher(), Server::new(Cluster::preloaded(&[ALL]), "heap"));
+    subscriber.session.run("SELECT bulkheap.adopt('keyed')");
+    publisher.session.run("INSERT INTO u TABLE mixed");
+    subscriber.subscribe(&publisher, "streaming = off");
+    publisher.session.run(&format!("{LOAD}; INSERT INTO keyed {ROWS}; INSERT INTO u VALUES (0)"));
+    publisher
+        .session
+        .run("UPDATE keyed SET v = '' WHERE id <= 300; DELETE FROM keyed WHERE id > 4900");
+    subscriber.assert_follows(&mut publisher);
+    let reported = subscriber.session.run(
+        "SELECT table_name, rows, outcome, wal_bytes > 20 * rows FROM bulkheap.history
+         WHERE command = 'LOGICAL APPLY' AND reason ~ 'only inserts' ORDER BY id",
+    );
+    assert_eq!(reported, ["u|6000|committed|t", "t|5000|committed|t", "keyed|400|committed|t"]);
+
+    let seen = subscriber.session.number(
+        "DO 'BEGIN PERFORM bulkheap.adopt(''u''); END'; CREATE TABLE audit (n int);
+         CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN INSERT INTO public.audit SELECT generate_series(1, 100); RETURN NULL; END';
+         CREATE TRIGGER a AFTER INSERT ON u FOR EACH ROW WHEN (NEW.id = 1) EXECUTE FUNCTION audit();
+         ALTER TABLE u ENABLE ALWAYS TRIGGER a; SELECT max(id) FROM bulkheap.history",
+    );
+    publisher
+        .session
+        .run("INSERT INTO u SELECT generate_series(1, 40) UNION ALL SELECT generate_series(1, 40)");
+    subscriber.assert_follows(&mut publisher);
+    let reported = format!(
+        "SELECT table_name, command, rows FROM bulkheap.history WHERE id > {seen} ORDER BY id"
+    );
+    assert_eq!(
+        subscriber.session.run(&reported),
+        ["audit|INSERT|100", "audit|INSERT|100", "u|LOGICAL APPLY|80"]
+    );
+}

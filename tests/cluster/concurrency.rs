@@ -62,7 +62,8 @@ fn the_second_loader_of_a_key_waits_for_the_first() {
 fn vacuum_and_a_concurrent_index_build_miss_no_row() {
     let (cluster, mut loader, mut builder) = keyed_table();
     let (mut gate, pids) = (cluster.connect(), [loader.pid(), builder.pid()]);
-    loader.load(&format!("{LOAD}; DELETE FROM t WHERE id % 2 = 0"));
+    loader.load(LOAD);
+    loader.run("DELETE FROM t WHERE id % 2 = 0");
     // The load stops at this key, with pages written and more rows buffered.
     gate.run("BEGIN; INSERT INTO t VALUES (60000)");
     scope(|threads| {

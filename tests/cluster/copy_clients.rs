@@ -4,8 +4,6 @@ use harness::{Cluster, Session, succeed};
 
 use crate::fixtures::*;
 
-const ALL: &str = "bulkheap.tables = 'all'";
-
 fn rows_at_full_speed(session: &mut Session) -> i64 {
     session.number("SELECT coalesce(sum(rows), 0) FROM bulkheap.stats WHERE reason IS NULL")
 }
@@ -23,6 +21,9 @@ fn other_hooks_see_or_take_the_command_in_either_order() {
         assert_eq!(session.copy_in("COPY redirected FROM STDIN", lines(5000).as_bytes()), Ok(5000));
         assert_eq!(session.take_notices(), ["redirected 5000 rows"]);
         assert_eq!(session.number("SELECT count(*) FROM redirected"), 0);
+        let load = session.last_load();
+        assert_eq!((load.table.as_str(), load.rows), ("redirected", 5000));
+        assert!(load.reason.starts_with("another extension"), "{load:?}");
 
         let trigger = "CREATE TRIGGER a AFTER INSERT ON t EXECUTE FUNCTION log()";
         for setup in ["", trigger, &format!("DROP TABLE t; {}; {trigger}", hash_partitions(3))] {
@@ -30,7 +31,10 @@ fn other_hooks_see_or_take_the_command_in_either_order() {
                 "{setup}; SELECT pg_stat_statements_reset(), bulkheap.reset_stats()"
             ));
             assert_eq!(session.copy_in("COPY t FROM STDIN", lines(5000).as_bytes()), Ok(5000));
-            assert_eq!(rows_at_full_speed(&mut session), 5000);
+            assert_eq!(
+                session.text("SELECT reason, loads, rows FROM bulkheap.stats"),
+                "NULL|1|5000"
+            );
             let seen = "SELECT calls, rows, wal_bytes > 50000 FROM pg_stat_statements WHERE query ~ '^COPY t'";
             assert_eq!(session.text(seen), "1|5000|t", "{libraries}");
         }

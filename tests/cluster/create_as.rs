@@ -187,7 +187,8 @@ fn slower_paths_give_their_reason() {
         "catalog",
     );
     twin.run(MIXED);
-    twin.load("CREATE TABLE large AS TABLE mixed; DELETE FROM large WHERE id % 2 = 0");
+    twin.load("CREATE TABLE large AS TABLE mixed");
+    twin.run("DELETE FROM large WHERE id % 2 = 0");
     twin.run("VACUUM large");
     assert!(twin.load("INSERT INTO large TABLE mixed").reason.contains("TOAST"));
     twin.run(&format!("CREATE TABLE bystander USING heap AS {ROWS}"));

@@ -23,7 +23,8 @@ fn load_all(session: &mut Session) {
         "SET bulkheap.\"freeze\" = on; CREATE TABLE frozen AS TABLE created; RESET bulkheap.\"freeze\"",
     );
     session.run("SET max_parallel_workers_per_gather = 0; CREATE TABLE appended (id int PRIMARY KEY, v text)");
-    session.load("INSERT INTO appended TABLE rows; DELETE FROM appended WHERE id % 2 = 0");
+    session.load("INSERT INTO appended TABLE rows");
+    session.run("DELETE FROM appended WHERE id % 2 = 0");
     session.run("VACUUM appended");
     session.run("CHECKPOINT");
     session.load("INSERT INTO appended SELECT -id, v FROM rows");

@@ -1,6 +1,6 @@
 //! SQL that several tests share.
 
-use harness::Session;
+use harness::{Cluster, Session};
 
 pub const TABLE: &str = "CREATE TABLE t (id int, v text)";
 pub const ROWS: &str = "SELECT n AS id, 'v' || n AS v FROM generate_series(1, 5000) AS n";
@@ -98,4 +98,23 @@ pub fn fuzz_rounds() -> std::ops::Range<u64> {
 /// Rows of [`TABLE`] in COPY's text format.
 pub fn lines(rows: u32) -> String {
     (1..=rows).map(|n| format!("{n}\tv{n}\n")).collect()
+}
+
+pub const ALL: &str = "bulkheap.tables = 'all'";
+
+/// A table access method that is not ours, and not quite heap: a copy of its routine.
+pub const OTHER_METHOD: &str = "
+    CREATE FUNCTION other_handler(internal) RETURNS table_am_handler LANGUAGE c AS 'probe', 'other_handler_wrapper';
+    CREATE ACCESS METHOD other TYPE TABLE HANDLER other_handler";
+
+/// The foreign table `remote`, which is `t` on the same server.
+pub fn loopback(cluster: &Cluster) -> String {
+    format!(
+        "CREATE EXTENSION postgres_fdw;
+         DO $$ BEGIN EXECUTE format('CREATE SERVER self FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host %L, port %L, dbname %L)',
+             '127.0.0.1', current_setting('port'), current_database()); END $$;
+         CREATE USER MAPPING FOR postgres SERVER self OPTIONS (password '{}');
+         CREATE FOREIGN TABLE remote (id int, v text) SERVER self OPTIONS (table_name 't', batch_size '100')",
+        cluster.password()
+    )
 }

@@ -168,7 +168,7 @@ fn keys_that_could_tell_go_to_their_triggers() {
         assert_eq!(triggers_in(&mut twin, &format!("INSERT INTO t {CHILDREN}")), 5000);
         let load = twin.was_batched();
         assert!(
-            load.batched_foreign_keys == 0 && load.foreign_key_reason.ends_with(reason),
+            load.batched_foreign_keys == 0 && load.foreign_key_reason.contains(reason),
             "{load:?}"
         );
         twin.run("DROP TABLE t");

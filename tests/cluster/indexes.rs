@@ -92,7 +92,7 @@ fn the_earliest_bad_row_gives_stocks_error() {
     let rows =
         |from: u32, to: u32| format!("SELECT {} FROM generate_series({from}, {to}) AS n", row("n"));
     let load = merges(&mut twin, &format!("INSERT INTO t {}", rows(1, 3000)), 4);
-    assert!(load.index_reason.ends_with("constraint: t_period_excl"), "{load:?}");
+    assert!(load.index_reason.contains("constraint: t_period_excl."), "{load:?}");
     for (bad, code) in [
         (rows(1, 500), "23505"),
         (format!("SELECT {}", row("7")), "23505"),
@@ -170,7 +170,7 @@ fn other_indexes_keep_stocks_path_and_say_why() {
         ));
         let load = merges(&mut twin, LOAD, 1);
         assert!(
-            load.index_reason.contains(reason) && load.index_reason.ends_with(": other"),
+            load.index_reason.contains(reason) && load.index_reason.contains(": other."),
             "{load:?}"
         );
         twin.run(

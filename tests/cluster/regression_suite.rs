@@ -58,6 +58,7 @@ fn run_suite(suite: Suite, settings: &[&str], prepare: &str) {
         &[
             &[
                 "bulkheap.min_rows = 0",
+                "bulkheap.explain = off",
                 "autovacuum = on",
                 "wal_level = replica",
                 "max_prepared_transactions = 2",

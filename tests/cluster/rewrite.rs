@@ -108,6 +108,5 @@ fn a_plain_heap_table_stays_one_whatever_its_rewrite_calls() {
     twin.run(
         "SELECT relam, count(*) FROM pg_class WHERE relname ~ '^(t_.|other|m)$' GROUP BY relam",
     );
-    twin.run("SET bulkheap.enabled = off; ALTER TABLE third ALTER id TYPE int8");
-    assert_ne!(twin.ours.last_load().table, "third");
+    twin.falls_back("SET bulkheap.enabled = off; ALTER TABLE third ALTER id TYPE int8", "is off");
 }

@@ -17,7 +17,7 @@ fn entries_wait_in_every_kind_of_b_tree() {
         for sql in [UPDATE, "UPDATE t SET (id, k, v) = (id, k, 'w' || id) RETURNING id, v"] {
             let load = twin.changes(sql, 5);
             assert_eq!((load.command.as_str(), load.rows), ("UPDATE", 5000));
-            assert!(load.index_reason.ends_with("hashed"), "{load:?}");
+            assert!(load.index_reason.contains(": hashed."), "{load:?}");
             twin.same_rows("t");
         }
     });
@@ -35,7 +35,7 @@ fn a_changed_unique_key_is_checked_when_stock_checks_it() {
             twin.fails(&format!("UPDATE t SET id = {set}"), "23505");
         }
         let load = twin.changes(&format!("{IN_ORDER} UPDATE t SET id = id - 1 {BY_ID}"), 1);
-        assert!(load.index_reason.ends_with("t_pkey"), "{load:?}");
+        assert!(load.index_reason.contains(": t_pkey."), "{load:?}");
         // A trigger changes a key that the statement does not name.
         twin.run(
             "CREATE FUNCTION clash() RETURNS trigger LANGUAGE plpgsql

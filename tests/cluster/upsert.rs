@@ -36,7 +36,7 @@ fn both_forms_give_stocks_rows_and_counts() {
             ] {
                 let load = twin.changes(&upsert(clause), 2);
                 assert!(
-                    load.command == "INSERT" && load.index_reason.ends_with("ON CONFLICT: t_pkey"),
+                    load.command == "INSERT" && load.index_reason.contains("ON CONFLICT: t_pkey."),
                     "{load:?}"
                 );
                 twin.same_rows("t");

@@ -6,6 +6,7 @@ mod released;
 
 use bulkheap::modify::{self, Pages, Target, Writer};
 use bulkheap::pg::{OldRow, Slot};
+use pgrx::pg_sys;
 
 pgrx::pg_module_magic!();
 
@@ -45,6 +46,18 @@ impl Writer for Counting {
     fn end(self: Box<Self>, _: &mut Target<'_>) {
         pgrx::notice!("updated {}, inserted {}", self.updated, self.inserted);
     }
+}
+
+/// A table access method that has heap's callbacks, and is neither heap nor ours.
+#[pgrx::pg_extern(sql = false)]
+fn other_handler() -> pgrx::Internal {
+    extern "C-unwind" fn toast_access_method(_: pg_sys::Relation) -> pg_sys::Oid {
+        pg_sys::HEAP_TABLE_AM_OID
+    }
+    // SAFETY: it returns the address of a constant.
+    let heap = unsafe { *pg_sys::GetHeapamTableAmRoutine() };
+    let routine = pg_sys::TableAmRoutine { relation_toast_am: Some(toast_access_method), ..heap };
+    Some(pg_sys::Datum::from(Box::into_raw(Box::new(routine)))).into()
 }
 
 #[pgrx::pg_guard]

@@ -26,15 +26,19 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
         }
         (None, Some(reason)) => {
             let copy = backend::find().unwrap_or_else(|| backend::keep(Running::default()));
-            copy.count(table, reason, |tracker| {
-                tracker.stats.writer = WriterId::MULTI;
-                tracker.stats.totals.flushes += 1;
-                tracker.count_rows(rows.len() as u64);
-            });
+            copy.count(
+                table,
+                || reason,
+                |tracker| {
+                    tracker.stats.writer = WriterId::MULTI;
+                    tracker.stats.totals.flushes += 1;
+                    tracker.count_rows(rows.len() as u64);
+                },
+            );
             return false;
         }
         (None, None) => {
-            backend::find::<Running>().iter().for_each(|copy| copy.declined.set(None));
+            backend::find::<Running>().iter().for_each(|copy| copy.unbatched.give_way());
             let mut holding = Holding::new(Command::Copy, options);
             // Stock COPY inserts no row singly.
             holding.batching.unbatched_rows = 0;
@@ -56,7 +60,7 @@ pub fn count_single_row(table: Relation<'_>) {
     if let Some(copy) =
         backend::find::<Running>().filter(|copy| copy.call.is_some() && !copy.is_taken.get())
     {
-        copy.count(table, fallback::for_copy_row(), |tracker| tracker.count_rows(1));
+        copy.count(table, || fallback::for_copy_row(table), |tracker| tracker.count_rows(1));
     }
 }
 

@@ -1,5 +1,6 @@
 //! Our own loop over the rows of a COPY.
 
+use super::Unbatched;
 use crate::exec::Inserter;
 use crate::fallback::{self, InsertRules, Reason};
 use crate::pg::commands::copy_lines::ErrorContext;
@@ -8,15 +9,19 @@ use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::sys::session;
 use crate::settings;
-use crate::stats::{self, Command, LoadStats, Tracker};
+use crate::stats::{self, Load};
 
 /// Reads and stores every row, or else reads none.
-pub fn load<'q>(copy: CopyFromState<'q>, target: &'q InsertTarget) -> Result<LoadStats, Reason> {
+pub fn load<'q>(
+    copy: CopyFromState<'q>,
+    target: &'q InsertTarget,
+    unbatched: &Unbatched,
+) -> Result<Load, Reason> {
     target.enter(|insert| {
         let rules = InsertRules::of_copy(insert, !copy.uses_batches())?;
         let (table, options) = (copy.table(), copy.options());
         ErrorContext::around(copy, |errors| {
-            let tracker = Tracker::begin(table.public_name(), Command::Copy, None);
+            let tracker = unbatched.hand_over(table.public_name());
             let mut inserter = Inserter::of_copy(tracker, insert, rules, options, errors.clone());
             let mut reader =
                 CopyReader::new(copy, insert, errors.clone(), settings::COPY_VECTORS.get());
@@ -32,10 +37,10 @@ pub fn load<'q>(copy: CopyFromState<'q>, target: &'q InsertTarget) -> Result<Loa
                     start_threads(&mut reader, &mut inserter);
                 }
             }
-            let mut stats = inserter.finish();
-            stats.totals.rows = insert.counted_rows().unwrap_or(0);
-            stats.parsed_rows = reader.parsed_rows;
-            Ok(stats)
+            let mut load = inserter.finish();
+            load.stats.totals.rows = insert.counted_rows().unwrap_or(0);
+            load.stats.parsed_rows = reader.parsed_rows;
+            Ok(load)
         })
     })
 }

@@ -1,11 +1,13 @@
 //! Tables, indexes and their access methods.
 
+pub mod amcheck;
 pub mod aminsert;
 pub mod heapam;
 pub mod index;
 pub mod key_search;
 pub mod nbtree;
 pub mod options;
+pub mod pgstat;
 pub mod referenced;
 pub mod relation;
 pub mod stored_rows;

@@ -9,7 +9,7 @@ use crate::page::{FillFactor, TOAST_THRESHOLD};
 use crate::pg::access::tableam;
 use crate::pg::access::xact;
 use crate::pg::catalog::{self, ServerText, TableName};
-use crate::pg::nodes::tree::Node;
+use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::{session, version};
 
 /// A table that someone holds open and locked for `'a`.
@@ -147,6 +147,11 @@ impl Relation<'_> {
         self.class().relkind as u8 == pg_sys::RELKIND_RELATION
     }
 
+    #[inline]
+    pub(crate) fn is_materialized_view(self) -> bool {
+        self.class().relkind as u8 == pg_sys::RELKIND_MATVIEW
+    }
+
     pub(crate) fn is_partitioned(self) -> bool {
         self.class().relkind as u8 == pg_sys::RELKIND_PARTITIONED_TABLE
     }
@@ -166,6 +171,15 @@ impl Relation<'_> {
     #[inline]
     pub(crate) fn may_have_indexes(self) -> bool {
         self.class().relhasindex
+    }
+
+    pub(crate) fn index_list(self) -> Vec<Oid> {
+        // SAFETY: the table is open. It returns a list of OIDs.
+        unsafe { nodes::oids(pg_sys::RelationGetIndexList(self.as_ptr())) }
+    }
+
+    pub(crate) fn first_index(self) -> Option<ServerText> {
+        self.index_list().first().map(|&index| TableName::of(index).table)
     }
 
     pub(crate) fn is_locked_exclusively(self) -> bool {
@@ -243,19 +257,34 @@ impl Relation<'_> {
         self.class().relhastriggers
     }
 
-    fn insert_triggers(&self) -> impl Iterator<Item = &pg_sys::Trigger> {
-        self.triggers()
-            .iter()
-            .filter(|trigger| trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0)
+    fn insert_trigger_where(self, is_it: impl Fn(&pg_sys::Trigger) -> bool) -> Option<ServerText> {
+        let is_for_insert =
+            |it: &pg_sys::Trigger| it.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0;
+        let found = self.triggers().iter().find(|it| is_for_insert(it) && is_it(it))?;
+        // SAFETY: a trigger has a name.
+        Some(unsafe { ServerText::from_ptr(found.tgname) })
     }
 
-    pub(crate) fn has_before_statement_insert_trigger(self) -> bool {
-        // SAFETY: the cache entry owns the description.
-        unsafe { self.data().trigdesc.as_ref() }.is_some_and(|all| all.trig_insert_before_statement)
+    fn before_insert_trigger(self, level: u32) -> Option<ServerText> {
+        let (mask, before) = (pg_sys::TRIGGER_TYPE_ROW, pg_sys::TRIGGER_TYPE_BEFORE);
+        self.insert_trigger_where(|it| it.tgtype as u32 & (mask | before) == level | before)
+    }
+
+    /// The name of the first, as for the next two.
+    pub(crate) fn insert_trigger(self) -> Option<ServerText> {
+        self.insert_trigger_where(|_| true)
+    }
+
+    pub(crate) fn before_statement_insert_trigger(self) -> Option<ServerText> {
+        self.before_insert_trigger(pg_sys::TRIGGER_TYPE_STATEMENT)
+    }
+
+    pub(crate) fn before_row_insert_trigger(self) -> Option<ServerText> {
+        self.before_insert_trigger(pg_sys::TRIGGER_TYPE_ROW)
     }
 
     pub(crate) fn has_before_row_insert_trigger(self) -> bool {
-        // SAFETY: as above.
+        // SAFETY: the cache entry owns the description.
         unsafe { self.data().trigdesc.as_ref() }.is_some_and(|all| all.trig_insert_before_row)
     }
 
@@ -264,9 +293,9 @@ impl Relation<'_> {
         self.class().relispartition
     }
 
-    /// Whether an insert by logical replication fires any trigger.
-    pub(crate) fn has_replica_insert_trigger(self) -> bool {
-        self.insert_triggers().any(|trigger| {
+    /// One that an insert by logical replication fires.
+    pub(crate) fn replica_insert_trigger(self) -> Option<ServerText> {
+        self.insert_trigger_where(|trigger| {
             trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
                 && (trigger.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
                     || !session::acts_as_replica())
@@ -283,6 +312,15 @@ impl OpenRelation {
     pub fn for_writing(table: Oid) -> Self {
         // SAFETY: a missing table is an error.
         Self(unsafe { pg_sys::table_open(table, pg_sys::RowExclusiveLock as pg_sys::LOCKMODE) })
+    }
+
+    /// For any kind of relation. `None` if it has been dropped.
+    pub fn for_reading(relation: Oid) -> Option<Self> {
+        // SAFETY: it accepts any OID.
+        let relation = unsafe {
+            pg_sys::try_relation_open(relation, pg_sys::AccessShareLock as pg_sys::LOCKMODE)
+        };
+        (!relation.is_null()).then_some(Self(relation))
     }
 
     /// For any kind of relation that the caller has locked.

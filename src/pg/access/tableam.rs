@@ -10,7 +10,7 @@ use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::sys::rendezvous::SharedList;
 use crate::pg::sys::version;
-use crate::pg::{InsertOptions, OpenRelation, Relation, Slot};
+use crate::pg::{InsertOptions, Relation, Slot};
 
 /// What the extension does when the server calls the access method.
 pub trait AccessMethod {
@@ -215,20 +215,15 @@ pub struct PosingAsOurs {
 }
 
 impl PosingAsOurs {
-    /// For a table that has just been created, if it is a rewrite's new heap. The server keeps its
-    /// cache entry in place until it is dropped or its subtransaction fails, which must end this.
-    pub fn of_new_heap<A: AccessMethod>(oid: Oid) -> Option<Self> {
-        let open = OpenRelation::unlocked(oid)?;
-        let table = open.get();
-        let is_one = table.is_stored_table()
-            && table.replaces().is_some()
-            && table.class().relam == pg_sys::HEAP_TABLE_AM_OID;
-        let posing = is_one.then(|| Self {
+    /// For a rewrite's new heap that has just been created, if it is plain heap. The server keeps
+    /// its cache entry in place until it is dropped or its subtransaction fails, which must end this.
+    pub fn of_new_heap<A: AccessMethod>(table: Relation<'_>) -> Option<Self> {
+        assert!(table.was_created_in_this_transaction() && table.replaces().is_some());
+        let posing = (table.class().relam == pg_sys::HEAP_TABLE_AM_OID).then(|| Self {
             table: table.as_ptr(),
             routine: routine::<A>().cast_mut_ptr(),
-            oid,
+            oid: table.oid(),
         });
-        open.close();
         posing.inspect(Self::renew)
     }
 

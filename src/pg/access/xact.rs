@@ -25,6 +25,35 @@ pub fn identity() -> (u32, u32) {
     (version::local_transaction_id(), subtransaction())
 }
 
+/// That of the whole transaction, or 0 if it has written nothing.
+pub fn full_id() -> u64 {
+    // SAFETY: reads a variable.
+    unsafe { pg_sys::GetTopFullTransactionIdIfAny().value }
+}
+
+pub enum Status {
+    Committed,
+    Aborted,
+}
+
+/// `None` while it is open, and once the server has forgotten it.
+pub fn status(full_id: u64) -> Option<Status> {
+    let arguments = [Some(full_id.into())];
+    // SAFETY: it takes an `xid8`, and returns text or null.
+    let text = unsafe { pgrx::direct_function_call::<String>(pg_sys::pg_xact_status, &arguments) };
+    match text?.as_str() {
+        "committed" => Some(Status::Committed),
+        "aborted" => Some(Status::Aborted),
+        _ => None,
+    }
+}
+
+/// Microseconds since PostgreSQL's epoch.
+pub fn start() -> i64 {
+    // SAFETY: reads a variable.
+    unsafe { pg_sys::GetCurrentTransactionStartTimestamp() }
+}
+
 pub fn in_transaction() -> bool {
     // SAFETY: as above.
     unsafe { pg_sys::IsTransactionState() }

@@ -4,7 +4,7 @@
 use pgrx::pg_sys::{self, Oid};
 
 use super::foreign_key::PG_CONSTRAINT;
-use super::{scan, tree_in};
+use super::{ServerText, scan, tree_in};
 use crate::pg::nodes::tree::Node;
 
 #[derive(Clone, Copy)]
@@ -28,4 +28,9 @@ pub fn checks_of<'a>(kind: Checked, owner: Oid) -> Vec<Node<'a>> {
         });
     }
     checks
+}
+
+pub fn name_of(constraint: Oid) -> ServerText {
+    // SAFETY: returns a fresh string, or null.
+    unsafe { ServerText::from_allocated(pg_sys::get_constraint_name(constraint)) }
 }

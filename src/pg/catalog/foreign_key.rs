@@ -37,7 +37,7 @@ impl ForeignKey {
         Self::read(constraint)
     }
 
-    fn read(constraint: Oid) -> Option<Self> {
+    pub(in crate::pg) fn read(constraint: Oid) -> Option<Self> {
         let cache = SysCacheIdentifier::CONSTROID;
         // SAFETY: none of these columns is null for a foreign key, and each is read as its type.
         read_row(cache, constraint, |row| unsafe {

@@ -29,6 +29,7 @@ pub enum Parallel {
 
 /// What `pg_proc` says of a function.
 pub struct Function {
+    pub oid: Oid,
     pub name: ServerText,
     pub is_built_in: bool,
     pub volatility: Volatility,
@@ -55,6 +56,7 @@ impl Function {
             };
             let source = pg_sys::Anum_pg_proc_prosrc as i16;
             Self {
+                oid: function,
                 name: ServerText::from(&form.proname),
                 is_built_in: is_built_in(function),
                 volatility: match form.provolatile as u8 {

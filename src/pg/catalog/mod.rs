@@ -36,6 +36,11 @@ impl TableName {
         };
         class_of(table).as_ref().map(name_of).unwrap_or_default()
     }
+
+    /// As it would be written in SQL.
+    pub fn qualified(&self) -> ServerText {
+        ServerText([&self.schema, &self.table].map(|name| name.to_identifier().0).join(&b'.'))
+    }
 }
 
 /// Reads a catalog row by its OID, if there is one.
@@ -113,7 +118,7 @@ pub(in crate::pg) fn class_of(relation: Oid) -> Option<pg_sys::FormData_pg_class
     })
 }
 
-pub(in crate::pg) fn format_named(access_method: &ServerText) -> Format {
+pub fn format_named(access_method: &ServerText) -> Format {
     match access_method.0.as_slice() {
         b"bulkheap" => Format::Bulkheap,
         b"heap" => Format::Heap,

@@ -6,21 +6,26 @@ use super::constraints::{Checked, checks_of};
 use super::{class_of, format_of, scan, tree_in};
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw;
-use crate::pg::{Format, Relation, nodes};
+use crate::pg::{Format, Relation, ServerText, nodes};
 
 /// A partition that has none of its own. Its expressions last as long as the current memory.
 pub struct Partition<'a> {
+    pub oid: Oid,
+    pub name: ServerText,
     /// [`Format::Other`] for a foreign table too.
     pub format: Format,
-    /// For INSERT, as are the clauses.
-    pub has_before_row_trigger: bool,
-    pub when_clauses: Vec<Node<'a>>,
+    /// The name of one for INSERT.
+    pub before_row_trigger: Option<ServerText>,
+    /// For INSERT too, each with its trigger's name.
+    pub when_clauses: Vec<(ServerText, Node<'a>)>,
     /// Its CHECK constraints, unless it has only the root's.
     pub checks: Vec<Node<'a>>,
 }
 
 /// The table, and all that inherit from it.
-pub(super) fn members_of(table: Relation<'_>) -> impl Iterator<Item = pg_sys::FormData_pg_class> {
+pub(in crate::pg) fn members_of(
+    table: Relation<'_>,
+) -> impl Iterator<Item = pg_sys::FormData_pg_class> {
     let (root, no_lock) = (table.oid(), pg_sys::NoLock as pg_sys::LOCKMODE);
     // SAFETY: it returns a list of OIDs.
     let members = unsafe {
@@ -35,8 +40,10 @@ pub fn leaves_of<'a>(table: Relation<'_>) -> Vec<Partition<'a>> {
     let describe = |class: pg_sys::FormData_pg_class| {
         let has_own_checks = class.relchecks > table.class().relchecks;
         let mut partition = Partition {
+            oid: class.oid,
             format: format_of(&class),
-            has_before_row_trigger: false,
+            name: ServerText::from(&class.relname),
+            before_row_trigger: None,
             when_clauses: Vec::new(),
             checks: if has_own_checks { checks_of(Checked::Table, class.oid) } else { Vec::new() },
         };
@@ -55,13 +62,13 @@ impl Partition<'_> {
         let key = (pg_sys::Anum_pg_trigger_tgrelid, table);
         // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
         scan((pg_sys::TriggerRelationId, BY_TABLE), key, |row, columns| unsafe {
-            let flags =
-                (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row)).tgtype as u32;
+            let trigger = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row);
+            let (flags, name) = (trigger.tgtype as u32, ServerText::from(&trigger.tgname));
             if flags & kind == kind {
                 if flags & pg_sys::TRIGGER_TYPE_BEFORE != 0 {
-                    self.has_before_row_trigger = true;
-                } else {
-                    self.when_clauses.extend(tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual));
+                    self.before_row_trigger.get_or_insert(name);
+                } else if let Some(clause) = tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual) {
+                    self.when_clauses.push((name, clause));
                 }
             }
         });

@@ -1,6 +1,6 @@
 //! Names and other text from the server.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 
 use pgrx::IntoDatum;
 use pgrx::callconv::{BoxRet, FcInfo};
@@ -9,6 +9,8 @@ use pgrx::pg_sys::{self, Oid};
 use pgrx::pgrx_sql_entity_graph::metadata::{
     ArgumentError, Returns, ReturnsError, SqlMapping, SqlTranslatable,
 };
+
+use crate::pg::sys::session;
 
 /// Text in the database's encoding, which need not be UTF-8.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -36,6 +38,37 @@ impl ServerText {
                 pg_sys::pfree(text.cast());
             }
             copy
+        }
+    }
+
+    /// If that database has another encoding, all but ASCII is escaped. Converting could fail.
+    pub fn of_other_database(bytes: Vec<u8>, encoding: i32) -> Self {
+        if encoding == session::encoding() || bytes.is_ascii() {
+            Self(bytes)
+        } else {
+            Self(bytes.escape_ascii().collect())
+        }
+    }
+
+    pub(in crate::pg) fn to_c_string(&self) -> CString {
+        CString::new(&self.0[..]).expect("the server's text has no zero")
+    }
+
+    /// As a name would be written in SQL.
+    pub fn to_identifier(&self) -> Self {
+        let name = self.to_c_string();
+        // SAFETY: it returns its argument, or a copy.
+        unsafe { Self::from_ptr(pg_sys::quote_identifier(name.as_ptr())) }
+    }
+
+    /// In double quotes.
+    pub fn to_json(&self) -> Self {
+        let (text, mut json) = (self.to_c_string(), pg_sys::StringInfoData::default());
+        // SAFETY: the string is ours.
+        unsafe {
+            pg_sys::initStringInfo(&mut json);
+            pg_sys::escape_json(&mut json, text.as_ptr());
+            Self::from_allocated(json.data)
         }
     }
 }

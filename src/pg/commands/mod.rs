@@ -1,4 +1,4 @@
-//! COPY FROM, from the inside of the server's own loop.
+//! COPY FROM, from the inside of the server's own loop, and EXPLAIN.
 
 pub mod copy_columns;
 pub mod copy_input;
@@ -8,3 +8,4 @@ pub mod copy_row;
 pub mod copy_state;
 pub mod copy_threads;
 pub mod copy_trap;
+pub mod explain;

@@ -6,8 +6,9 @@ use pgrx::pg_sys::{self, CommandDest, DestReceiver};
 
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::receiver::Receiver;
+use crate::pg::nodes::utility;
 use crate::pg::sys::raw::{self, called_by_server, guarded};
-use crate::pg::{InsertOptions, Relation, Slot};
+use crate::pg::{InsertOptions, Relation, ServerText, Slot};
 
 #[repr(C)]
 struct Wrapper<B, R> {
@@ -43,6 +44,19 @@ where
         (*query.0).dest = (&raw mut wrapper).cast();
         scopeguard::defer!((*query.0).dest = inner);
         run();
+    }
+}
+
+/// The name and access method of the table that a query would create and fill.
+pub fn planned_table(query: QueryDesc<'_>) -> Option<(ServerText, ServerText)> {
+    let receiver = query.data().dest;
+    // SAFETY: `is_servers_own` confirms which struct it is.
+    unsafe {
+        let is_into =
+            receiver.as_ref()?.mydest == CommandDest::DestIntoRel && is_servers_own(receiver);
+        let into = is_into.then(|| &*(*receiver.cast::<raw::IntoReceiver>()).into)?;
+        let name = ServerText::from_ptr((*into.rel).relname);
+        (!into.skipData).then(|| (name, utility::access_method_of(into)))
     }
 }
 

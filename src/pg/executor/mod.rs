@@ -9,6 +9,7 @@ pub mod modify_table;
 pub mod notices;
 pub mod on_conflict;
 pub mod parallel_mode;
+mod preview;
 pub mod query_desc;
 pub mod receiver;
 pub mod result_rel_info;

@@ -28,6 +28,18 @@ pub enum Operation {
     Delete,
 }
 
+impl Operation {
+    #[inline]
+    pub(super) fn of(command: CmdType::Type) -> Self {
+        match command {
+            CmdType::CMD_INSERT => Self::Insert,
+            CmdType::CMD_UPDATE => Self::Update,
+            command if version::is_merge(command) => Self::Merge,
+            _ => Self::Delete,
+        }
+    }
+}
+
 impl<'q> ModifyTableState<'q> {
     /// # Safety
     /// The node is initialized, and its query is not ended within the chosen lifetime.
@@ -74,12 +86,9 @@ impl<'q> ModifyTableState<'q> {
 
     #[inline]
     pub fn operation(self) -> Operation {
-        match self.state().operation {
-            CmdType::CMD_INSERT if self.has_on_conflict() => Operation::Upsert,
-            CmdType::CMD_INSERT => Operation::Insert,
-            CmdType::CMD_UPDATE => Operation::Update,
-            command if version::is_merge(command) => Operation::Merge,
-            _ => Operation::Delete,
+        match Operation::of(self.state().operation) {
+            Operation::Insert if self.has_on_conflict() => Operation::Upsert,
+            other => other,
         }
     }
 
@@ -169,6 +178,9 @@ impl<'q> ModifyTableState<'q> {
     pub fn has_transition_table(self) -> bool {
         !self.state().mt_transition_capture.is_null()
             || !self.state().mt_oc_transition_capture.is_null()
+            // SAFETY: the query has started.
+            || (unsafe { (*self.estate()).es_top_eflags } as u32 & pg_sys::EXEC_FLAG_EXPLAIN_ONLY != 0
+                && self.root().transition_trigger().is_some())
     }
 
     /// Whether the input's rows are the table's as they stand. If not, the server projects them

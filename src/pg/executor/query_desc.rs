@@ -4,11 +4,11 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, CommandDest, Oid};
 
-use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::nodes::tree::PlanState;
 use crate::pg::sys::raw::guarded;
-use crate::pg::sys::{memory, version};
-use crate::pg::{InsertOptions, Relation, nodes};
+use crate::pg::sys::version;
+use crate::pg::{InsertOptions, Relation, ServerText, nodes};
 
 /// A query, for the length of an executor hook. The one before its start may ask only what it
 /// reads and writes.
@@ -30,7 +30,7 @@ impl<'a> QueryDesc<'a> {
     }
 
     #[inline]
-    pub(in crate::pg) fn has_modifying_cte(self) -> bool {
+    pub fn has_modifying_cte(self) -> bool {
         // SAFETY: a query has a plan.
         unsafe { (*self.data().plannedstmt).hasModifyingCTE }
     }
@@ -135,19 +135,56 @@ impl<'a> QueryDesc<'a> {
         version::add_processed(unsafe { &mut *self.data().estate }, rows);
     }
 
-    /// Runs `then` when the query ends, after its AFTER triggers, unless it fails. `then` must
-    /// not call the server.
-    pub fn after_success<F: FnOnce() + 'static>(self, then: F) {
-        let estate = self.data().estate;
-        // SAFETY: the context calls back before it frees the query's state.
+    /// The count in its command tag.
+    pub fn counted_rows(self) -> u64 {
+        // SAFETY: a started query has its state.
+        unsafe { (*self.data().estate).es_processed }
+    }
+
+    /// Tells it from the backend's other queries, while it lasts.
+    pub fn id(self) -> usize {
+        self.0 as usize
+    }
+
+    pub fn plan_id(self) -> PlanId {
+        PlanId(self.data().plannedstmt as usize)
+    }
+
+    /// Whether it runs for EXPLAIN ANALYZE, or for an extension that counts in the same way.
+    pub fn is_instrumented(self) -> bool {
+        self.data().instrument_options != 0
+    }
+
+    /// What it does, if it is a write with another extension's node at the top of its plan.
+    #[inline]
+    pub fn custom_write(self) -> Option<CustomWrite> {
+        // SAFETY: the cast follows the node's tag. The range table holds entries.
         unsafe {
-            memory::on_reset((*estate).es_query_cxt, move || {
-                if (*estate).es_finished {
-                    then();
-                }
-            });
+            let tag = pg_sys::NodeTag::T_CustomScanState;
+            let node = nodes::cast::<_, pg_sys::CustomScanState>(self.data().planstate, tag)?;
+            let command =
+                Some(self.data().operation).filter(|&it| it != pg_sys::CmdType::CMD_SELECT)?;
+            let mut entries =
+                nodes::pointers::<pg_sys::RangeTblEntry>((*self.data().plannedstmt).rtable);
+            let target = entries.find(|&entry| {
+                (*entry).rtekind == pg_sys::RTEKind::RTE_RELATION
+                    && (*entry).rellockmode == pg_sys::RowExclusiveLock as i32
+            })?;
+            let node = ServerText::from_ptr((*(*node).methods).CustomName);
+            Some(CustomWrite { operation: Operation::of(command), table: (*target).relid, node })
         }
     }
+}
+
+/// Tells a plan from the backend's others, while it lasts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct PlanId(pub(in crate::pg) usize);
+
+pub struct CustomWrite {
+    pub operation: Operation,
+    pub table: Oid,
+    /// The name of the extension's node.
+    pub node: ServerText,
 }
 
 /// `ExecProcNode`, with no guard. Returns null after the last row.

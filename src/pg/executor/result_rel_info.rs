@@ -12,7 +12,7 @@ use crate::pg::executor::slot::SlotPlace;
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
-use crate::pg::{Relation, Slot, Tid};
+use crate::pg::{Relation, ServerText, Slot, Tid};
 
 /// A table or partition that a statement writes to.
 #[derive(Clone, Copy)]
@@ -82,6 +82,13 @@ impl<'q> ResultRelInfo<'q> {
                 .filter(move |&option| (*option).kind == kind)
                 .filter_map(|option| Node::from_raw(option))
         }
+    }
+
+    /// The first view whose check option it must meet.
+    pub fn checked_view(self) -> Option<ServerText> {
+        let option = self.check_options(WCOKind::WCO_VIEW_CHECK).next()?.as_ptr();
+        // SAFETY: it is a check option.
+        Some(unsafe { ServerText::from_ptr((*option.cast::<pg_sys::WithCheckOption>()).relname) })
     }
 
     /// Those of every kind.

@@ -113,15 +113,37 @@ impl<'q> ResultRelInfo<'q> {
         self.triggers().is_some_and(|triggers| triggers.trig_insert_after_row)
     }
 
-    /// The WHEN clauses of the triggers that the query fires once it has inserted a row.
-    pub fn when_clauses(self) -> Vec<Node<'q>> {
+    /// The WHEN clauses of the triggers that the query fires once it has inserted a row, each with
+    /// its trigger's name.
+    pub fn when_clauses(self) -> Vec<(ServerText, Node<'q>)> {
         let triggers = self.triggers_for(Events::INSERT).filter(|(_, trigger)| {
             trigger.tgtype as u32 & (pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_TIMING_MASK)
                 == pg_sys::TRIGGER_TYPE_ROW
                 && !trigger.tgqual.is_null()
         });
-        // SAFETY: a clause is the text of an expression.
-        triggers.filter_map(|(_, trigger)| unsafe { Node::parse(trigger.tgqual) }).collect()
+        // SAFETY: a trigger has a name, and a clause is the text of an expression.
+        let read = |(_, trigger): (_, &pg_sys::Trigger)| unsafe {
+            Some((ServerText::from_ptr(trigger.tgname), Node::parse(trigger.tgqual)?))
+        };
+        triggers.filter_map(read).collect()
+    }
+
+    /// One that the statement fires, and that has a transition table.
+    pub fn transition_trigger(self) -> Option<ServerText> {
+        let mut triggers = self.triggers_for(self.node.events()).map(|(_, trigger)| trigger);
+        let found = triggers.find(|it| !it.tgnewtable.is_null() || !it.tgoldtable.is_null());
+        // SAFETY: a trigger has a name.
+        found.map(|trigger| unsafe { ServerText::from_ptr(trigger.tgname) })
+    }
+
+    /// The functions of the statement's BEFORE ROW triggers that are not disabled.
+    pub fn before_row_functions(self) -> Vec<Oid> {
+        let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_BEFORE;
+        let triggers = self.triggers_for(self.node.events()).filter(|(_, trigger)| {
+            trigger.tgtype as u32 & kind == kind
+                && trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
+        });
+        triggers.map(|(_, trigger)| trigger.tgfoid).collect()
     }
 
     /// Returns false if one of them skips the row, which must be [formed](Self::form).

@@ -124,11 +124,8 @@ impl UtilityStmt<'_> {
                     let is_temporary = (*into.rel).relpersistence as u8
                         == pg_sys::RELPERSISTENCE_TEMP
                         || ServerText::from_ptr((*into.rel).schemaname).0 == b"pg_temp";
-                    let named = into.accessMethod;
-                    let method =
-                        if named.is_null() { pg_sys::default_table_access_method } else { named };
                     (!is_prepared && !is_temporary)
-                        .then(|| catalog::format_named(&ServerText::from_ptr(method)))
+                        .then(|| catalog::format_named(&access_method_of(into)))
                 }
                 // A concurrent refresh fills a temporary table.
                 Tree::Refresh(refresh) if !(*refresh).concurrent => {
@@ -157,11 +154,34 @@ impl UtilityStmt<'_> {
         matches!(self.tree, Tree::Alter)
     }
 
+    pub fn is_copy(self) -> bool {
+        matches!(self.tree, Tree::CopyFrom(_))
+    }
+
+    /// For COPY FROM, the table that has its name now. It is not locked.
+    pub fn copy_target(self) -> Option<Oid> {
+        let Tree::CopyFrom(copy) = self.tree else { return None };
+        // SAFETY: COPY FROM always names a table.
+        unsafe { find_table((*copy).relation) }
+    }
+
     /// For COPY FROM, the name of its table, without the schema.
     pub fn copies_into(self) -> Option<ServerText> {
         let Tree::CopyFrom(copy) = self.tree else { return None };
         // SAFETY: COPY FROM always names a table.
         Some(unsafe { ServerText::from_ptr((*(*copy).relation).relname) })
+    }
+}
+
+pub(in crate::pg) fn access_method_of(into: &pg_sys::IntoClause) -> ServerText {
+    let named = into.accessMethod;
+    // SAFETY: both are strings.
+    unsafe {
+        ServerText::from_ptr(if named.is_null() {
+            pg_sys::default_table_access_method
+        } else {
+            named
+        })
     }
 }
 

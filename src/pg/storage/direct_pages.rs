@@ -78,7 +78,8 @@ impl<'a> DirectWrite<'a> {
             }
             self.turn.inspect(|turn| turn.wait_for_earlier());
             let file = version::storage_manager(self.table.as_ptr());
-            version::append_blocks(file, self.first, &pointers);
+            let append = || version::append_blocks(file, self.first, &pointers);
+            version::count_extension(pointers.len() as u32, append);
 
             // A checkpoint that began after the records may have synced the file before the
             // write, and recovery from it would replay neither. Images of the pages cover that.

@@ -1,10 +1,23 @@
-//! Raising errors.
+//! Raising errors, and writing to the log.
 
 use std::ffi::{CStr, c_char};
+use std::ptr::null_mut;
 
-use pgrx::{PgLogLevel, PgSqlErrorCode};
+use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
 
 use super::raw::guarded;
+use crate::pg::ServerText;
+
+unsafe extern "C-unwind" {
+    fn errstart(level: i32, domain: *const c_char) -> bool;
+    fn errcode(code: i32) -> i32;
+    fn errmsg(format: *const c_char, ...) -> i32;
+    fn errdetail(format: *const c_char, ...) -> i32;
+    fn errhint(format: *const c_char, ...) -> i32;
+    fn errhidestmt(hides: bool) -> i32;
+    fn errhidecontext(hides: bool) -> i32;
+    fn errfinish(file: *const c_char, line: i32, function: *const c_char);
+}
 
 /// An error whose texts are in the database's encoding, which pgrx's own cannot carry.
 pub struct Error<'a> {
@@ -29,14 +42,6 @@ impl<'a> Error<'a> {
 
     #[cold]
     pub fn raise(self) -> ! {
-        unsafe extern "C-unwind" {
-            fn errstart(level: i32, domain: *const c_char) -> bool;
-            fn errcode(code: i32) -> i32;
-            fn errmsg(format: *const c_char, ...) -> i32;
-            fn errdetail(format: *const c_char, ...) -> i32;
-            fn errhint(format: *const c_char, ...) -> i32;
-            fn errfinish(file: *const c_char, line: i32, function: *const c_char);
-        }
         let (Self { code, message, detail, hint }, text) = (self, c"%.*s".as_ptr());
         // SAFETY: `ereport`, with arguments that match the formats.
         unsafe {
@@ -61,7 +66,50 @@ impl<'a> Error<'a> {
 pub fn prevent_if_unable_to_write(command: &CStr) {
     // SAFETY: both only raise errors.
     unsafe {
-        pgrx::pg_sys::PreventCommandIfReadOnly(command.as_ptr());
-        pgrx::pg_sys::PreventCommandIfParallelMode(command.as_ptr());
+        pg_sys::PreventCommandIfReadOnly(command.as_ptr());
+        pg_sys::PreventCommandIfParallelMode(command.as_ptr());
+    }
+}
+
+/// Writes to the server's log, with no statement or context after it.
+pub fn log(line: &[u8]) {
+    // SAFETY: `ereport`, with arguments that match the format.
+    unsafe {
+        guarded(|| {
+            if errstart(PgLogLevel::LOG as i32, std::ptr::null()) {
+                errmsg(c"%.*s".as_ptr(), line.len() as i32, line.as_ptr());
+                errhidestmt(true);
+                errhidecontext(true);
+                errfinish(c"elog.rs".as_ptr(), line!() as i32, c"log".as_ptr());
+            }
+        });
+    }
+}
+
+/// A height in the stack of error contexts.
+#[derive(Clone, Copy)]
+pub struct ContextDepth(*mut pg_sys::ErrorContextCallback);
+
+impl ContextDepth {
+    pub fn here() -> Self {
+        // SAFETY: a variable of the backend's only thread.
+        Self(unsafe { pg_sys::error_context_stack })
+    }
+
+    /// The function that has been called from there, as the context of an error would show it.
+    /// Any other line could quote a statement that the user may not see.
+    pub fn callee(self) -> Option<ServerText> {
+        let top = Self::here().0;
+        // SAFETY: the stack's entries are live, and ours is only compared. For one call, a copy of
+        // an entry is the whole stack.
+        unsafe {
+            let mut entries = std::iter::successors(top.as_ref(), |it| it.previous.as_ref());
+            let callee = entries.find(|entry| entry.previous == self.0)?;
+            let mut alone = pg_sys::ErrorContextCallback { previous: null_mut(), ..*callee };
+            pg_sys::error_context_stack = &raw mut alone;
+            scopeguard::defer!(pg_sys::error_context_stack = top);
+            Some(ServerText::from_allocated(pg_sys::GetErrorContextStack()))
+                .filter(|line| line.0.split(|&byte| byte == b' ').nth(1) == Some(b"function"))
+        }
     }
 }

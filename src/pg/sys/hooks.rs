@@ -15,7 +15,7 @@ use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::raw::{called_by_server, guarded};
-use crate::pg::sys::{session, version};
+use crate::pg::sys::{guc_alias, outer_hook, session, version};
 use crate::pg::{OpenRelation, Relation, catalog, nodes};
 
 /// The moments in a transaction's life that matter here.
@@ -24,8 +24,8 @@ pub enum TransactionEvent {
     /// Deferred triggers have run. The transaction can still write, and still fail.
     PreCommit,
     PrePrepare,
-    /// Committed or prepared.
-    Succeeded,
+    Committed,
+    Prepared,
     Aborted,
     SubtransactionPreCommit(u32),
     SubtransactionAborted(u32),
@@ -46,10 +46,16 @@ pub trait Hooks {
     /// apply worker. With
     /// `is_limited` the caller wants only some of its rows.
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut());
-    /// Around the finish of a query with data-modifying CTEs, which may run them.
+    /// After the start of a query that may be explained. Unless `will_run`, that is all it is for.
+    fn explained_query_started(query: QueryDesc<'_>, will_run: bool);
+    /// Whether to call [`Self::executor_finish`] for any query. Must not fail.
+    fn watches_finish() -> bool;
+    /// Around the finish of a query, at least if that may run its data-modifying CTEs.
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut());
     /// Around a command that creates or fills a table.
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut());
+    /// Around a COPY FROM, before hooks that were installed after ours and may keep it from us.
+    fn outer_copy(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut());
     /// Whether to call [`Self::write_permitted`]. Must not fail.
     fn watches_permissions() -> bool;
     /// For a command that uses just one table, and writes to it.
@@ -109,6 +115,7 @@ pub fn install<H: Hooks>() {
         pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
         // PL/pgSQL then looks its functions up again, and so through our hook.
         pg_sys::ResetPlanCache();
+        outer_hook::install::<H>(Some(utility::<H>));
         Previous {
             executor_start: replace!(ExecutorStart_hook, executor_start),
             executor_run: replace!(ExecutorRun_hook, executor_run),
@@ -176,6 +183,11 @@ unsafe extern "C-unwind" fn executor_start<H: Hooks>(
             called_by_server(|| H::before_query(QueryDesc::from_raw(description)));
         }
         previous().executor_start.unwrap_or(standard::standard_ExecutorStart)(description, flags);
+        let will_run = flags as u32 & pg_sys::EXEC_FLAG_EXPLAIN_ONLY == 0;
+        if !will_run || (*description).instrument_options != 0 {
+            let query = QueryDesc::from_raw(description);
+            called_by_server(|| H::explained_query_started(query, will_run));
+        }
     }
 }
 
@@ -211,7 +223,7 @@ unsafe extern "C-unwind" fn executor_finish<H: Hooks>(description: *mut pg_sys::
     // SAFETY: as for `executor_run`.
     unsafe {
         let query = QueryDesc::from_raw(description);
-        if query.has_modifying_cte() {
+        if query.has_modifying_cte() || H::watches_finish() {
             called_by_server(|| H::executor_finish(query, &mut || guarded(|| next(description))));
         } else {
             next(description);
@@ -230,6 +242,9 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
     destination: *mut pg_sys::DestReceiver,
     completion: *mut pg_sys::QueryCompletion,
 ) {
+    // A SQL function asks for no command tag, and we need a COPY's.
+    let mut own = pg_sys::QueryCompletion::default();
+    let completion = if completion.is_null() { &raw mut own } else { completion };
     let next = previous().utility.unwrap_or(standard::standard_ProcessUtility);
     // SAFETY: the statement outlives the call, and we pass it on with its arguments.
     unsafe {
@@ -255,7 +270,11 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
                 let call = UtilityCall::new(&statement, previous().utility.is_some(), completion);
                 called_by_server(|| H::utility(statement, call, &mut || guarded(run)));
             }
-            None => run(),
+            None => {
+                let set = nodes::cast((*planned).utilityStmt, pg_sys::NodeTag::T_VariableSetStmt);
+                run();
+                set.inspect(|&set| guc_alias::after_set(&*set));
+            }
         }
     }
 }
@@ -414,9 +433,8 @@ unsafe extern "C-unwind" fn transaction<H: Hooks>(event: pg_sys::XactEvent::Type
     let event = match event {
         XACT_EVENT_PRE_COMMIT => TransactionEvent::PreCommit,
         XACT_EVENT_PRE_PREPARE => TransactionEvent::PrePrepare,
-        XACT_EVENT_COMMIT | XACT_EVENT_PARALLEL_COMMIT | XACT_EVENT_PREPARE => {
-            TransactionEvent::Succeeded
-        }
+        XACT_EVENT_COMMIT | XACT_EVENT_PARALLEL_COMMIT => TransactionEvent::Committed,
+        XACT_EVENT_PREPARE => TransactionEvent::Prepared,
         XACT_EVENT_ABORT | XACT_EVENT_PARALLEL_ABORT => TransactionEvent::Aborted,
         _ => return,
     };

@@ -2,8 +2,10 @@
 
 pub mod elog;
 pub mod guc;
+pub mod guc_alias;
 pub mod hooks;
 pub mod memory;
+mod outer_hook;
 pub mod raw;
 pub mod rendezvous;
 pub mod session;

@@ -72,6 +72,11 @@ pub fn most_workers(at_work: usize) -> usize {
     (own as usize).min((all as usize).saturating_sub(at_work))
 }
 
+pub fn is_standby() -> bool {
+    // SAFETY: reads shared memory.
+    unsafe { pg_sys::RecoveryInProgress() }
+}
+
 pub fn has_replication_origin() -> bool {
     // SAFETY: as above.
     unsafe { pg_sys::replorigin_session_origin != 0 }
@@ -92,4 +97,33 @@ pub fn is_parallel_apply_worker() -> bool {
 pub fn statement_start() -> i64 {
     // SAFETY: reads a variable.
     unsafe { pg_sys::GetCurrentStatementStartTimestamp() }
+}
+
+/// The same for now.
+#[inline]
+pub fn clock() -> i64 {
+    // Without `pg_sys`'s guard, as every UPDATE asks.
+    unsafe extern "C-unwind" {
+        fn GetCurrentTimestamp() -> i64;
+    }
+    // SAFETY: it cannot fail.
+    unsafe { GetCurrentTimestamp() }
+}
+
+/// What this backend has written, and its workers that have ended.
+#[inline]
+pub fn wal_usage() -> pg_sys::WalUsage {
+    // SAFETY: a variable of the backend's only thread.
+    unsafe { pg_sys::pgWalUsage }
+}
+
+/// The one in `pg_stat_activity`, or 0.
+pub fn query_id() -> i64 {
+    // SAFETY: reads this backend's own entry.
+    unsafe { pg_sys::pgstat_get_my_query_id() as _ }
+}
+
+pub fn encoding() -> i32 {
+    // SAFETY: reads a variable.
+    unsafe { pg_sys::GetDatabaseEncoding() }
 }

@@ -22,15 +22,19 @@ macro_rules! by_version {
 }
 
 mod copy;
+mod explain;
 mod modify;
+mod pgstat;
 pub use copy::{
     CopyFromStateData, RangeTable, call_input_function, default_marker, has_client_data,
     init_range_table, nth_default, range_table_of_copy, range_table_of_query, skips_row,
 };
+pub use explain::install_explain_hooks;
 pub use modify::{
     Match, WhenClause, count_merged, insert_index_tuples, is_merge, merge_expressions,
     queue_update_triggers, set_inserted_row, trigger_table, update_row, when_clauses,
 };
+pub use pgstat::{count_extension, count_index_scan, counted_table};
 
 /// Expands `$define!` with the arguments that the ExecutorRun hook has after its row count.
 #[cfg(feature = "pg18")]
@@ -96,6 +100,19 @@ pub fn reserve_settings_prefix(prefix: &CStr) {
     by_version! {
         "pg14" => { unsafe { EmitWarningsOnPlaceholders(prefix.as_ptr()) } }
         _ => { unsafe { MarkGUCPrefixReserved(prefix.as_ptr()) } }
+    }
+}
+
+/// Memory that the server will free with a setting's value, or null.
+pub fn allocate_for_setting(size: usize) -> *mut std::ffi::c_void {
+    by_version! {
+        "pg14" | "pg15" => {
+            unsafe extern "C" {
+                fn malloc(size: usize) -> *mut std::ffi::c_void;
+            }
+            unsafe { malloc(size) }
+        }
+        _ => { unsafe { guc_malloc(LOG as i32, size) } }
     }
 }
 
@@ -226,17 +243,6 @@ pub unsafe fn set_new_file(relation: Relation, persistence: c_char) {
         "pg14" | "pg15" => { unsafe { RelationSetNewRelfilenode(relation, persistence) } }
         _ => { unsafe { RelationSetNewRelfilenumber(relation, persistence) } }
     }
-}
-
-/// Counts a scan of an index that has read so many entries.
-#[inline]
-pub unsafe fn count_index_scan(index: Relation, entries: i64) {
-    let Some(status) = (unsafe { (*index).pgstat_info.as_mut() }) else { return };
-    let (scans, read) = by_version! {
-        "pg14" | "pg15" => { (&mut status.t_counts.t_numscans, &mut status.t_counts.t_tuples_returned) }
-        _ => { (&mut status.counts.numscans, &mut status.counts.tuples_returned) }
-    };
-    (*scans, *read) = (*scans + 1, *read + entries);
 }
 
 /// `_bt_search`. Needs a guard.

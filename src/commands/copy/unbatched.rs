@@ -1,0 +1,67 @@
+//! The account of a COPY until a load of ours takes it over: one that fails early, one whose rows
+//! the server keeps, or one that another extension takes.
+
+use std::cell::RefCell;
+
+use crate::backend::{self, Hold};
+use crate::fallback::{self, Reason};
+use crate::pg::commands::copy_trap::UtilityCall;
+use crate::pg::nodes::utility::UtilityStmt;
+use crate::pg::{Format, Relation, TableName};
+use crate::settings;
+use crate::stats::{Command, Mark, Tracker};
+
+pub struct Unbatched {
+    start: Mark,
+    tracker: RefCell<Option<Tracker>>,
+}
+
+/// Our own utility hook may never be called.
+pub fn around_other_hooks(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
+    let _unbatched = Hold::new(Unbatched::begin(statement));
+    let unbatched = backend::find::<Unbatched>();
+    run();
+    unbatched.inspect(|unbatched| unbatched.finish(call));
+}
+
+impl Default for Unbatched {
+    fn default() -> Self {
+        Self { start: Mark::now(), tracker: RefCell::default() }
+    }
+}
+
+impl Unbatched {
+    pub fn begin(statement: UtilityStmt<'_>) -> Self {
+        let table = statement.copy_target().filter(|_| settings::covers(Format::Heap));
+        let tracker =
+            table.map(|table| Tracker::unlisted(TableName::of(table), Command::Copy, None));
+        Self { tracker: tracker.into(), ..Self::default() }
+    }
+
+    /// The server keeps the rows.
+    pub fn decline(&self, table: Relation<'_>, reason: Reason) {
+        // Otherwise its rows concern us only if they reach the access method.
+        if !table.is_partitioned() || settings::covers(Format::Heap) {
+            let begin =
+                || Tracker::unlisted(table.public_name(), Command::Copy, None).since(self.start);
+            self.tracker.borrow_mut().get_or_insert_with(begin).note(reason);
+        }
+    }
+
+    pub fn give_way(&self) {
+        self.tracker.take();
+    }
+
+    /// For the load that takes over.
+    pub fn hand_over(&self, table: TableName) -> Tracker {
+        self.give_way();
+        Tracker::begin(table, Command::Copy, None).since(self.start)
+    }
+
+    pub fn finish(&self, call: UtilityCall) {
+        if let Some((mut tracker, rows)) = self.tracker.take().zip(call.counted_rows()) {
+            tracker.note(fallback::for_other_extension(None));
+            tracker.finish_unbatched(rows).publish();
+        }
+    }
+}

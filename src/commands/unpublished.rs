@@ -1,0 +1,71 @@
+//! The loads of queries that have yet to fire their AFTER triggers, and so may still fail.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use super::explain;
+use crate::backend;
+use crate::exec::FiredKeys;
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::stats::Load;
+
+struct Unpublished {
+    query: usize,
+    /// The id of its ModifyTable node, if it has one.
+    node: Option<usize>,
+    load: RefCell<Load>,
+    keys: RefCell<Vec<FiredKeys>>,
+    /// With fewer rows it is dropped.
+    least: Cell<u64>,
+}
+
+fn find(query: QueryDesc<'_>, node: Option<usize>) -> Option<Rc<Unpublished>> {
+    backend::all::<Unpublished>().into_iter().find(|it| (it.query, it.node) == (query.id(), node))
+}
+
+#[inline]
+pub(super) fn has(query: QueryDesc<'_>, node: usize) -> bool {
+    exists() && find(query, Some(node)).is_some()
+}
+
+/// A node that runs again, as a CTE may, adds to its earlier load. Together they need `least` rows.
+pub(super) fn add(
+    query: QueryDesc<'_>,
+    node: Option<usize>,
+    load: Load,
+    keys: Option<FiredKeys>,
+    least: u64,
+) {
+    let unpublished = match find(query, node) {
+        Some(earlier) => {
+            earlier.load.borrow_mut().stats.add(load.stats);
+            earlier.least.update(|earlier| earlier.min(least));
+            earlier
+        }
+        None => {
+            let (query, load, keys) = (query.id(), load.into(), RefCell::default());
+            backend::keep(Unpublished { query, node, load, keys, least: least.into() })
+        }
+    };
+    unpublished.keys.borrow_mut().extend(keys);
+}
+
+#[inline]
+pub fn exists() -> bool {
+    backend::has::<Unpublished>()
+}
+
+/// Call when a query has finished.
+pub fn publish(query: QueryDesc<'_>) {
+    // The node at the top has ended first, and is to be the last load.
+    for unpublished in backend::take(|it: &Unpublished| it.query == query.id()).into_iter().rev() {
+        let Unpublished { load, keys, least, .. } =
+            Rc::into_inner(unpublished).expect("it was not shared");
+        let mut load = load.into_inner();
+        keys.borrow().iter().for_each(|keys| keys.report(&mut load.stats));
+        if load.stats.totals.rows >= least.get() {
+            explain::load_ended(query, &load.stats);
+            load.publish();
+        }
+    }
+}

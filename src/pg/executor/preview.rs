@@ -1,0 +1,108 @@
+//! Looking at the tables of a write that will not run, as EXPLAIN does.
+//!
+//! That waits for no lock and keeps none. A table that would need a wait is passed over.
+
+use pgrx::pg_sys::{self, LOCKMODE, Oid};
+
+use crate::pg::catalog::foreign_key::ForeignKey;
+use crate::pg::catalog::{self, partitions};
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::nodes;
+
+/// Releases every lock that `work` takes. It must close what it opens.
+fn briefly(work: impl FnOnce()) {
+    // SAFETY: after an error, the abort releases the new owner with its parent.
+    unsafe {
+        let parent = pg_sys::CurrentResourceOwner;
+        let owner = pg_sys::ResourceOwnerCreate(parent, c"bulkheap preview".as_ptr());
+        pg_sys::CurrentResourceOwner = owner;
+        scopeguard::defer!(pg_sys::CurrentResourceOwner = parent);
+        work();
+        pg_sys::CurrentResourceOwner = parent;
+        use pg_sys::ResourceReleasePhase::*;
+        for phase in
+            [RESOURCE_RELEASE_BEFORE_LOCKS, RESOURCE_RELEASE_LOCKS, RESOURCE_RELEASE_AFTER_LOCKS]
+        {
+            pg_sys::ResourceOwnerRelease(owner, phase, false, false);
+        }
+        pg_sys::ResourceOwnerDelete(owner);
+    }
+}
+
+fn try_lock(relation: Oid, mode: u32) -> bool {
+    // SAFETY: it accepts any OID.
+    unsafe { pg_sys::ConditionalLockRelationOid(relation, mode as LOCKMODE) }
+}
+
+impl ResultRelInfo<'_> {
+    /// `look` may open the table's indexes, and lock its foreign keys' parents.
+    pub fn preview(self, look: impl FnOnce(Self)) {
+        briefly(|| {
+            let triggers: Vec<_> = self.after_row_triggers(self.node.events()).collect();
+            let keys = triggers.iter().filter_map(|trigger| ForeignKey::read(trigger.foreign_key?));
+            let mut parents = keys.flat_map(|key| [key.parent, key.index]);
+            if self.table().index_list().iter().all(|&it| try_lock(it, pg_sys::RowExclusiveLock))
+                && parents.all(|it| try_lock(it, pg_sys::RowShareLock))
+            {
+                let were_open = !self.info().ri_IndexRelationDescs.is_null();
+                look(self);
+                if !were_open {
+                    self.close_indexes();
+                }
+            }
+        });
+    }
+
+    /// Whether an UPDATE's SET clause has any of these columns, from 0. Unlike
+    /// [`Self::assigns_any`], it prepares no generated column, which could fail.
+    pub fn names_any(self, columns: &[usize]) -> bool {
+        // SAFETY: the set is the query's, or new.
+        unsafe {
+            let named = pg_sys::ExecGetUpdatedCols(self.info, self.node.estate());
+            let bit = |&column| column as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber;
+            columns.iter().map(bit).any(|bit| pg_sys::bms_is_member(bit, named))
+        }
+    }
+}
+
+impl ModifyTableState<'_> {
+    /// [Previews](ResultRelInfo::preview) each stored table that a new row could go to.
+    pub fn preview_targets(self, mut look: impl FnMut(ResultRelInfo<'_>)) {
+        let root = self.root();
+        if !root.table().is_partitioned() {
+            return root.preview(look);
+        }
+        let members = partitions::members_of(root.table());
+        for class in members.filter(|class| class.relkind as u8 == pg_sys::RELKIND_RELATION) {
+            briefly(|| {
+                if try_lock(class.oid, pg_sys::RowExclusiveLock) {
+                    self.with_partition(class.oid, |partition| partition.preview(&mut look));
+                }
+            });
+        }
+    }
+
+    /// Sets a locked partition up as routing would, but for its map of columns.
+    fn with_partition(self, partition: Oid, work: impl FnOnce(ResultRelInfo<'_>)) {
+        let (root, mut info) = (self.root(), pg_sys::ResultRelInfo::default());
+        // SAFETY: the partition is open for `work`. The arbiters are lists of OIDs.
+        unsafe {
+            let table = pg_sys::try_relation_open(partition, pg_sys::NoLock as LOCKMODE);
+            if table.is_null() {
+                return;
+            }
+            pg_sys::InitResultRelInfo(&mut info, table, 0, root.info, 0);
+            info.ri_WithCheckOptions = root.info().ri_WithCheckOptions;
+            let arbiters = nodes::oids(root.info().ri_onConflictArbiterIndexes);
+            for index in crate::pg::Relation::from_raw(table).index_list() {
+                if catalog::ancestors_of(index).iter().any(|above| arbiters.contains(above)) {
+                    info.ri_onConflictArbiterIndexes =
+                        pg_sys::lappend_oid(info.ri_onConflictArbiterIndexes, index);
+                }
+            }
+            work(ResultRelInfo { info: &mut info, node: self });
+            pg_sys::relation_close(table, pg_sys::NoLock as LOCKMODE);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! A second utility hook, in front of those that other extensions have installed since ours.
+//!
+//! One of them may take a COPY and never pass it on. TimescaleDB installs its hook in each session.
+
+use std::ffi::c_char;
+use std::sync::OnceLock;
+
+use pgrx::pg_sys::{self, NodeTag, ProcessUtility_hook_type};
+
+use super::hooks::Hooks;
+use super::raw::{called_by_server, guarded};
+use crate::pg::commands::copy_trap::UtilityCall;
+use crate::pg::nodes::utility::UtilityStmt;
+
+/// The next hook for analysis, and the address of our first utility hook.
+static INSTALLED: OnceLock<(pg_sys::post_parse_analyze_hook_type, Option<usize>)> = OnceLock::new();
+static NEXT_UTILITY: OnceLock<ProcessUtility_hook_type> = OnceLock::new();
+
+/// # Safety
+/// Call once, when the library is loaded.
+pub(super) unsafe fn install<H: Hooks>(inner: ProcessUtility_hook_type) {
+    // SAFETY: a backend has one thread.
+    let next = unsafe { (&raw mut pg_sys::post_parse_analyze_hook).replace(Some(analyzed::<H>)) };
+    INSTALLED.get_or_init(|| (next, inner.map(|hook| hook as usize)));
+}
+
+unsafe extern "C-unwind" fn analyzed<H: Hooks>(
+    parser: *mut pg_sys::ParseState,
+    query: *mut pg_sys::Query,
+    constants: *mut pg_sys::JumbleState,
+) {
+    let Some(&(next, inner)) = INSTALLED.get() else { return };
+    // SAFETY: we pass the arguments on. A backend has one thread.
+    unsafe {
+        if let Some(next) = next {
+            next(parser, query, constants);
+        }
+        let first = &raw mut pg_sys::ProcessUtility_hook;
+        if (*query).utilityStmt.as_ref().is_some_and(|tree| tree.type_ == NodeTag::T_CopyStmt)
+            && (*first).is_some_and(|hook| Some(hook as usize) != inner)
+        {
+            NEXT_UTILITY.get_or_init(|| first.replace(Some(utility::<H>)));
+        }
+    }
+}
+
+#[allow(clippy::too_many_arguments)]
+unsafe extern "C-unwind" fn utility<H: Hooks>(
+    planned: *mut pg_sys::PlannedStmt,
+    source: *const c_char,
+    read_only_tree: bool,
+    context: pg_sys::ProcessUtilityContext::Type,
+    parameters: pg_sys::ParamListInfo,
+    environment: *mut pg_sys::QueryEnvironment,
+    destination: *mut pg_sys::DestReceiver,
+    completion: *mut pg_sys::QueryCompletion,
+) {
+    // A SQL function asks for no command tag, and we need a COPY's.
+    let mut own = pg_sys::QueryCompletion::default();
+    let completion = if completion.is_null() { &raw mut own } else { completion };
+    // SAFETY: we are installed only in front of another hook. The statement outlives the call.
+    unsafe {
+        let next = NEXT_UTILITY.wait().unwrap_unchecked();
+        let run = || {
+            next(
+                planned,
+                source,
+                read_only_tree,
+                context,
+                parameters,
+                environment,
+                destination,
+                completion,
+            );
+        };
+        match UtilityStmt::from_raw((*planned).utilityStmt, None).filter(|it| it.is_copy()) {
+            Some(statement) => {
+                let call = UtilityCall::new(&statement, true, completion);
+                called_by_server(|| H::outer_copy(statement, call, &mut || guarded(run)));
+            }
+            None => run(),
+        }
+    }
+}

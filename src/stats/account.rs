@@ -1,0 +1,186 @@
+//! What became of each load: its time, its WAL, and whether it lasted.
+//!
+//! A load's account is open from its start to the end of its statement. An abort finds those that are
+//! still open, even in a backend that is told to exit.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use super::history::{self, Outcome};
+use super::{Command, LoadStats, cumulative, log};
+use crate::backend::{self, Hold};
+use crate::pg::access::xact;
+use crate::pg::sys::session;
+use crate::settings;
+
+/// How far this backend had come at some moment.
+#[derive(Clone, Copy, Default)]
+pub struct Mark {
+    /// Microseconds since PostgreSQL's epoch.
+    time: i64,
+    wal_bytes: u64,
+}
+
+impl Mark {
+    #[inline]
+    pub fn now() -> Self {
+        Self { time: session::clock(), wal_bytes: session::wal_usage().wal_bytes }
+    }
+
+    /// The start of this transaction, for a mark that was made as the one before it ended.
+    pub fn at_transaction_start(self) -> Self {
+        Self { time: xact::start(), ..self }
+    }
+}
+
+/// What a load took.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub started: i64,
+    pub microseconds: i64,
+    pub wal_bytes: u64,
+}
+
+/// All that is known of a load if it fails.
+pub(super) struct Draft {
+    pub stats: RefCell<LoadStats>,
+    pub rows: Cell<u64>,
+    pub since: Cell<Mark>,
+    pub node: Cell<Option<usize>>,
+    /// The planner did not expect it to stay below `bulkheap.min_rows`.
+    may_be_large: bool,
+    query_id: i64,
+    subtransaction: u32,
+}
+
+#[derive(Default)]
+struct Ledger {
+    open: RefCell<Vec<Rc<Draft>>>,
+    /// The subtransaction and the history's id of each load that has yet to be committed.
+    undecided: RefCell<VecDeque<(u32, u64)>>,
+}
+
+/// Dropping it leaves no trace of the load, unless an error does that.
+pub struct Account(pub(super) Rc<Draft>);
+
+/// A command that goes on after its loads, as a rewrite goes on to build indexes.
+struct Running {
+    command: Command,
+    /// The end of its latest load.
+    since: Cell<Mark>,
+    /// That load. The rest of the command is counted with it, unless another follows.
+    latest: Cell<Option<(Account, LoadStats)>>,
+}
+
+fn running(command: Command) -> Option<Rc<Running>> {
+    backend::find::<Running>().filter(|running| running.command == command)
+}
+
+/// Counts all the time and WAL of `run` towards its loads.
+pub fn around_command(command: Command, run: &mut dyn FnMut()) {
+    let since = Cell::new(Mark::now());
+    let _running = Hold::new(Running { command, since, latest: Cell::new(None) });
+    let before = super::last_load();
+    scopeguard::defer_on_unwind!(super::set_last_load(before));
+    run();
+    if let Some((account, stats)) = running(command).and_then(|running| running.latest.take()) {
+        account.record(&stats, Mark::now());
+    }
+}
+
+impl Account {
+    pub(super) fn open(stats: &LoadStats, estimated_rows: Option<f64>) -> Self {
+        let draft = Rc::new(Draft {
+            stats: RefCell::new(stats.clone()),
+            rows: Cell::new(0),
+            node: Cell::new(None),
+            since: Cell::new(running(stats.command).map_or_else(Mark::now, |it| it.since.get())),
+            may_be_large: estimated_rows.is_none_or(|rows| rows >= settings::min_rows() as f64),
+            query_id: session::query_id(),
+            subtransaction: xact::subtransaction(),
+        });
+        backend::of_session::<Ledger>().open.borrow_mut().push(draft.clone());
+        Self(draft)
+    }
+
+    /// For a load that has succeeded.
+    pub(super) fn close(self, stats: &LoadStats) {
+        let Some(running) = running(stats.command) else { return self.record(stats, Mark::now()) };
+        self.0.rows.set(stats.totals.rows);
+        self.0.stats.replace(stats.clone());
+        let end = running.since.replace(Mark::now());
+        if let Some((account, stats)) = running.latest.replace(Some((self, stats.clone()))) {
+            account.record(&stats, end);
+        }
+    }
+
+    fn record(self, stats: &LoadStats, end: Mark) {
+        let (cost, query_id) = (self.0.cost_until(end), self.0.query_id);
+        drop(self);
+        cumulative::count(stats.reason.as_ref(), stats.totals.rows);
+        // An apply worker's first rows are not counted.
+        if (stats.totals.rows >= settings::min_rows() || stats.command == Command::Apply)
+            && let Some(id) = history::add(stats, cost, query_id, Outcome::InProgress)
+        {
+            let ledger = backend::of_session::<Ledger>();
+            let undecided = &mut ledger.undecided.borrow_mut();
+            if undecided.len() == history::LENGTH {
+                undecided.pop_front();
+            }
+            undecided.push_back((xact::subtransaction(), id));
+        }
+        log::write(stats, cost);
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        if let Some(ledger) = backend::find::<Ledger>().filter(|_| !std::thread::panicking()) {
+            ledger.open.borrow_mut().retain(|draft| !Rc::ptr_eq(draft, &self.0));
+        }
+    }
+}
+
+impl Draft {
+    fn cost_until(&self, end: Mark) -> Cost {
+        let since = self.since.get();
+        Cost {
+            started: since.time,
+            microseconds: (end.time - since.time).max(0),
+            wal_bytes: end.wal_bytes - since.wal_bytes,
+        }
+    }
+
+    fn record_failure(&self) {
+        let stats = &mut self.stats.borrow_mut();
+        stats.totals.rows = self.rows.get();
+        if self.may_be_large || stats.totals.rows >= settings::min_rows() {
+            history::add(stats, self.cost_until(Mark::now()), self.query_id, Outcome::Failed);
+        }
+    }
+}
+
+/// Call when a subtransaction has ended with those in it, before their values are dropped.
+#[inline]
+pub fn settle(subtransaction: u32, outcome: Outcome) {
+    if let Some(ledger) = backend::find::<Ledger>() {
+        ledger.settle(subtransaction, outcome);
+    }
+}
+
+impl Ledger {
+    fn settle(&self, subtransaction: u32, outcome: Outcome) {
+        let is_ended = |draft: &mut Rc<Draft>| draft.subtransaction >= subtransaction;
+        let mut ended: Vec<_> = self.open.borrow_mut().extract_if(.., is_ended).collect();
+        while let Some(draft) = ended.pop().filter(|_| outcome == Outcome::RolledBack) {
+            match ended.iter().find(|it| it.node.get().is_some() && it.node == draft.node) {
+                Some(earlier) => earlier.rows.update(|rows| rows + draft.rows.get()),
+                None => draft.record_failure(),
+            }
+        }
+        let undecided = &mut self.undecided.borrow_mut();
+        let kept = undecided.iter().rposition(|load| load.0 < subtransaction).map_or(0, |n| n + 1);
+        undecided.drain(kept..).for_each(|(_, id)| history::set_outcome(id, outcome));
+    }
+}

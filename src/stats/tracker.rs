@@ -1,0 +1,130 @@
+//! The figures of a running load.
+
+use std::collections::BTreeSet;
+
+use super::account::{Account, Mark};
+use super::progress::Progress;
+use super::{Command, Load, LoadStats};
+use crate::fallback::{self, Reason};
+use crate::modify::{Totals, WriterId};
+use crate::pg::{Oid, TableName};
+
+/// A running load: its figures so far, and its entry in the progress view.
+pub struct Tracker {
+    pub stats: LoadStats,
+    pub progress: Progress,
+    account: Option<Account>,
+    batched_indexes: BTreeSet<u32>,
+}
+
+impl Tracker {
+    pub fn begin(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
+        let progress = Progress::claim(&table, command, estimated_rows);
+        Self { progress, ..Self::unlisted(table, command, estimated_rows) }
+    }
+
+    /// For a load whose rows are counted only when it has ended.
+    pub fn unlisted(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
+        let stats = LoadStats::new(table, command);
+        let account = Some(Account::open(&stats, estimated_rows));
+        Self { stats, progress: Progress::join(None), account, batched_indexes: BTreeSet::new() }
+    }
+
+    /// For one process's part in the parallel load that has this [entry](Progress::index).
+    pub fn join(entry: Option<usize>) -> Self {
+        // The leader names the load.
+        let (stats, progress) =
+            (LoadStats::new(TableName::default(), Command::Insert), Progress::join(entry));
+        Self { stats, progress, account: None, batched_indexes: BTreeSet::new() }
+    }
+
+    /// For a load that began earlier than its tracker.
+    pub fn since(self, mark: Mark) -> Self {
+        self.account.iter().for_each(|account| account.0.since.set(mark));
+        self
+    }
+
+    /// For a load that may be one of several of this ModifyTable node, and that fail as one.
+    pub fn of_node(self, node: usize) -> Self {
+        self.account.iter().for_each(|account| account.0.node.set(Some(node)));
+        self
+    }
+
+    /// Changes its figures, and those that a failure would leave.
+    fn set(&mut self, change: impl Fn(&mut LoadStats)) {
+        change(&mut self.stats);
+        self.account.iter().for_each(|account| change(&mut account.0.stats.borrow_mut()));
+    }
+
+    /// Records why rows took a slower path, if they did. The first reason stands.
+    pub fn note(&mut self, reason: impl Into<Option<Reason>>) {
+        if let (None, Some(reason)) = (&self.stats.reason, reason.into()) {
+            self.set(|stats| stats.reason = Some(reason.clone()));
+        }
+    }
+
+    pub fn note_of_index(&mut self, reason: Option<Reason>) {
+        self.stats.index_reason = self.stats.index_reason.take().or(reason);
+    }
+
+    pub fn count_batched_index(&mut self, index: Oid) {
+        self.stats.batched_indexes += usize::from(self.batched_indexes.insert(index.to_u32()));
+    }
+
+    pub fn has_batched_index(&self, index: Oid) -> bool {
+        self.batched_indexes.contains(&index.to_u32())
+    }
+
+    pub fn note_of_foreign_key(&mut self, reason: Reason) {
+        self.stats.foreign_key_reason.get_or_insert(reason);
+    }
+
+    /// Records that batching has started with `writer`.
+    pub fn use_writer(&mut self, writer: WriterId) {
+        if self.stats.writer != WriterId::PAGES {
+            self.set(|stats| stats.writer = writer);
+        }
+        self.note(fallback::for_writer(writer));
+    }
+
+    pub fn use_threads(&mut self, count: usize) {
+        self.set(|stats| stats.workers = count);
+        self.progress.set_workers(count);
+    }
+
+    #[inline]
+    pub fn count_rows(&mut self, rows: u64) {
+        self.stats.totals.rows += rows;
+        self.progress.set_rows(self.stats.totals.rows);
+        if let Some(account) = &self.account {
+            account.0.rows.set(self.stats.totals.rows);
+        }
+    }
+
+    /// Records the whole pages written so far, and the memory held now.
+    pub fn show_usage(&mut self, pages: u64, memory: usize) {
+        self.set(|stats| {
+            (stats.totals.pages, stats.peak_memory) = (pages, stats.peak_memory.max(memory));
+        });
+        self.progress.set(self.stats.totals.rows, pages);
+    }
+
+    /// Ends the load, given what its writers stored once batching had started.
+    pub fn finish(mut self, batched: Totals) -> Load {
+        self.note(fallback::for_totals(self.stats.writer, batched));
+        self.stats.totals = Totals { rows: self.stats.totals.rows, ..batched };
+        self.into_load()
+    }
+
+    /// Ends a load that was left to the server, which stored so many rows.
+    pub fn finish_unbatched(mut self, rows: u64) -> Load {
+        self.stats.totals.rows = 0;
+        self.count_rows(rows);
+        self.finish(Totals::default())
+    }
+
+    /// Ends it with its figures as they stand.
+    pub fn into_load(self) -> Load {
+        Load { stats: self.stats, account: self.account }
+    }
+}

@@ -1,0 +1,189 @@
+//! Every large write is reported, with a reason that can be acted on.
+
+use harness::Cluster;
+
+use crate::fixtures::*;
+
+#[test]
+fn writes_that_are_not_batched_are_reported_too() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run(&format!(
+        "{TABLE}; {OTHER_METHOD}; {}; CREATE VIEW v AS TABLE t; CREATE TABLE parted (LIKE t) PARTITION BY LIST (id);
+         CREATE FOREIGN TABLE part PARTITION OF parted DEFAULT SERVER self OPTIONS (table_name 't');
+         CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN coalesce(NEW, OLD); END';
+         CREATE TRIGGER keep INSTEAD OF INSERT OR UPDATE OR DELETE ON v FOR EACH ROW EXECUTE FUNCTION keep(); {LOAD}",
+        loopback(&cluster)
+    ));
+    let off = "SET LOCAL bulkheap.enabled = off";
+    for (sql, expected, reason) in [
+        ("DELETE FROM t WHERE id > 4000", "t|DELETE|1000", "DELETE is not batched"),
+        ("DELETE FROM t WHERE id > 3950", "t|DELETE|50", "DELETE is not batched"),
+        ("WITH gone AS (DELETE FROM t WHERE id > 3000) SELECT", "t|DELETE|950", "DELETE is not"),
+        (
+            "BEGIN; WITH gone AS (DELETE FROM t RETURNING id) TABLE gone LIMIT 2980; ROLLBACK",
+            "t|DELETE|3000",
+            "DELETE is not",
+        ),
+        (
+            "BEGIN; WITH gone AS (DELETE FROM t WHERE id <= 80 RETURNING id) TABLE gone LIMIT 40; ROLLBACK",
+            "t|DELETE|80",
+            "DELETE is not",
+        ),
+        ("INSERT INTO v TABLE t", "v|INSERT|3000", "a view or a foreign table: v"),
+        ("UPDATE v SET id = 0", "v|UPDATE|3000", "a view or a foreign table: v"),
+        ("INSERT INTO remote TABLE t", "remote|INSERT|3000", "foreign table: remote"),
+        ("UPDATE remote SET v = ''", "remote|UPDATE|6000", "foreign table: remote"),
+        ("DELETE FROM remote WHERE id > 100", "remote|DELETE|5800", "DELETE is not"),
+        ("INSERT INTO parted TABLE t", "parted|INSERT|200", "a partition is foreign"),
+        (
+            "COPY remote FROM PROGRAM 'seq -f %g,v 70' CSV",
+            "remote|COPY|70",
+            "foreign table: remote",
+        ),
+        (
+            "COPY parted FROM PROGRAM 'seq -f %g,v 60' CSV",
+            "parted|COPY|60",
+            "a partition is foreign",
+        ),
+        ("CREATE TABLE o USING other AS TABLE t", "o|CREATE TABLE AS|530", "as heap: other"),
+        ("INSERT INTO o TABLE t", "o|INSERT|530", "as heap: other"),
+        ("COPY o FROM PROGRAM 'seq -f %g,v 70' CSV", "o|COPY|70", "as heap: other"),
+        ("ALTER TABLE o ALTER id TYPE bigint", "o|ALTER TABLE|1130", "as heap: other"),
+        (
+            &format!("{off}; ALTER TABLE t ADD r float8 DEFAULT random()"),
+            "t|ALTER TABLE|530",
+            "is off",
+        ),
+        (
+            &format!(
+                "{off}; CREATE FUNCTION f() RETURNS void LANGUAGE sql AS $$ COPY o (id) FROM PROGRAM 'seq 90' $$; SELECT f()"
+            ),
+            "o|COPY|90",
+            "as heap",
+        ),
+        (&format!("{off}; UPDATE t SET r = 0"), "t|UPDATE|530", "is off"),
+        (&format!("{off}; COPY t (id) FROM PROGRAM 'seq 70'"), "t|COPY|70", "is off"),
+        ("SET LOCAL bulkheap.min_rows = 1; INSERT INTO t VALUES (1)", "t|INSERT|1", "min_rows"),
+    ] {
+        let before = session.number("SELECT max(id) FROM bulkheap.history");
+        session.run(sql);
+        let shown = "SELECT table_name, command, rows FROM bulkheap";
+        assert_eq!(session.text(&format!("{shown}.last_load")), expected, "{sql}");
+        let load = session.last_load();
+        assert!(load.writer == "single" && load.reason.contains(reason), "{sql}: {load:?}");
+        let past = session
+            .text(&format!("{shown}.history WHERE id > {before} AND pid = pg_backend_pid()"));
+        assert_eq!(past, expected, "{sql}");
+    }
+    session.run("INSERT INTO t VALUES (-1), (-1); DELETE FROM t WHERE id = -1");
+    assert_eq!(session.last_load().command, "INSERT");
+}
+
+#[test]
+fn other_tables_are_reported_only_when_all_are_covered() {
+    let cluster = Cluster::start(&[]);
+    let mut session = cluster.with_extension();
+    session.run(&format!(
+        "CREATE TABLE u USING bulkheap AS {ROWS}; DELETE FROM u; {TABLE}; {LOAD}; DELETE FROM t"
+    ));
+    assert_eq!(
+        session.text("SELECT table_name, command, rows FROM bulkheap.last_load"),
+        "u|DELETE|5000"
+    );
+}
+
+#[test]
+fn a_reason_names_its_cause_and_what_it_advises_lifts_it() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run(&format!(
+        "CREATE TABLE parent AS {ROWS}; ALTER TABLE parent ADD PRIMARY KEY (id); {ANNOUNCE};
+         CREATE FUNCTION peek() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM FROM t LIMIT 1; RETURN NEW; END';
+         CREATE FUNCTION careful(int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN $1; EXCEPTION WHEN others THEN END'"
+    ));
+    let copy = "COPY t (id) FROM PROGRAM 'seq 5000'";
+    for (setup, load, column, words, remedy) in [
+        (
+            "CREATE TRIGGER a BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION peek()",
+            LOAD,
+            "reason",
+            ["peek()", "an AFTER trigger"],
+            "CREATE OR REPLACE TRIGGER a AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION peek()",
+        ),
+        (
+            "ALTER TABLE t ADD CHECK (careful(id) > 0)",
+            LOAD,
+            "reason",
+            [": careful.", "STABLE"],
+            "ALTER FUNCTION careful STABLE",
+        ),
+        (
+            "CREATE TRIGGER first BEFORE INSERT ON t EXECUTE FUNCTION announce()",
+            copy,
+            "reason",
+            [": first.", "drop it"],
+            "DROP TRIGGER first ON t",
+        ),
+        (
+            "CREATE INDEX hashed ON t USING hash (id)",
+            LOAD,
+            "index_reason",
+            [": hashed.", "after the load"],
+            "DROP INDEX hashed",
+        ),
+        (
+            "ALTER TABLE t ADD CONSTRAINT late FOREIGN KEY (id) REFERENCES parent DEFERRABLE",
+            LOAD,
+            "foreign_key_reason",
+            [": late.", "NOT DEFERRABLE"],
+            "ALTER TABLE t ALTER CONSTRAINT late NOT DEFERRABLE",
+        ),
+        (
+            "ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES parent;
+             CREATE TRIGGER audit AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION announce()",
+            copy,
+            "foreign_key_reason",
+            [": audit.", "statement trigger"],
+            "CREATE OR REPLACE TRIGGER audit AFTER INSERT ON t EXECUTE FUNCTION announce()",
+        ),
+    ] {
+        session.run(&format!("DROP TABLE IF EXISTS t; {TABLE}; {setup}"));
+        let shown = format!("{load}; SELECT {column} FROM bulkheap.last_load");
+        let reason = session.text(&shown);
+        assert!(words.iter().all(|words| reason.contains(words)), "{setup}: {reason}");
+        session.run(remedy);
+        assert_eq!(session.text(&shown), "NULL", "{remedy}");
+    }
+}
+
+#[test]
+fn the_log_has_one_line_for_each_large_write_whatever_its_names() {
+    let cluster = Cluster::start(&[
+        "session_preload_libraries = bulkheap",
+        ALL,
+        "bulkheap.log_min_rows = 20",
+    ]);
+    let mut session = cluster.connect();
+    let name = "\"x\"\" rows=1\nLOG:  bulkheap: forged\r\"";
+    session.run(&format!(
+        "CREATE TABLE {name} AS {ROWS}; CREATE INDEX \"i\nLOG:  forged\" ON {name} USING hash (id);
+         UPDATE {name} SET id = -id; DELETE FROM {name} WHERE id >= -20; DELETE FROM {name} WHERE id >= -39"
+    ));
+    let log = cluster.log();
+    let lines: Vec<_> = log.lines().filter(|line| line.contains("forged")).collect();
+    let table = r#"table="public.\"x\"\" rows=1\nLOG:  bulkheap: forged\r\"""#;
+    let expected = [
+        ("CREATE TABLE AS", 5000, r#"writer="pages""#),
+        ("UPDATE", 5000, r#"index_reason="an index is not a B-tree"#),
+        ("DELETE", 20, r#"writer="single" reason="DELETE is not batched"#),
+    ];
+    assert_eq!(lines.len(), expected.len(), "{log}");
+    for (line, (command, rows, rest)) in lines.iter().zip(expected) {
+        let start = format!("LOG:  bulkheap: command=\"{command}\" {table} rows={rows} duration=");
+        assert!(line.contains(&start) && line.contains(rest), "{line}");
+    }
+    let failure =
+        session.failure("CREATE ROLE alice; SET ROLE alice; SET bulkheap.log_min_rows = -1");
+    assert_eq!(failure.code, "42501");
+}
