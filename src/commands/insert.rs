@@ -138,10 +138,9 @@ impl<'q> Input<'q> {
 
     fn report(mut self) {
         self.look_at_new_partitions();
-        let (insert, is_done) = (self.insert, self.insert.is_done());
-        if !is_done {
-            insert.enter(|| self.shutdown());
-        }
+        let insert = self.insert;
+        // The input may not have come to its end, or may have done so unseen.
+        insert.enter(|| self.shutdown());
         let mut load = match self.stage {
             Stage::Starting(tracker) | Stage::Waiting(tracker, _) | Stage::Stock(tracker) => {
                 tracker.finish(Totals::default())
@@ -166,8 +165,9 @@ impl Receiver for Input<'_> {
 
     #[inline]
     fn skips_next(&mut self) -> bool {
+        // A host must see the end of its input.
         matches!(self.stage, Stage::Untracked { partitions_seen }
-            if self.insert.opened_partitions() == partitions_seen)
+            if self.insert.opened_partitions() == partitions_seen && self.host.is_none())
     }
 
     #[inline]

@@ -207,7 +207,7 @@ fn the_plan_shows_how_far_workers_may_go() {
             query("SELECT id, left(gen_random_uuid()::text, 0) FROM source"),
             WorkersWrite,
         ),
-        (String::new(), query("SELECT generate_series(1, id % 3) FROM source"), WorkersWrite),
+        (String::new(), query("SELECT unnest(ARRAY[id]) FROM source"), WorkersWrite),
         (String::new(), query("SELECT id FROM source LIMIT 59000"), Serial),
         (String::new(), query("SELECT row_number() OVER (), v FROM source"), Serial),
         (String::new(), query("SELECT DISTINCT ON (id / 2) * FROM source"), Serial),
@@ -362,4 +362,22 @@ fn a_cancel_or_a_lost_worker_leaves_no_row() {
     }
     written_by_workers(twin, LOAD);
     twin.same_rows("t");
+}
+
+#[test]
+fn parallel_mode_ends_though_no_row_has_reached_a_table_of_ours() {
+    let cluster = Cluster::start(&[]);
+    let mut twin = start(&cluster, Way::USING);
+    twin.run("CREATE TABLE t (LIKE source) PARTITION BY RANGE (id)");
+    for (partition, condition) in [
+        ("", "id + 0 < 0"),
+        ("CREATE TABLE ours PARTITION OF t FOR VALUES FROM (90000) TO (MAXVALUE)", "id + 0 < 0"),
+        ("CREATE TABLE plain PARTITION OF t DEFAULT USING heap", "true"),
+    ] {
+        twin.run(partition);
+        let load = format!("INSERT INTO t SELECT * FROM source WHERE {condition}");
+        let plan = twin.ours.text(&format!("EXPLAIN {load}"));
+        assert!(plan.contains("Gather") || condition == "true", "{plan}");
+        twin.run(&format!("{load}; RESET work_mem; SELECT count(*) FROM t"));
+    }
 }
