@@ -188,6 +188,10 @@ fn a_forecast_waits_for_no_lock_keeps_none_and_runs_no_code() {
     }
     let plan = session.text(&format!("EXPLAIN {LOAD} ON CONFLICT (id) DO NOTHING"));
     assert!(plan.contains("arbiter of ON CONFLICT: t_0_pkey"), "{plan}");
-    let plan = session.text("SET ROLE alice; EXPLAIN UPDATE t SET id = -id");
+    // Before 16 the server's own EXPLAIN prepares generated columns.
+    if session.major_version() >= 16 {
+        session.run("SET ROLE alice");
+    }
+    let plan = session.text("EXPLAIN UPDATE t SET id = -id");
     assert!(plan.contains("checked at once"), "{plan}");
 }

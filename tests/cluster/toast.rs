@@ -213,8 +213,32 @@ fn a_subscriber_gets_every_value() {
     assert_eq!(follower.digest("t"), session.digest("t"));
 }
 
+/// At a fixed phase. Run freely, REINDEX CONCURRENTLY loses TOAST entries of stock's inserts too.
 #[test]
-fn loaders_share_a_toast_table_with_reindex_and_vacuum() {
+fn a_toast_index_that_is_being_rebuilt_gets_every_entry() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let (mut loader, mut builder, mut gate) =
+        (cluster.with_extension(), cluster.connect(), cluster.connect());
+    loader.run(&format!("{MIXED}; {TABLE}"));
+    let pid = builder.pid();
+    // It waits for this snapshot once the new index is validated.
+    gate.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
+    scope(|threads| {
+        threads.spawn(|| builder.run("REINDEX TABLE CONCURRENTLY t"));
+        wait_until_blocked(&mut loader, pid);
+        let ready = loader.number(
+            "SELECT count(*) FROM pg_index JOIN pg_class ON indrelid = reltoastrelid WHERE relname = 't' AND indisready",
+        );
+        loader.load("INSERT INTO t TABLE mixed");
+        gate.run("COMMIT");
+        assert_eq!(ready, 2);
+    });
+    assert_eq!(loader.digest("t"), loader.digest("mixed"));
+    loader.check_integrity("t");
+}
+
+#[test]
+fn loaders_share_a_toast_table_with_vacuum() {
     let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'", "bulkheap.buffer_size = 256kB"]);
     let mut session = cluster.with_extension();
     session.run(&format!("{NOISE}; {TABLE}; CREATE TABLE source AS SELECT n AS id, noise(n, 2500 + n * 9) AS v FROM generate_series(1, 400) AS n"));
@@ -223,18 +247,12 @@ fn loaders_share_a_toast_table_with_reindex_and_vacuum() {
             let mut session = cluster.connect();
             threads.spawn(move || {
                 for end in ["COMMIT", "ROLLBACK"].repeat(5) {
-                    let sql = format!("BEGIN; INSERT INTO t TABLE source; {end}");
-                    while let Err(failure) = session.outcome(&sql).result {
-                        // Stock's own inserts meet this too, while REINDEX swaps the two.
-                        assert!(failure.message.starts_with("no valid index"), "{failure:?}");
-                        session.run("ROLLBACK");
-                    }
+                    session.run(&format!("BEGIN; INSERT INTO t TABLE source; {end}"));
                     assert_eq!(session.last_load().writer, "pages");
                 }
             })
         });
         while !loaders.iter().all(|loader| loader.is_finished()) {
-            session.run("REINDEX TABLE CONCURRENTLY t");
             session.run("VACUUM t");
         }
     });
