@@ -174,6 +174,7 @@ use_released_library() {
     [[ -e $RELEASED_LIBRARY ]] && return
     say "Building bulkheap 0.1.0"
     source=$(mktemp -d)
+    git cat-file -e 9cc797a || git fetch --unshallow
     git archive 9cc797a | tar --extract --directory "$source"
     # Under another name it can share our build of its dependencies.
     sed -i 's/^\[lib\]$/&\nname = "released"/' "$source/Cargo.toml"

@@ -106,6 +106,7 @@ fn describe(bench: &Bench<'_>, scenario: Scenario) -> Load {
             &format!("COPY t FROM '{file}'"),
         ),
         Scenario::Apply
+        | Scenario::Citus
         | Scenario::Small
         | Scenario::OnCommit
         | Scenario::Bystanders

@@ -2,6 +2,7 @@
 
 mod apply;
 mod chart;
+mod citus;
 mod datasets;
 mod everyday;
 mod footprint;
@@ -54,6 +55,8 @@ pub enum Scenario {
     Copy,
     /// One transaction applied by a subscriber
     Apply,
+    /// Loads through a coordinator with two workers; run it with scripts/citus
+    Citus,
     /// Loads of 1 to 10,000 rows, which decide bulkheap.min_rows
     Small,
     /// Commit rate against the number of ON COMMIT DELETE ROWS tables
@@ -130,6 +133,7 @@ fn run_narrow(options: &Options) -> Vec<(String, f64)> {
         for &scenario in &scenarios {
             match scenario {
                 Scenario::Apply => apply::run(&mut bench, shape),
+                Scenario::Citus => citus::run(&mut bench, shape),
                 Scenario::Small => loads::run_small(&mut bench, shape),
                 Scenario::OnCommit => transactions::run_on_commit(&mut bench),
                 Scenario::Bystanders => transactions::run_bystanders(),

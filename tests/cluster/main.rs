@@ -19,6 +19,7 @@ mod create_as;
 mod deferred_indexes;
 mod durability;
 mod explain;
+mod extensions;
 mod faults;
 mod fixtures;
 mod foreign_keys;
