@@ -354,7 +354,11 @@ impl Generator {
         };
         let values: String =
             self.columns.iter().map(|(name, value)| format!(", {value} AS {name}")).collect();
-        let hidden = self.hidden_code(table, first, rows);
+        let mut hidden = self.hidden_code(table, first, rows);
+        // That action may fail, and of two bad rows either may be reported.
+        if !bad.starts_with("WHEN 0 ") {
+            hidden = hidden.replace("ON p0", "ON side");
+        }
         let order = self.pick(&["", "", "ORDER BY hashint4(n)"]);
         format!(
             "SELECT CASE n {bad} ELSE n END + {hidden} AS id{values} FROM generate_series({first} + 1, {first} + {rows}) AS n {order}"
