@@ -227,22 +227,25 @@ pub(crate) fn write_null_bitmap(nulls: &[bool], bitmap: &mut [u8]) {
     }
 }
 
-/// For a narrow row, calling `memcpy` costs more than two moves that overlap.
+/// For a short value or a narrow row, calling `memcpy` costs more than two moves that overlap.
 #[inline(always)]
 fn copy(to: &mut [u8], from: &[u8]) {
+    #[inline(always)]
     fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
         let last = from.len() - N;
         to[..N].copy_from_slice(&from[..N]);
         to[last..][..N].copy_from_slice(&from[last..][..N]);
     }
     match from.len() {
+        2..4 => both_ends::<2>(to, from),
+        4..8 => both_ends::<4>(to, from),
         8..16 => both_ends::<8>(to, from),
         16..=32 => both_ends::<16>(to, from),
         _ => to.copy_from_slice(from),
     }
 }
 
-#[inline]
+#[inline(always)]
 fn put(out: &mut [u8], at: usize, bytes: &[u8]) -> Option<usize> {
     let end = at + bytes.len();
     copy(out.get_mut(at..end)?, bytes);
@@ -250,7 +253,7 @@ fn put(out: &mut [u8], at: usize, bytes: &[u8]) -> Option<usize> {
 }
 
 /// A value with a one-byte header goes at `end`, with no padding; any other at `aligned`.
-#[inline]
+#[inline(always)]
 fn put_varlena(
     out: &mut [u8],
     end: usize,

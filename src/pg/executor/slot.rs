@@ -322,6 +322,7 @@ unsafe fn is_expanded(value: *const u8) -> bool {
 }
 
 impl SlotValues<'_> {
+    #[inline(always)]
     fn varlena_pointer(&self, column: usize) -> Option<*const u8> {
         let is_varlena = matches!(self.columns[column].storage, Storage::Varlena { .. });
         (is_varlena && !self.nulls[column]).then_some(self.datums[column] as *const u8)
@@ -374,7 +375,7 @@ impl Values for SlotValues<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn varlena(&self, column: usize) -> Option<&[u8]> {
         let mut value = self.varlena_pointer(column)?;
         // SAFETY: a varlena that is not external begins with its size, in one byte or four.
