@@ -147,9 +147,13 @@ impl<'a> Threads<'a> {
                 self.current_end = position + PAUSE;
                 return;
             }
-            let thread = &self.threads[self.received % self.threads.len()];
-            let chunk =
-                thread.results.recv().expect("a thread that parses COPY's input has failed");
+            let results = &self.threads[self.received % self.threads.len()].results;
+            let chunk = results.try_recv().or_else(|_| {
+                // The threads are the slower side, so the reader keeps some later input for itself.
+                self.next_start += self.stride as u64 / 2;
+                results.recv()
+            });
+            let chunk = chunk.expect("a thread that parses COPY's input has failed");
             self.received += 1;
             self.current_end = chunk.starts.end;
             let size = (chunk.starts.end - chunk.starts.start) as usize;
@@ -169,6 +173,9 @@ impl<'a> Threads<'a> {
         let (start, wanted, chunk) = (self.next_start, self.stride * 8 / 7, self.idle.last_mut()?);
         match self.preview {
             Preview::File(_, size) => (start < size).then(|| chunk.text.resize(wanted, 0))?,
+            Preview::Client if start - self.copy.position() > (CHUNKS * most) as u64 => {
+                return None;
+            }
             Preview::Client => self.copy.preview_messages(start - 1, wanted, &mut chunk.text)?,
         }
         self.next_start += self.stride as u64;
