@@ -131,9 +131,14 @@ impl Held {
         }
     }
 
-    /// Stores the held rows, and holds no more.
-    pub fn stop(&self, reason: Reason) {
-        self.with(|inserter| inserter.stop(reason));
+    /// If there is an obstacle, stores the held rows and holds no more. Once it has, it does not ask.
+    #[inline]
+    pub fn stop_at(&self, obstacle: impl FnOnce() -> Option<Reason>) {
+        if self.with(|inserter| inserter.is_stopped()) == Some(false)
+            && let Some(reason) = obstacle()
+        {
+            self.with(|inserter| inserter.stop(reason));
+        }
     }
 
     #[inline]

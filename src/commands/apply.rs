@@ -64,10 +64,10 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
         return false;
     }
     let resources = applying.resources.get_or_init(Resources::new);
-    let obstacle = fallback::for_apply(table, applying.is_loaded_late.get());
+    let obstacle = || fallback::for_apply(table, applying.is_loaded_late.get());
     let load = match held::find(table, None) {
         Some(load) => {
-            obstacle.into_iter().for_each(|reason| load.stop(reason));
+            load.stop_at(obstacle);
             load
         }
         None => {
@@ -76,7 +76,7 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
             // The first rows have been let by already.
             holding.batching.unbatched_rows = 0;
             holding.batching.resources = Some(resources.clone());
-            holding.begin(table, obstacle)
+            holding.begin(table, obstacle())
         }
     };
     let before = load.memory();

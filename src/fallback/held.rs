@@ -8,10 +8,12 @@ use crate::pg::nodes::tree::Node;
 use crate::pg::sys::session;
 
 /// Ask for each batch: CREATE INDEX CONCURRENTLY does not wait for us before it adds an index.
-pub fn for_copy_batch(table: Relation<'_>) -> Option<Reason> {
+/// The reason takes catalog lookups, so it is made only if wanted.
+pub fn for_copy_batch(table: Relation<'_>) -> Option<impl FnOnce() -> Reason> {
     // A sibling partition's BEFORE trigger expects to see what COPY has handed over.
-    (table.may_have_indexes() || table.may_have_triggers() || table.is_partition())
-        .then(|| Kind::CopyNeedsTids.because_of(table.first_index().or(table.insert_trigger())))
+    (table.may_have_indexes() || table.may_have_triggers() || table.is_partition()).then_some(
+        move || Kind::CopyNeedsTids.because_of(table.first_index().or(table.insert_trigger())),
+    )
 }
 
 /// A check would see only the batches that the server has handed over, and we hold those back.

@@ -4,7 +4,7 @@
 //! small a batch as fast as we can. So we step in only where nothing uses the TIDs, and hold rows
 //! from one batch to the next.
 
-use super::Running;
+use super::{Running, Unbatched};
 use crate::am::held::{self, Holding};
 use crate::modify::WriterId;
 use crate::pg::nodes::utility;
@@ -21,20 +21,17 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
     let (load, is_first) = match (held::find(table, Some(options)), fallback::for_copy_batch(table))
     {
         (Some(load), obstacle) => {
-            obstacle.into_iter().for_each(|reason| load.stop(reason));
+            load.stop_at(|| obstacle.map(|reason| reason()));
             (load, false)
         }
         (None, Some(reason)) => {
-            let copy = backend::find().unwrap_or_else(|| backend::keep(Running::default()));
-            copy.count(
-                table,
-                || reason,
-                |tracker| {
-                    tracker.stats.writer = WriterId::MULTI;
-                    tracker.stats.totals.flushes += 1;
-                    tracker.count_rows(rows.len() as u64);
-                },
-            );
+            let copy = backend::find()
+                .unwrap_or_else(|| backend::keep(Running::new(Unbatched::default())));
+            copy.count(table, reason, |tracker| {
+                tracker.stats.writer = WriterId::MULTI;
+                tracker.stats.totals.flushes += 1;
+                tracker.count_rows(rows.len() as u64);
+            });
             return false;
         }
         (None, None) => {

@@ -26,7 +26,6 @@ use crate::settings;
 use crate::stats::{Load, Tracker};
 
 /// The innermost command, as far as it is a COPY.
-#[derive(Default)]
 struct Running {
     /// The table that it names, if the utility hook saw it start and will see it end.
     named: Option<ServerText>,
@@ -48,8 +47,7 @@ pub fn around_utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut d
     if statement.is_copy() {
         backend::find::<Unbatched>().inspect(|outer| outer.give_way());
     }
-    let unbatched = Unbatched::begin(statement);
-    let _running = Hold::new(Running { named, call, unbatched, ..Running::default() });
+    let _running = Hold::new(Running { named, call, ..Running::new(Unbatched::begin(statement)) });
     let Some(copy) = backend::find::<Running>() else { return };
     let take_traps = || backend::take(|set: &Set| Rc::ptr_eq(&set.1, &copy));
     scopeguard::defer_on_unwind!(drop(take_traps()));
@@ -98,6 +96,12 @@ fn take<'q>(state: CopyFromState<'q>, open: &dyn Fn() -> &'q InsertTarget) -> Op
 }
 
 impl Running {
+    /// For a command that the utility hook has not seen.
+    fn new(unbatched: Unbatched) -> Self {
+        let (is_taken, loaded, tracker) = Default::default();
+        Self { named: None, call: None, is_taken, loaded, unbatched, tracker }
+    }
+
     fn count(
         &self,
         table: Relation<'_>,

@@ -32,7 +32,7 @@ impl Default for Unbatched {
 
 impl Unbatched {
     pub fn begin(statement: UtilityStmt<'_>) -> Self {
-        let table = statement.copy_target().filter(|_| settings::covers(Format::Heap));
+        let table = settings::covers(Format::Heap).then(|| statement.copy_target()).flatten();
         let tracker =
             table.map(|table| Tracker::unlisted(TableName::of(table), Command::Copy, None));
         Self { tracker: tracker.into(), ..Self::default() }

@@ -106,12 +106,7 @@ pub fn reserve_settings_prefix(prefix: &CStr) {
 /// Memory that the server will free with a setting's value, or null.
 pub fn allocate_for_setting(size: usize) -> *mut std::ffi::c_void {
     by_version! {
-        "pg14" | "pg15" => {
-            unsafe extern "C" {
-                fn malloc(size: usize) -> *mut std::ffi::c_void;
-            }
-            unsafe { malloc(size) }
-        }
+        "pg14" | "pg15" => { unsafe { libc::malloc(size) } }
         _ => { unsafe { guc_malloc(LOG as i32, size) } }
     }
 }
@@ -341,7 +336,6 @@ pub unsafe fn begin_index_scan(
     }
 }
 
-#[inline]
 /// For rows in any order, and costed as if it had nothing to project.
 pub unsafe fn subquery_scan_path(
     root: *mut PlannerInfo,
@@ -354,6 +348,7 @@ pub unsafe fn subquery_scan_path(
     }
 }
 
+#[inline]
 pub fn local_transaction_id() -> LocalTransactionId {
     by_version! {
         "pg14" | "pg15" | "pg16" => { unsafe { (*MyProc).lxid } }
