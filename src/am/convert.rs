@@ -47,10 +47,7 @@ pub fn convert(table: Oid, to: Format, command: &CStr) -> i32 {
 
 /// Returns the table's row, or `None` for a foreign partition.
 fn check_allowed(table: Oid, is_named: bool) -> Option<PgClass> {
-    let Some(class) = PgClass::of(table) else {
-        let message = format!("relation with OID {} does not exist", table.to_u32());
-        Error::new(ERRCODE_UNDEFINED_TABLE, &message).raise()
-    };
+    let class = PgClass::of(table).unwrap_or_else(|| elog::raise_missing_relation(table));
     if class.kind() == RELKIND_FOREIGN_TABLE && !is_named {
         return None;
     }

@@ -1,12 +1,13 @@
 //! Checking a table through amcheck, which by itself takes only plain heap.
 
-use pgrx::PgSqlErrorCode::{ERRCODE_UNDEFINED_TABLE, ERRCODE_WRONG_OBJECT_TYPE};
+use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 
 use super::held;
 use crate::backend::{self, Hold};
 use crate::exec::pending;
 use crate::pg::access::amcheck::{Amcheck, Damage, ListedAsHeap};
 use crate::pg::catalog::partitions;
+use crate::pg::sys::elog;
 use crate::pg::{Error, Format, Oid, OpenRelation, Relation};
 
 /// For a table, a materialized view or a whole partition tree.
@@ -26,10 +27,7 @@ pub fn verify(table: Oid) -> Vec<Damage> {
                 .raise()
         }
     });
-    damage.unwrap_or_else(|| {
-        let message = format!("relation with OID {} does not exist", table.to_u32());
-        Error::new(ERRCODE_UNDEFINED_TABLE, &message).raise()
-    })
+    damage.unwrap_or_else(|| elog::raise_missing_relation(table))
 }
 
 fn with_table<T>(table: Oid, work: impl FnOnce(Relation<'_>) -> T) -> Option<T> {

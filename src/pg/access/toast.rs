@@ -208,7 +208,7 @@ impl Relation<'_> {
         let memory = OwnedContext::new(c"bulkheap toast index");
         // SAFETY: each index is open while it is used, and keeps its lock like the table.
         memory.enter(|| unsafe {
-            for oid in nodes::oids(pg_sys::RelationGetIndexList(self.as_ptr())) {
+            for oid in self.index_list() {
                 let index = pg_sys::index_open(oid, ROW_EXCLUSIVE);
                 if (*(*index).rd_index).indisready {
                     work(OpenIndex::from_raw(index, pg_sys::BuildIndexInfo(index)));

@@ -7,6 +7,7 @@ use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::constraints::{Checked, checks_of};
 use super::partitions::members_of;
+use super::triggers::row_insert_triggers;
 use super::{format_of, is_built_in, read_row, scan, tree_in};
 use crate::pg::nodes::tree::Node;
 use crate::pg::{Format, Relation};
@@ -139,17 +140,10 @@ impl InsertParts<'_> {
     }
 
     fn read_triggers(&mut self, table: Oid) {
-        const PG_TRIGGER: (u32, u32) = (2620, 2701);
-        let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
-        // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
-        rows_of(PG_TRIGGER, (c"tgrelid", table), [c"tgqual"], |row, columns, [clause]| unsafe {
-            let trigger = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row);
-            let flags = trigger.tgtype as u32;
-            if flags & kind == kind && trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED {
-                self.has_before_row_trigger |= flags & pg_sys::TRIGGER_TYPE_BEFORE != 0;
-                self.trigger_functions.push(trigger.tgfoid);
-                self.after_storing.extend(tree_in(row, columns, clause));
-            }
-        });
+        for trigger in row_insert_triggers(table).into_iter().filter(|it| !it.is_disabled) {
+            self.has_before_row_trigger |= trigger.is_before;
+            self.trigger_functions.push(trigger.function);
+            self.after_storing.extend(trigger.when_clause);
+        }
     }
 }

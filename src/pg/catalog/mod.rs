@@ -8,6 +8,7 @@ pub mod insert_parts;
 pub mod partitions;
 pub mod temp_tables;
 mod text;
+mod triggers;
 pub mod types;
 
 pub use functions::{Function, Parallel, Volatility};

@@ -3,7 +3,8 @@
 use pgrx::pg_sys::{self, Oid};
 
 use super::constraints::{Checked, checks_of};
-use super::{class_of, format_of, scan, tree_in};
+use super::triggers::row_insert_triggers;
+use super::{class_of, format_of};
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw;
 use crate::pg::{Format, Relation, ServerText, nodes};
@@ -56,21 +57,14 @@ pub fn leaves_of<'a>(table: Relation<'_>) -> Vec<Partition<'a>> {
 }
 
 impl Partition<'_> {
+    /// A disabled one counts: it too keeps the server's COPY from collecting batches.
     fn read_triggers(&mut self, table: Oid) {
-        const BY_TABLE: u32 = 2701;
-        let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
-        let key = (pg_sys::Anum_pg_trigger_tgrelid, table);
-        // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
-        scan((pg_sys::TriggerRelationId, BY_TABLE), key, |row, columns| unsafe {
-            let trigger = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row);
-            let (flags, name) = (trigger.tgtype as u32, ServerText::from(&trigger.tgname));
-            if flags & kind == kind {
-                if flags & pg_sys::TRIGGER_TYPE_BEFORE != 0 {
-                    self.before_row_trigger.get_or_insert(name);
-                } else if let Some(clause) = tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual) {
-                    self.when_clauses.push((name, clause));
-                }
+        for trigger in row_insert_triggers(table) {
+            if trigger.is_before {
+                self.before_row_trigger.get_or_insert(trigger.name);
+            } else if let Some(clause) = trigger.when_clause {
+                self.when_clauses.push((trigger.name, clause));
             }
-        });
+        }
     }
 }

@@ -48,17 +48,9 @@ impl<'q> QueryDesc<'q> {
 
     /// For such a part, the tables that its statement and its rules write to, and how.
     pub fn leaders_targets(self) -> (Vec<Oid>, InsertOptions) {
-        // SAFETY: a worker has the leader's range table and snapshot.
-        unsafe {
-            let tables =
-                nodes::pointers::<pg_sys::RangeTblEntry>((*self.data().plannedstmt).rtable);
-            let written = tables.map(|entry| &*entry).filter(|entry| {
-                entry.rtekind == pg_sys::RTEKind::RTE_RELATION
-                    && entry.rellockmode == pg_sys::RowExclusiveLock as i32
-            });
-            let command = (*self.data().snapshot).curcid;
-            (written.map(|entry| entry.relid).collect(), InsertOptions::new(command, 0))
-        }
+        // SAFETY: a worker has the leader's snapshot.
+        let command = unsafe { (*self.data().snapshot).curcid };
+        (self.planned_targets().collect(), InsertOptions::new(command, 0))
     }
 }
 

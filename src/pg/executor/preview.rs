@@ -8,6 +8,7 @@ use crate::pg::catalog::foreign_key::ForeignKey;
 use crate::pg::catalog::{self, partitions};
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::executor::update::has_any_column;
 use crate::pg::nodes;
 
 /// Releases every lock that `work` takes. It must close what it opens.
@@ -59,9 +60,7 @@ impl ResultRelInfo<'_> {
     pub fn names_any(self, columns: &[usize]) -> bool {
         // SAFETY: the set is the query's, or new.
         unsafe {
-            let named = pg_sys::ExecGetUpdatedCols(self.info, self.node.estate());
-            let bit = |&column| column as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber;
-            columns.iter().map(bit).any(|bit| pg_sys::bms_is_member(bit, named))
+            has_any_column(pg_sys::ExecGetUpdatedCols(self.info, self.node.estate()), columns)
         }
     }
 }

@@ -155,23 +155,32 @@ impl<'a> QueryDesc<'a> {
         self.data().instrument_options != 0
     }
 
+    /// The tables that its range table has locked for writing.
+    pub(super) fn planned_targets(self) -> impl Iterator<Item = Oid> {
+        // SAFETY: the range table holds entries.
+        unsafe {
+            nodes::pointers::<pg_sys::RangeTblEntry>((*self.data().plannedstmt).rtable)
+                .map(|entry| &*entry)
+                .filter(|entry| {
+                    entry.rtekind == pg_sys::RTEKind::RTE_RELATION
+                        && entry.rellockmode == pg_sys::RowExclusiveLock as i32
+                })
+                .map(|entry| entry.relid)
+        }
+    }
+
     /// What it does, if it is a write with another extension's node at the top of its plan.
     #[inline]
     pub fn custom_write(self) -> Option<CustomWrite> {
-        // SAFETY: the cast follows the node's tag. The range table holds entries.
+        // SAFETY: the cast follows the node's tag.
         unsafe {
             let tag = pg_sys::NodeTag::T_CustomScanState;
             let node = nodes::cast::<_, pg_sys::CustomScanState>(self.data().planstate, tag)?;
             let command =
                 Some(self.data().operation).filter(|&it| it != pg_sys::CmdType::CMD_SELECT)?;
-            let mut entries =
-                nodes::pointers::<pg_sys::RangeTblEntry>((*self.data().plannedstmt).rtable);
-            let target = entries.find(|&entry| {
-                (*entry).rtekind == pg_sys::RTEKind::RTE_RELATION
-                    && (*entry).rellockmode == pg_sys::RowExclusiveLock as i32
-            })?;
+            let table = self.planned_targets().next()?;
             let node = ServerText::from_ptr((*(*node).methods).CustomName);
-            Some(CustomWrite { operation: Operation::of(command), table: (*target).relid, node })
+            Some(CustomWrite { operation: Operation::of(command), table, node })
         }
     }
 }

@@ -142,9 +142,7 @@ impl<'q> ResultRelInfo<'q> {
     pub fn assigns_any(self, columns: &[usize]) -> bool {
         // SAFETY: the set is the query's, or lasts until its next row.
         unsafe {
-            let assigned = pg_sys::ExecGetAllUpdatedCols(self.info, self.node.estate());
-            let bit = |&column| column as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber;
-            columns.iter().map(bit).any(|bit| pg_sys::bms_is_member(bit, assigned))
+            has_any_column(pg_sys::ExecGetAllUpdatedCols(self.info, self.node.estate()), columns)
         }
     }
 
@@ -249,4 +247,14 @@ impl<'q> WhenClauses<'q> {
             })
         }
     }
+}
+
+/// Whether a set of attribute numbers has any of these columns, from 0.
+///
+/// # Safety
+/// `set` is valid, or null.
+pub(super) unsafe fn has_any_column(set: *const pg_sys::Bitmapset, columns: &[usize]) -> bool {
+    let bit = |&column| column as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber;
+    // SAFETY: the caller's.
+    columns.iter().map(bit).any(|bit| unsafe { pg_sys::bms_is_member(bit, set) })
 }

@@ -62,6 +62,11 @@ impl<'a> Error<'a> {
     }
 }
 
+pub fn raise_missing_relation(relation: pg_sys::Oid) -> ! {
+    let message = format!("relation with OID {} does not exist", relation.to_u32());
+    Error::new(PgSqlErrorCode::ERRCODE_UNDEFINED_TABLE, &message).raise()
+}
+
 /// Fails in a read-only transaction and in parallel mode. `command` is for the message.
 pub fn prevent_if_unable_to_write(command: &CStr) {
     // SAFETY: both only raise errors.

@@ -104,8 +104,8 @@ fn previous() -> &'static Previous {
 /// Call once, when the library is loaded.
 pub fn install<H: Hooks>() {
     macro_rules! replace {
-        ($hook:ident, $ours:ident) => {
-            (&raw mut pg_sys::$hook).replace(Some($ours::<H>))
+        ($hook:ident, $ours:ident $(, $variant:literal)?) => {
+            (&raw mut pg_sys::$hook).replace(Some($ours::<H $(, $variant)?>))
         };
     }
     // SAFETY: a backend has one thread, and the library is never unloaded.
@@ -115,12 +115,12 @@ pub fn install<H: Hooks>() {
         pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
         // PL/pgSQL then looks its functions up again, and so through our hook.
         pg_sys::ResetPlanCache();
-        outer_hook::install::<H>(Some(utility::<H>));
+        outer_hook::install::<H>(Some(utility::<H, false>));
         Previous {
             executor_start: replace!(ExecutorStart_hook, executor_start),
             executor_run: replace!(ExecutorRun_hook, executor_run),
             executor_finish: replace!(ExecutorFinish_hook, executor_finish),
-            utility: replace!(ProcessUtility_hook, utility),
+            utility: replace!(ProcessUtility_hook, utility, false),
             check_permissions: replace!(ExecutorCheckPerms_hook, check_permissions),
             planner: replace!(planner_hook, planner),
             relation_info: replace!(get_relation_info_hook, relation_info),
@@ -231,8 +231,9 @@ unsafe extern "C-unwind" fn executor_finish<H: Hooks>(description: *mut pg_sys::
     }
 }
 
+/// With `IS_OUTER`, the one of [`outer_hook`].
 #[allow(clippy::too_many_arguments)]
-unsafe extern "C-unwind" fn utility<H: Hooks>(
+pub(super) unsafe extern "C-unwind" fn utility<H: Hooks, const IS_OUTER: bool>(
     planned: *mut pg_sys::PlannedStmt,
     source: *const c_char,
     read_only_tree: bool,
@@ -245,7 +246,8 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
     // A SQL function asks for no command tag, and we need a COPY's.
     let mut own = pg_sys::QueryCompletion::default();
     let completion = if completion.is_null() { &raw mut own } else { completion };
-    let next = previous().utility.unwrap_or(standard::standard_ProcessUtility);
+    let next = if IS_OUTER { outer_hook::next() } else { previous().utility };
+    let next = next.unwrap_or(standard::standard_ProcessUtility);
     // SAFETY: the statement outlives the call, and we pass it on with its arguments.
     unsafe {
         let run = || {
@@ -260,6 +262,9 @@ unsafe extern "C-unwind" fn utility<H: Hooks>(
                 completion,
             );
         };
+        if IS_OUTER {
+            return outer_hook::around::<H>((*planned).utilityStmt, completion, run);
+        }
         if H::watches_readers()
             && let Some(tree) = Node::from_raw((*planned).utilityStmt)
         {

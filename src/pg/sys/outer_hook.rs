@@ -2,12 +2,11 @@
 //!
 //! One of them may take a COPY and never pass it on. TimescaleDB installs its hook in each session.
 
-use std::ffi::c_char;
 use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, NodeTag, ProcessUtility_hook_type};
 
-use super::hooks::Hooks;
+use super::hooks::{Hooks, utility};
 use super::raw::{called_by_server, guarded};
 use crate::pg::commands::copy_trap::UtilityCall;
 use crate::pg::nodes::utility::UtilityStmt;
@@ -39,41 +38,25 @@ unsafe extern "C-unwind" fn analyzed<H: Hooks>(
         if (*query).utilityStmt.as_ref().is_some_and(|tree| tree.type_ == NodeTag::T_CopyStmt)
             && (*first).is_some_and(|hook| Some(hook as usize) != inner)
         {
-            NEXT_UTILITY.get_or_init(|| first.replace(Some(utility::<H>)));
+            NEXT_UTILITY.get_or_init(|| first.replace(Some(utility::<H, true>)));
         }
     }
 }
 
-#[allow(clippy::too_many_arguments)]
-unsafe extern "C-unwind" fn utility<H: Hooks>(
-    planned: *mut pg_sys::PlannedStmt,
-    source: *const c_char,
-    read_only_tree: bool,
-    context: pg_sys::ProcessUtilityContext::Type,
-    parameters: pg_sys::ParamListInfo,
-    environment: *mut pg_sys::QueryEnvironment,
-    destination: *mut pg_sys::DestReceiver,
+pub(super) fn next() -> ProcessUtility_hook_type {
+    NEXT_UTILITY.get().copied().flatten()
+}
+
+/// # Safety
+/// The arguments are those of a running utility hook, and `run` passes them on.
+pub(super) unsafe fn around<H: Hooks>(
+    tree: *mut pg_sys::Node,
     completion: *mut pg_sys::QueryCompletion,
+    run: impl Fn() + Copy,
 ) {
-    // A SQL function asks for no command tag, and we need a COPY's.
-    let mut own = pg_sys::QueryCompletion::default();
-    let completion = if completion.is_null() { &raw mut own } else { completion };
-    // SAFETY: we are installed only in front of another hook. The statement outlives the call.
+    // SAFETY: the caller's.
     unsafe {
-        let next = NEXT_UTILITY.wait().unwrap_unchecked();
-        let run = || {
-            next(
-                planned,
-                source,
-                read_only_tree,
-                context,
-                parameters,
-                environment,
-                destination,
-                completion,
-            );
-        };
-        match UtilityStmt::from_raw((*planned).utilityStmt, None).filter(|it| it.is_copy()) {
+        match UtilityStmt::from_raw(tree, None).filter(|it| it.is_copy()) {
             Some(statement) => {
                 let call = UtilityCall::new(&statement, true, completion);
                 called_by_server(|| H::outer_copy(statement, call, &mut || guarded(run)));

@@ -1,0 +1,37 @@
+//! A table's triggers, read with no lock on it.
+
+use pgrx::pg_sys::{self, Oid};
+
+use super::{ServerText, scan, tree_in};
+use crate::pg::nodes::tree::Node;
+
+pub(super) struct RowTrigger<'a> {
+    pub name: ServerText,
+    pub function: Oid,
+    pub is_before: bool,
+    pub is_disabled: bool,
+    /// It lasts as long as the current memory.
+    pub when_clause: Option<Node<'a>>,
+}
+
+/// In the order of their names.
+pub(super) fn row_insert_triggers<'a>(table: Oid) -> Vec<RowTrigger<'a>> {
+    const BY_TABLE: u32 = 2701;
+    let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
+    let (key, mut triggers) = ((pg_sys::Anum_pg_trigger_tgrelid, table), Vec::new());
+    // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
+    scan((pg_sys::TriggerRelationId, BY_TABLE), key, |row, columns| unsafe {
+        let trigger = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row);
+        let flags = trigger.tgtype as u32;
+        if flags & kind == kind {
+            triggers.push(RowTrigger {
+                name: ServerText::from(&trigger.tgname),
+                function: trigger.tgfoid,
+                is_before: flags & pg_sys::TRIGGER_TYPE_BEFORE != 0,
+                is_disabled: trigger.tgenabled as u8 == pg_sys::TRIGGER_DISABLED,
+                when_clause: tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual),
+            });
+        }
+    });
+    triggers
+}
