@@ -10,6 +10,7 @@ fn writes_that_are_not_batched_are_reported_too() {
     let mut session = cluster.with_extension();
     session.run(&format!(
         "{TABLE}; {OTHER_METHOD}; {}; CREATE VIEW v AS TABLE t; CREATE TABLE parted (LIKE t) PARTITION BY LIST (id);
+         CREATE FOREIGN TABLE remote (id int, v text) SERVER self OPTIONS (table_name 't', batch_size '100');
          CREATE FOREIGN TABLE part PARTITION OF parted DEFAULT SERVER self OPTIONS (table_name 't');
          CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN coalesce(NEW, OLD); END';
          CREATE TRIGGER keep INSTEAD OF INSERT OR UPDATE OR DELETE ON v FOR EACH ROW EXECUTE FUNCTION keep(); {LOAD}",

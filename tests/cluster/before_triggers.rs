@@ -155,12 +155,10 @@ fn a_function_that_ran_before_the_library_was_loaded_is_still_heard_of() {
 fn a_trigger_sees_the_rows_that_the_statement_has_for_a_foreign_table() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::ALL);
-    let (port, password) = (twin.ours.number("SHOW port"), cluster.password());
     twin.run(&format!(
-        "{TABLE}; CREATE TABLE far (id int); CREATE EXTENSION postgres_fdw; DO $$ BEGIN EXECUTE format(
-             'CREATE SERVER self FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host ''127.0.0.1'', port ''{port}'', dbname %L)', current_database());
-         END $$; CREATE USER MAPPING FOR postgres SERVER self OPTIONS (password '{password}');
+        "{TABLE}; CREATE TABLE far (id int); {};
          CREATE FOREIGN TABLE remote (id int) SERVER self OPTIONS (table_name 'far', batch_size '10'); {}",
+        loopback(&cluster),
         trigger("NEW.v := (SELECT count(*) FROM remote)")
     ));
     twin.run("WITH new AS (INSERT INTO t SELECT generate_series(1, 200) RETURNING id) INSERT INTO remote TABLE new");

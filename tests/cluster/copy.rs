@@ -190,11 +190,8 @@ fn partitions_that_appear_during_a_copy_get_their_rows() {
          CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql
              AS 'BEGIN NEW.v = (SELECT count(*) FROM early); RETURN CASE WHEN NEW.id % 2 = 0 THEN NEW END; END';
          CREATE TRIGGER b BEFORE INSERT ON local FOR EACH ROW EXECUTE FUNCTION look();
-         CREATE EXTENSION postgres_fdw; CREATE SERVER s FOREIGN DATA WRAPPER postgres_fdw OPTIONS ({});
-         CREATE USER MAPPING FOR postgres SERVER s OPTIONS (password '{}');
-         CREATE FOREIGN TABLE far (id int, v text) SERVER s OPTIONS (table_name 'remote')",
-        ["host", "port", "dbname"].map(|key| format!("{key} '{}'", parameter(&cluster, key))).join(", "),
-        parameter(&cluster, "password"),
+         {}; CREATE FOREIGN TABLE far (id int, v text) SERVER self OPTIONS (table_name 'remote')",
+        loopback(&cluster)
     ));
     let mut session = cluster.connect();
     std::thread::scope(|threads| {
@@ -215,11 +212,6 @@ fn partitions_that_appear_during_a_copy_get_their_rows() {
         ["29999|30000", "30002|NULL", "30003|NULL"]
     );
     assert_eq!(session.number("SELECT count(DISTINCT id) FROM early"), 39_996);
-}
-
-fn parameter(cluster: &Cluster, key: &str) -> String {
-    let all = cluster.connection_string("postgres");
-    all.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')).unwrap().to_owned()
 }
 
 #[test]

@@ -5,12 +5,13 @@ use harness::{Cluster, Session, Twin, Way};
 use crate::fixtures::*;
 
 /// A backend reports what it has counted when it exits, on every version.
-fn run_and_exit(cluster: &Cluster, watcher: &mut Session, sql: &str) {
+fn run_and_exit(cluster: &Cluster, watcher: &mut Session, sql: &str) -> Vec<String> {
     let mut session = cluster.connect_to(&watcher.text("SELECT current_database()"));
     let pid = session.pid();
-    session.outcome(sql);
+    let rows = session.run(sql);
     drop(session);
     watcher.wait_for(&format!("NOT EXISTS (SELECT FROM pg_stat_activity WHERE pid = {pid})"));
+    rows
 }
 
 #[test]
@@ -41,7 +42,13 @@ fn tables_count_the_same_rows() {
             "ALTER TABLE u ALTER id TYPE bigint",
         ] {
             run_and_exit(&cluster, &mut twin.stock, sql);
-            run_and_exit(&cluster, &mut twin.ours, &format!("{}; COMMIT; {sql}", way.settings()));
+            let checked = format!(
+                "{}; COMMIT; {sql}; SELECT pages + batched_indexes > 0, workers > 0 FROM bulkheap.last_load",
+                way.settings()
+            );
+            let has_workers = if sql.starts_with(&parallel) { 't' } else { 'f' };
+            let report = run_and_exit(&cluster, &mut twin.ours, &checked);
+            assert_eq!(report, [format!("t|{has_workers}")], "{way:?}: {sql}");
         }
         // On 14 a collector takes its time.
         let is_settled = "SELECT n_tup_upd > 10000 FROM (SELECT sum(n_tup_upd) AS n_tup_upd FROM pg_stat_user_tables) AS it";

@@ -107,14 +107,13 @@ pub const OTHER_METHOD: &str = "
     CREATE FUNCTION other_handler(internal) RETURNS table_am_handler LANGUAGE c AS 'probe', 'other_handler_wrapper';
     CREATE ACCESS METHOD other TYPE TABLE HANDLER other_handler";
 
-/// The foreign table `remote`, which is `t` on the same server.
+/// The foreign server `self`, which is the same database.
 pub fn loopback(cluster: &Cluster) -> String {
     format!(
         "CREATE EXTENSION postgres_fdw;
          DO $$ BEGIN EXECUTE format('CREATE SERVER self FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host %L, port %L, dbname %L)',
              '127.0.0.1', current_setting('port'), current_database()); END $$;
-         CREATE USER MAPPING FOR postgres SERVER self OPTIONS (password '{}');
-         CREATE FOREIGN TABLE remote (id int, v text) SERVER self OPTIONS (table_name 't', batch_size '100')",
+         CREATE USER MAPPING FOR postgres SERVER self OPTIONS (password '{}')",
         cluster.password()
     )
 }

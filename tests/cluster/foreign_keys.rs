@@ -167,10 +167,8 @@ fn keys_that_could_tell_go_to_their_triggers() {
         twin.run(&format!("{CHILD}; {change}"));
         assert_eq!(triggers_in(&mut twin, &format!("INSERT INTO t {CHILDREN}")), 5000);
         let load = twin.was_batched();
-        assert!(
-            load.batched_foreign_keys == 0 && load.foreign_key_reason.contains(reason),
-            "{load:?}"
-        );
+        let (cause, _remedy) = load.foreign_key_reason.split_once(". ").unwrap();
+        assert!(load.batched_foreign_keys == 0 && cause.ends_with(reason), "{load:?}");
         twin.run("DROP TABLE t");
     }
 

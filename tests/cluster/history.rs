@@ -5,17 +5,13 @@ use harness::{Cluster, Session};
 use crate::fixtures::*;
 
 /// The loads since the last call.
-fn news(watcher: &mut Session, columns: &str) -> Vec<String> {
-    let mut rows = watcher.run(&format!(
-        "SELECT {columns} FROM bulkheap.history WHERE id > coalesce(current_setting('test.seen', true), '0')::int ORDER BY id;
+fn outcomes(watcher: &mut Session) -> Vec<String> {
+    let mut rows = watcher.run(
+        "SELECT command, rows, outcome FROM bulkheap.history WHERE id > coalesce(current_setting('test.seen', true), '0')::int ORDER BY id;
          SELECT set_config('test.seen', coalesce(max(id), 0)::text, false) FROM bulkheap.history"
-    ));
+    );
     rows.pop();
     rows
-}
-
-fn outcomes(watcher: &mut Session) -> Vec<String> {
-    news(watcher, "command, rows, outcome")
 }
 
 #[test]

@@ -37,13 +37,10 @@ fn every_kind_of_source_is_batched() {
 fn a_foreign_server_can_be_the_source() {
     let cluster = Cluster::start(&[]);
     let mut session = cluster.with_extension();
-    let port = session.number("SHOW port");
-    let password = cluster.password();
     session.run(&format!(
-        "CREATE TABLE s AS {ROWS}; {TABLE} USING bulkheap; CREATE EXTENSION postgres_fdw;
-         CREATE SERVER self FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{port}');
-         CREATE USER MAPPING FOR postgres SERVER self OPTIONS (password '{password}');
-         CREATE FOREIGN TABLE remote (id int, v text) SERVER self OPTIONS (table_name 's')"
+        "CREATE TABLE s AS {ROWS}; {TABLE} USING bulkheap; {};
+         CREATE FOREIGN TABLE remote (id int, v text) SERVER self OPTIONS (table_name 's')",
+        loopback(&cluster)
     ));
     session.load("INSERT INTO t TABLE remote");
     assert_eq!(session.digest("t"), session.digest("s"));
