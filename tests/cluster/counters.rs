@@ -43,7 +43,7 @@ fn tables_count_the_same_rows() {
         ] {
             run_and_exit(&cluster, &mut twin.stock, sql);
             let checked = format!(
-                "{}; COMMIT; {sql}; SELECT pages + batched_indexes > 0, workers > 0 FROM bulkheap.last_load",
+                "LOAD 'bulkheap'; {}; COMMIT; {sql}; SELECT pages + batched_indexes > 0, workers > 0 FROM bulkheap.last_load",
                 way.settings()
             );
             let has_workers = if sql.starts_with(&parallel) { 't' } else { 'f' };
