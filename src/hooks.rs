@@ -6,7 +6,7 @@ use crate::am::held::{self, Held};
 use crate::backend::{self, Hold};
 use crate::commands::{apply, copy, create_as, explain, modify, rewrite, unpublished};
 use crate::exec::pending;
-use crate::parallel::{self, planning};
+use crate::parallel::{self, planning, subcommits};
 use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::commands::copy_trap::UtilityCall;
@@ -150,8 +150,14 @@ impl Hooks for Bulkheap {
                 held::finish_since(TOP_SUBTRANSACTION);
                 apply::report_other_changes();
             }
-            TransactionEvent::SubtransactionPreCommit(id) => held::finish_since(id),
-            TransactionEvent::SubtransactionAborted(id) => end(id, Outcome::RolledBack),
+            TransactionEvent::SubtransactionPreCommit(id) => {
+                held::finish_since(id);
+                subcommits::pre_commit(id);
+            }
+            TransactionEvent::SubtransactionAborted(id) => {
+                subcommits::aborted(id);
+                end(id, Outcome::RolledBack);
+            }
             TransactionEvent::Committed => {
                 on_commit::committed();
                 end(TOP_SUBTRANSACTION, Outcome::Committed);

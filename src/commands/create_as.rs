@@ -7,8 +7,8 @@ use crate::am::held::{Held, Holding};
 use crate::backend::{self, Hold};
 use crate::exec::{Batching, Inserter};
 use crate::modify::WriterId;
-use crate::parallel::Leader;
 use crate::parallel::planning::Request;
+use crate::parallel::{Leader, subcommits};
 use crate::pg::executor::dest;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::receiver::Receiver;
@@ -97,7 +97,7 @@ fn begin<'q>(
         let batching = Batching::new(writer.unwrap_or(WriterId::SINGLE), options);
         Load::Serial(Inserter::of_table(tracker, table, batching, obstacle))
     };
-    Some(IntoTable { query, table, load })
+    Some(IntoTable { query, table, load, watch: Some(subcommits::Watch::begin()) })
 }
 
 fn with_freeze_setting(options: InsertOptions) -> InsertOptions {
@@ -108,6 +108,7 @@ struct IntoTable<'q> {
     query: QueryDesc<'q>,
     table: Relation<'q>,
     load: Load<'q>,
+    watch: Option<subcommits::Watch>,
 }
 
 enum Load<'q> {
@@ -130,6 +131,7 @@ impl Receiver for IntoTable<'_> {
     }
 
     fn shutdown(&mut self) {
+        self.watch.take().into_iter().for_each(subcommits::Watch::end);
         let load = match std::mem::replace(&mut self.load, Load::Ended) {
             Load::Serial(inserter) => inserter.finish(),
             Load::Parallel(leader) => leader.finish(self.table),

@@ -2,8 +2,12 @@
 
 use std::collections::HashSet;
 
+use pgrx::pg_sys::{FLOAT4OID, FLOAT8OID, NodeTag};
+
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
+use super::subtransactions::leads_to_catching;
+use super::volatile;
 use crate::modify::WriterId;
 use crate::pg::Relation;
 use crate::pg::catalog::{Function, Parallel, Volatility};
@@ -32,17 +36,44 @@ pub fn may_use_workers() -> bool {
 /// functions that a query names. Call before it changes the tree.
 pub fn may_plan_workers(query: Option<Node<'_>>) -> bool {
     !session::has_replication_origin()
-        && !query.is_some_and(repeats_volatile_call)
-        && Search::expressions(query).entering_types().all(|part| match part {
-            Part::Call(function) => {
-                function.parallel == Parallel::Safe && !checks_any_domain(&function)
-            }
-            _ => true,
+        && !query.is_some_and(changes_volatile_values)
+        && Search::expressions(query).entering_types().filter_map(Part::into_function).all(|it| {
+            // A volatile one starts a command, which the leader cannot once it has a table to fill.
+            it.parallel == Parallel::Safe && volatile::is_harmless(&it) && !is_unfit(&it)
         })
 }
 
+/// Whether a parallel plan could evaluate something less or more often, and with another result.
+pub fn changes_volatile_values(query: Node<'_>) -> bool {
+    repeats_volatile_call(query) || query.all_nodes().any(joins_unrepeatable_rows)
+}
+
+/// Each process computes all but one input of a join for itself, and they must agree.
+fn joins_unrepeatable_rows(node: Node<'_>) -> bool {
+    let inputs = node.joined_inputs();
+    inputs.iter().flat_map(|input| input.all_nodes()).any(Node::keeps_first_rows)
+        || Search::expressions(inputs).any(|part| match part {
+            Part::Call(it) => it.volatility == Volatility::Volatile || tells_order(&it),
+            part => matches!(part, Part::Node(NodeTag::T_TableSampleClause)),
+        })
+}
+
+/// Whether its results show the order of the rows, as a seeded `random` or a rounded sum does.
+pub fn tells_order(function: &Function) -> bool {
+    const IN_ANY_ORDER: &[&str] =
+        &["avg", "bit_and", "bit_or", "bool_and", "bool_or", "count", "every", "max", "min", "sum"];
+    if !function.is_aggregate {
+        return function.volatility == Volatility::Volatile && function.parallel != Parallel::Safe;
+    }
+    let is_rounded = matches!(&function.name.0[..], b"avg" | b"sum")
+        && function.types.iter().any(|it| [FLOAT4OID, FLOAT8OID].contains(it));
+    is_rounded
+        || !function.is_built_in
+        || !IN_ANY_ORDER.iter().any(|it| it.as_bytes() == function.name.0)
+}
+
 /// A Gather gives equal expressions one value. Two SQL functions may be inlined to equal ones.
-pub fn repeats_volatile_call(query: Node<'_>) -> bool {
+fn repeats_volatile_call(query: Node<'_>) -> bool {
     let mut calls = Vec::new();
     query.all_nodes().for_each(|node| node.for_each_function(|call| calls.push(call)));
     let volatile = calls
@@ -54,9 +85,12 @@ pub fn repeats_volatile_call(query: Node<'_>) -> bool {
         && (symbols.contains(&None) || symbols.iter().collect::<HashSet<_>>().len() < symbols.len())
 }
 
-/// The one that an argument names.
-pub fn checks_any_domain(function: &Function) -> bool {
-    function.name.0.starts_with(b"pg_input_")
+/// Whether it rules out workers, however it is marked.
+pub fn is_unfit(function: &Function) -> bool {
+    // The planner may put its query in its place, and we have not seen that one.
+    let hides_query = function.returns_set && function.symbol.is_none() && !function.is_built_in;
+    let checks_any_domain = function.name.0.starts_with(b"pg_input_");
+    hides_query || checks_any_domain || leads_to_catching(function)
 }
 
 /// Whether any process could produce finished rows, in any order, and store most of them.

@@ -5,12 +5,12 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use pgrx::pg_sys::{FLOAT4OID, FLOAT8OID, NodeTag};
+use pgrx::pg_sys::NodeTag;
 
 use super::search::{Part, Search};
 use super::{parallel, volatile};
 use crate::pg::catalog::insert_parts::InsertParts;
-use crate::pg::catalog::{self, Function, Parallel, Volatility};
+use crate::pg::catalog::{self, Function, Parallel};
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::insert_query::InsertQuery;
@@ -37,24 +37,10 @@ pub fn forget_tables() {
     backend::find::<Remembered>().inspect(|known| known.0.borrow_mut().clear());
 }
 
-/// Whether its results show the order of the rows, as a seeded `random` or a rounded sum does.
-fn tells_order(function: &Function) -> bool {
-    const IN_ANY_ORDER: &[&str] =
-        &["avg", "bit_and", "bit_or", "bool_and", "bool_or", "count", "every", "max", "min", "sum"];
-    if !function.is_aggregate {
-        return function.volatility == Volatility::Volatile && function.parallel != Parallel::Safe;
-    }
-    let is_rounded = matches!(&function.name.0[..], b"avg" | b"sum")
-        && function.types.iter().any(|it| [FLOAT4OID, FLOAT8OID].contains(it));
-    is_rounded
-        || !function.is_built_in
-        || !IN_ANY_ORDER.iter().any(|it| it.as_bytes() == function.name.0)
-}
-
 /// Whether a Gather could change which rows a query gives, or run a subquery that it would not.
 fn could_differ(query: Node<'_>) -> bool {
     query.all_nodes().any(|node| node.keeps_first_rows() || node.is_value_subquery())
-        || parallel::repeats_volatile_call(query)
+        || parallel::changes_volatile_values(query)
 }
 
 /// For code that runs beside workers, or in them.
@@ -63,7 +49,7 @@ fn for_parts(parts: impl Iterator<Item = Part>) -> Workers {
         // One that is volatile expects to see the rows so far.
         Part::Call(function) if !volatile::is_harmless(&function) => Workers::None,
         Part::Call(function) => match function.parallel {
-            _ if parallel::checks_any_domain(&function) || tells_order(&function) => Workers::None,
+            _ if parallel::is_unfit(&function) || parallel::tells_order(&function) => Workers::None,
             Parallel::Safe => Workers::Write,
             Parallel::Restricted => Workers::Read,
             Parallel::Unsafe => Workers::None,
@@ -97,7 +83,7 @@ fn for_table(table: Relation<'_>, parts: &InsertParts<'_>) -> Workers {
         && parts.formats.iter().all(|&format| settings::covers(format))
         && !parts.has_before_row_trigger
         && parts.trigger_functions.iter().all(is_plain)
-        && for_parts(Search::expressions(parts.after_storing.iter().copied())) > Workers::None
+        && for_parts(Search::expressions(parts.after_storing.iter().copied()).entering_types()) > Workers::None
         // Extensions often leave a support function in C unmarked.
         && for_parts(Search::functions(parts.index_support.iter().copied()).filter(is_users)) > Workers::None;
     let before_storing = Search::expressions(parts.before_storing.iter().copied()).entering_types();

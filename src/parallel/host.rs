@@ -5,6 +5,7 @@
 //! the transaction. Then it lets the workers append too, and does what must follow their rows.
 
 use super::readers::InWorkers;
+use super::subcommits;
 use crate::exec::Inserter;
 use crate::exec::pending::Registered;
 use crate::fallback::parallel_insert::{self, Workers};
@@ -18,7 +19,7 @@ use crate::stats::{LoadStats, Tracker};
 
 pub struct Host<'q> {
     /// `None` once the workers have ended.
-    mode: Option<ParallelMode<'q>>,
+    mode: Option<(ParallelMode<'q>, subcommits::Watch)>,
     /// `None` where they only read.
     node: Option<WriteNode<'q>>,
     readers: Option<Registered<InWorkers>>,
@@ -50,7 +51,7 @@ impl<'q> Host<'q> {
         });
         let readers = node.map(|_| Registered::new(table, Some(options), InWorkers));
         Some(Self {
-            mode: Some(mode),
+            mode: Some((mode, subcommits::Watch::begin())),
             node,
             readers,
             has_any_toast_table,
@@ -94,7 +95,10 @@ impl<'q> Host<'q> {
 
     /// Call after the last row, before the inserter completes the table.
     pub fn end(&mut self) {
-        self.mode.take().into_iter().for_each(ParallelMode::leave);
+        if let Some((mode, watch)) = self.mode.take() {
+            mode.leave();
+            watch.end();
+        }
         // A reader may have caught its error.
         self.readers.take().inspect(|readers| _ = readers.was_read());
     }

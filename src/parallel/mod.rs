@@ -15,6 +15,7 @@ mod leader;
 mod participant;
 pub mod planning;
 mod readers;
+pub mod subcommits;
 
 pub use host::Host;
 pub use leader::Leader;

@@ -256,6 +256,95 @@ fn each_call_and_subquery_runs_as_often_as_in_stock() {
 }
 
 #[test]
+fn every_process_would_not_agree_on_a_volatile_input_of_a_join() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut start(&cluster, Way::ALL);
+    twin.run(
+        "CREATE TABLE t (id int, u uuid); CREATE TABLE small AS SELECT generate_series(0, 9) AS k; ANALYZE small;
+         CREATE FUNCTION first_rows() RETURNS SETOF int STABLE PARALLEL SAFE LANGUAGE sql AS 'SELECT id FROM source LIMIT 9'",
+    );
+    // So that the server would plan no worker by itself.
+    twin.ours.run("SET parallel_tuple_cost = 1000");
+    let mut check = |query: &str, workers, values: &str| {
+        for command in ["TRUNCATE t; INSERT INTO t", "DROP TABLE t; CREATE TABLE t (id, u) AS"] {
+            twin.stock.run(&format!("{command} {query}"));
+            twin.ours.run(&format!("{command} {query}"));
+            assert_eq!(twin.ours.last_load().workers, workers, "{command} {query}");
+            assert_eq!(twin.run(&format!("SELECT {values} FROM t")), ["t"], "{command} {query}");
+        }
+    };
+    let (join, uuid) = ("ON k = id % 10", "gen_random_uuid()");
+    for (query, values) in [
+        (format!("JOIN (SELECT k, {uuid} AS u FROM small) AS it {join}"), 10),
+        (format!(", (SELECT {uuid} AS u) AS it"), 1),
+        (format!("LEFT JOIN {uuid} AS u ON true"), 1),
+    ] {
+        check(
+            &format!("SELECT id, u FROM source {query}"),
+            0,
+            &format!("count(DISTINCT u) = {values}"),
+        );
+    }
+    for query in [
+        format!("JOIN small TABLESAMPLE bernoulli (50) {join}"),
+        format!("JOIN small {join} WHERE (k || {uuid}::text) LIKE '%-%0-%'"),
+        format!("WHERE id % 10 IN (SELECT k FROM small WHERE (k || {uuid}::text) LIKE '%-%0-%')"),
+    ] {
+        check(
+            &format!("SELECT id, NULL::uuid FROM source {query}"),
+            0,
+            "count(*) = 6000 * count(DISTINCT id % 10)",
+        );
+    }
+    check(
+        &format!("SELECT id, {uuid} FROM source JOIN small {join}"),
+        2,
+        "count(DISTINCT u) = 60000",
+    );
+    let inlined = "INSERT INTO t SELECT id FROM source, first_rows() AS it WHERE id % 10 = it";
+    assert_eq!(plan(&mut twin.ours, inlined), Plan::Serial);
+}
+
+#[test]
+fn a_function_that_catches_errors_gives_no_wrong_value() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut start(&cluster, Way::ALL);
+    let head = "(n int) RETURNS int IMMUTABLE PARALLEL SAFE COST 1";
+    twin.run(&format!(
+        r#"{TABLE}; UPDATE source SET v = noise(id, 20000) WHERE id = 3; CREATE INDEX ON source (id);
+         CLUSTER source USING source_id_idx; DROP INDEX source_id_idx;
+         CREATE FUNCTION "Try it"{head} LANGUAGE plpgsql AS 'BEGIN RETURN n; EXCEPTION WHEN others THEN RETURN NULL; END';
+         CREATE FUNCTION parsed{head} RETURN "Try it"(n);
+         CREATE FUNCTION nested{head} LANGUAGE plpgsql AS 'BEGIN RETURN public.Parsed (n); END';
+         CREATE OPERATOR ## (RIGHTARG = int, FUNCTION = "Try it");
+         CREATE FUNCTION hidden{head} LANGUAGE plpgsql AS 'BEGIN RETURN ## n; END';
+         CREATE FUNCTION changing(n int) RETURNS int PARALLEL SAFE COST 1 LANGUAGE plpgsql AS 'BEGIN RETURN n; END'"#
+    ));
+    twin.ours.run("RESET parallel_leader_participation; RESET bulkheap.min_rows");
+    let commands = ["INSERT INTO t", "CREATE TABLE made AS"];
+    for function in ["\"Try it\"", "parsed", "nested", "changing"] {
+        for (command, table) in commands.iter().zip(["t", "made"]) {
+            twin.run("BEGIN");
+            assert_eq!(
+                twin.load(&format!("{command} SELECT {function}(id), v FROM source")).workers,
+                0
+            );
+            twin.same_rows(table);
+            twin.run("ROLLBACK");
+        }
+    }
+    assert_eq!(twin.load(&format!("BEGIN; CREATE INDEX ON t (nested(id)); {LOAD}")).workers, 0);
+    twin.run("SET LOCAL max_parallel_workers_per_gather = 0");
+    twin.same_rows("t");
+    // With no worker to be had, the leader gets the large row.
+    twin.ours.run("ROLLBACK; SET max_parallel_workers = 0");
+    for command in commands {
+        let sql = format!("{command} SELECT hidden(id), v FROM source WHERE id < 50000");
+        assert_eq!(twin.ours.failure(&sql).code, "25000");
+    }
+}
+
+#[test]
 fn indexes_stay_deferred_when_the_leader_stops_batching() {
     let cluster = Cluster::start(&[]);
     let twin = &mut start(&cluster, Way::ALL);

@@ -117,3 +117,8 @@ pub fn succeeds_in_subtransaction(work: impl FnOnce()) -> bool {
         error.is_none()
     }
 }
+
+pub fn is_in_parallel_mode() -> bool {
+    // SAFETY: reads the transaction's state.
+    unsafe { pg_sys::IsInParallelMode() }
+}

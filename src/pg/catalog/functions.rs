@@ -39,6 +39,7 @@ pub struct Function {
     pub is_polymorphic: bool,
     pub parallel: Parallel,
     pub is_aggregate: bool,
+    pub returns_set: bool,
     /// Those of its arguments, and of its result.
     pub types: Vec<Oid>,
 }
@@ -75,6 +76,7 @@ impl Function {
                     _ => Parallel::Unsafe,
                 },
                 is_aggregate: form.prokind as u8 == pg_sys::PROKIND_AGGREGATE,
+                returns_set: form.proretset,
                 types: [arguments, &[form.prorettype]].concat(),
             }
         })
@@ -141,16 +143,52 @@ impl Procedural {
 
     /// `None` in any other language.
     pub fn plpgsql_source(self) -> Option<ServerText> {
-        let (cache, column) = (SysCacheIdentifier::PROCOID, pg_sys::Anum_pg_proc_prosrc as i16);
-        // SAFETY: `prosrc` is text and never null. Both strings are fresh.
-        unsafe {
-            let language =
-                ServerText::from_allocated(pg_sys::get_language_name(self.language, true));
-            let read = |row| {
-                let text = pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut false);
-                ServerText::from_allocated(pg_sys::text_to_cstring(text.cast_mut_ptr()))
-            };
-            (language.0 == b"plpgsql").then(|| read_row(cache, self.oid, read))?
-        }
+        // SAFETY: it returns a fresh string, or null.
+        let language =
+            unsafe { ServerText::from_allocated(pg_sys::get_language_name(self.language, true)) };
+        (language.0 == b"plpgsql").then(|| source_of(self.oid))?
+    }
+}
+
+fn text_of(function: Oid, column: u32) -> Option<*mut std::ffi::c_char> {
+    let (cache, mut is_null) = (SysCacheIdentifier::PROCOID, false);
+    // SAFETY: callers name a column that is stored as text.
+    read_row(cache, function, |row| unsafe {
+        let text = pg_sys::SysCacheGetAttr(cache as i32, row, column as i16, &mut is_null);
+        (!is_null).then(|| pg_sys::text_to_cstring(text.cast_mut_ptr()))
+    })?
+}
+
+/// Empty for one that has a [parsed body](parsed_body).
+pub fn source_of(function: Oid) -> Option<ServerText> {
+    // SAFETY: the string is fresh.
+    text_of(function, pg_sys::Anum_pg_proc_prosrc)
+        .map(|it| unsafe { ServerText::from_allocated(it) })
+}
+
+/// That of a SQL function that is written with RETURN or BEGIN ATOMIC.
+pub fn parsed_body<'a>(function: Oid) -> Option<Node<'a>> {
+    // SAFETY: the column holds a tree.
+    unsafe { Node::parse(text_of(function, pg_sys::Anum_pg_proc_prosqlbody)?) }
+}
+
+/// All that have this name, in any schema.
+pub fn named(name: &[u8]) -> Vec<Oid> {
+    let mut key = [0; pg_sys::NAMEDATALEN as usize];
+    key.iter_mut()
+        .zip(name)
+        .take(pg_sys::NAMEDATALEN as usize - 1)
+        .for_each(|(to, from)| *to = *from);
+    let cache = SysCacheIdentifier::PROCNAMEARGSNSP as i32;
+    // SAFETY: the cache's first key is a name. Its rows are those of `pg_proc`, until we release them.
+    unsafe {
+        let list = pg_sys::SearchSysCacheList(cache, 1, key.as_ptr().into(), 0.into(), 0.into());
+        let oid = |&member: &*mut pg_sys::CatCTup| {
+            (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(&raw mut (*member).tuple))
+                .oid
+        };
+        let all = (*list).members.as_slice((*list).n_members as usize).iter().map(oid).collect();
+        pg_sys::ReleaseCatCacheList(list);
+        all
     }
 }

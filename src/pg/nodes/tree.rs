@@ -92,6 +92,32 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// If it is a query with a join or a subquery in an expression, all of it but the expressions
+    /// that make its own columns.
+    pub fn joined_inputs(self) -> Vec<Self> {
+        // SAFETY: the cast follows the node's tag. A FROM clause is a list of nodes.
+        let columns = unsafe {
+            let Some(query) = nodes::cast::<_, pg_sys::Query>(self.as_ptr(), NodeTag::T_Query)
+            else {
+                return Vec::new();
+            };
+            let from = (*query).jointree.as_ref().map_or(std::ptr::null_mut(), |it| it.fromlist);
+            let mut from = nodes::pointers::<pg_sys::Node>(from);
+            let is_joined = from.len() > 1 || from.any(|it| (*it).type_ != NodeTag::T_RangeTblRef);
+            if !is_joined && !(*query).hasSubLinks {
+                return Vec::new();
+            }
+            (*query).targetList.cast()
+        };
+        let mut inputs = Vec::new();
+        self.for_each_child(|child| inputs.push(child));
+        if let Some(at) = inputs.iter().position(|input| input.as_ptr() == columns) {
+            let below = inputs.swap_remove(at).all_nodes();
+            inputs.extend(below.filter(|node| node.tag() == NodeTag::T_Query));
+        }
+        inputs
+    }
+
     /// Whether it is a subquery that gives a value, and so never becomes a join.
     pub fn is_value_subquery(self) -> bool {
         use pg_sys::SubLinkType::{ARRAY_SUBLINK, EXPR_SUBLINK, ROWCOMPARE_SUBLINK};
