@@ -1,9 +1,11 @@
 //! Checking a table through amcheck, which by itself takes only plain heap.
 
+use bitvec::bitvec;
 use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 
 use super::held;
 use crate::backend::{self, Hold};
+use crate::btree::{HeapTid, IndexTuple, LeafPage, Opaque};
 use crate::exec::pending;
 use crate::pg::access::amcheck::{Amcheck, Damage, ListedAsHeap};
 use crate::pg::catalog::partitions;
@@ -54,9 +56,44 @@ fn check(amcheck: &Amcheck, table: Relation<'_>) -> Vec<Damage> {
     };
     damage.extend(own);
     if damage.is_empty() {
-        amcheck.check_btrees(table);
+        let indexes = table.valid_btrees();
+        indexes.iter().for_each(|&index| amcheck.check_btree(index));
+        if table.has_readable_file() {
+            damage = lost_pages(table, &indexes);
+        }
     }
     damage
+}
+
+/// The pages that a B-tree points into, and that are zeros or beyond the file's end. amcheck passes
+/// both. A page is filled before it gets an entry, and our lock keeps VACUUM from cutting it off.
+fn lost_pages(table: Relation<'_>, indexes: &[Oid]) -> Vec<Damage> {
+    let (mut is_used, mut last) = (bitvec![0; table.block_count() as usize], None);
+    let mut read_entries = |_, page: &_| {
+        let leaf = Opaque::of(page).is_live_leaf().then_some(LeafPage(page));
+        let tuples = leaf.into_iter().flat_map(|leaf| leaf.offsets().map(move |at| leaf.tuple(at)));
+        for block in tuples.flat_map(IndexTuple::heap_tids).map(HeapTid::block) {
+            last = last.max(Some(block));
+            is_used.get_mut(block as usize).into_iter().for_each(|mut bit| *bit = true);
+        }
+    };
+    for &index in indexes {
+        with_table(index, |index| index.read_pages(0..index.block_count(), &mut read_entries));
+    }
+    let damage = |block: u32, fault: &str| Damage {
+        table: table.oid(),
+        block: Some(block.into()),
+        offset: None,
+        column: None,
+        message: Some(format!("an index has entries for this page, which is {fault}")),
+    };
+    let mut lost = Vec::new();
+    table.read_pages(is_used.iter_ones().map(|block| block as u32), |block, page| {
+        lost.extend(page.iter().all(|&byte| byte == 0).then(|| damage(block, "all zeros")));
+    });
+    let beyond = last.filter(|&last| last >= table.block_count());
+    lost.extend(beyond.map(|block| damage(block, "beyond the end of the file")));
+    lost
 }
 
 pub fn relation_changed() {

@@ -24,10 +24,13 @@ fn a_sound_table_gives_no_row_and_is_not_changed() {
     let mut session = fill(&cluster);
     let catalog = "SELECT xmin, ctid, relam FROM pg_class WHERE relname = 't_1'";
     let before = session.text(catalog);
+    session.run(
+        "CREATE UNLOGGED TABLE unlogged (id int PRIMARY KEY); INSERT INTO unlogged VALUES (1)",
+    );
     let mut writer = cluster.connect();
     writer.run("BEGIN; DELETE FROM t WHERE id = 1");
     let check =
-        "BEGIN READ ONLY; SELECT * FROM bulkheap.verify('t'); SELECT bulkheap.verify('mixed');
+        "BEGIN READ ONLY; SELECT * FROM bulkheap.verify('t'); SELECT bulkheap.verify('mixed'); SELECT bulkheap.verify('unlogged');
         SELECT pg_current_xact_id_if_assigned(); COMMIT";
     assert_eq!(session.text(check), "NULL");
     assert_eq!(cluster.standby().connect().text(check), "NULL");
@@ -67,6 +70,27 @@ fn damage_gives_a_row_or_an_error_with_its_page() {
         assert!(found.contains(expected), "{relation}: {found}");
         session.load("TRUNCATE t_1; CREATE TABLE u USING bulkheap AS TABLE mixed; INSERT INTO t_1 SELECT * FROM u WHERE satisfies_hash_partition('t'::regclass, 2, 1, id)");
     }
+}
+
+#[test]
+fn a_lost_page_is_found_through_an_index() {
+    let mut cluster = Cluster::start(&[]);
+    let mut session = fill(&cluster);
+    let (path, pages) = (
+        session.text("SELECT pg_relation_filepath('t_1')"),
+        session.number("SELECT (max(ctid)::text::point)[0] + 1 FROM t_1"),
+    );
+    cluster.stop();
+    let file = File::options().write(true).open(cluster.data().join(path)).unwrap();
+    file.write_all_at(&[0; 8192], 2 * 8192).unwrap();
+    file.set_len((pages as u64 - 1) * 8192).unwrap();
+    cluster.resume();
+    assert_eq!(
+        cluster.connect().run(
+            "SELECT relation, blkno, split_part(msg, 'which is ', 2) FROM bulkheap.verify('t')"
+        ),
+        ["t_1|2|all zeros".to_owned(), format!("t_1|{}|beyond the end of the file", pages - 1)]
+    );
 }
 
 #[test]

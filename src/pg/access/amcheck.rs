@@ -67,18 +67,23 @@ impl Amcheck {
         rows.expect(VALID)
     }
 
-    /// Checks each valid B-tree against the table's rows. Damage is an error.
-    pub fn check_btrees(&self, table: Relation<'_>) {
+    /// Checks a B-tree against its table's rows. Damage is an error.
+    pub fn check_btree(&self, index: Oid) {
         let unique = if self.checks_uniqueness { ", true" } else { "" };
         let query = self.query(&format!("bt_index_check($1::pg_catalog.regclass, true{unique})"));
-        for index in table.index_list() {
+        Spi::connect(|spi| spi.select(query.as_c_str(), None, &[index.into()]).map(drop))
+            .expect(VALID);
+    }
+}
+
+impl Relation<'_> {
+    pub(crate) fn valid_btrees(self) -> Vec<Oid> {
+        let is_one = |&index: &Oid| {
             let is_btree = class_of(index).is_some_and(|class| class.relam == pg_sys::BTREE_AM_OID);
             // SAFETY: the table's lock keeps the index from being dropped.
-            if is_btree && unsafe { pg_sys::get_index_isvalid(index) } {
-                Spi::connect(|spi| spi.select(query.as_c_str(), None, &[index.into()]).map(drop))
-                    .expect(VALID);
-            }
-        }
+            is_btree && unsafe { pg_sys::get_index_isvalid(index) }
+        };
+        self.index_list().into_iter().filter(is_one).collect()
     }
 }
 

@@ -7,4 +7,5 @@ pub mod direct_pages;
 pub mod images;
 pub mod new_pages;
 mod old_pages;
+mod scan;
 pub mod wal;
