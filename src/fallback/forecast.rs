@@ -105,8 +105,8 @@ impl Forecast {
         query: QueryDesc<'_>,
         node: ModifyTableState<'_>,
     ) -> Result<(), Reason> {
-        let rules =
-            for_insert(node, false).map_or_else(|| InsertRules::of(query, node, false), Err)?;
+        let rules = for_insert(node, false)
+            .map_or_else(|| InsertRules::of_query(query, node, false), Err)?;
         self.look_at_calls(calls_in(Search::query(query))).map_or(Ok(()), Err)?;
         node.preview_targets(|result| {
             let writer = rules.writer_for(result).and_then(|(writer, reason)| {
@@ -171,7 +171,6 @@ fn calls_of(result: ResultRelInfo<'_>) -> impl Iterator<Item = Function> {
 }
 
 fn for_waiting_entries(result: ResultRelInfo<'_>) -> Option<Reason> {
-    result.open_indexes();
     let is_new_key = |kept: Vec<usize>| result.names_any(&kept);
     for_entries(result).map_or_else(Some, |indexes| {
         indexes.into_iter().find_map(|(index, waits)| match waits {

@@ -59,6 +59,15 @@ impl<'q> InsertRules<'q> {
         insert: ModifyTableState<'_>,
         is_limited: bool,
     ) -> Result<Self, Reason> {
+        Self::of_query(query, insert, is_limited)?.checked(insert)
+    }
+
+    /// The same, with no table [looked at](Self::writer_for) yet.
+    pub(super) fn of_query(
+        query: QueryDesc<'q>,
+        insert: ModifyTableState<'_>,
+        is_limited: bool,
+    ) -> Result<Self, Reason> {
         let is_merge = insert.operation() == Operation::Merge;
         if !is_merge && !insert.input_matches_table() {
             return Err(Kind::UnknownPlan.into());
@@ -84,7 +93,7 @@ impl<'q> InsertRules<'q> {
         {
             return Err(Kind::Returning.into());
         }
-        rules.checked(insert)
+        Ok(rules)
     }
 
     /// `is_volatile`: a default or the WHERE clause is.

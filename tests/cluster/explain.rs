@@ -186,6 +186,26 @@ fn a_forecast_waits_for_no_lock_keeps_none_and_runs_no_code() {
         );
         other.run("ROLLBACK");
     }
+    other.run("CREATE TABLE plain (id int PRIMARY KEY); COMMIT; BEGIN; ALTER INDEX plain_pkey SET TABLESPACE pg_default");
+    assert!(
+        !session
+            .text("EXPLAIN INSERT INTO plain SELECT generate_series(1, 999)")
+            .contains("Bulkheap")
+    );
+    other.run(
+        "COMMIT; CREATE INDEX ON plain ((id + secret(1))); ALTER TABLE plain ADD EXCLUDE (id WITH =);
+         CREATE TABLE parted (id int) PARTITION BY LIST (id); CREATE TABLE part PARTITION OF parted DEFAULT;
+         CREATE INDEX ON part (id) WHERE id > secret(1); GRANT ALL ON plain, parted TO alice",
+    );
+    for (table, words) in [
+        ("parted", "parted: batched"),
+        ("plain", "exclusion or deferrable constraint: plain_id_excl"),
+    ] {
+        let plan = cluster.connect().text(&format!(
+            "SET ROLE alice; EXPLAIN INSERT INTO {table} SELECT generate_series(1, 999)"
+        ));
+        assert!(plan.contains(words), "{plan}");
+    }
     let plan = session.text(&format!("EXPLAIN {LOAD} ON CONFLICT (id) DO NOTHING"));
     assert!(plan.contains("arbiter of ON CONFLICT: t_0_pkey"), "{plan}");
     // Before 16 the server's own EXPLAIN prepares generated columns.

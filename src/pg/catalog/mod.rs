@@ -111,6 +111,22 @@ unsafe fn tree_in<'a>(
     }
 }
 
+/// The expressions of an index's columns, and its predicate, as they were written.
+pub(in crate::pg) fn index_expressions(index: Oid) -> [*mut pg_sys::List; 2] {
+    let cache = SysCacheIdentifier::INDEXRELID;
+    // SAFETY: each column is a tree, or null. The first is a list.
+    let trees = read_row(cache, index, |row| unsafe {
+        [pg_sys::Anum_pg_index_indexprs, pg_sys::Anum_pg_index_indpred].map(|column| {
+            let mut is_null = false;
+            let text = pg_sys::SysCacheGetAttr(cache as i32, row, column as i16, &mut is_null);
+            (!is_null).then(|| pg_sys::stringToNode(pg_sys::text_to_cstring(text.cast_mut_ptr())))
+        })
+    });
+    let [columns, predicate] = trees.unwrap_or_default().map(|tree| tree.unwrap_or_default());
+    // SAFETY: it takes any expression, or null.
+    [columns.cast(), unsafe { pg_sys::make_ands_implicit(predicate.cast()) }]
+}
+
 /// The fixed part of a relation's `pg_class` row.
 pub(in crate::pg) fn class_of(relation: Oid) -> Option<pg_sys::FormData_pg_class> {
     // SAFETY: that is what the row begins with.

@@ -37,22 +37,52 @@ fn try_lock(relation: Oid, mode: u32) -> bool {
 }
 
 impl ResultRelInfo<'_> {
-    /// `look` may open the table's indexes, and lock its foreign keys' parents.
+    /// `look` finds the table's indexes open, and may lock its foreign keys' parents.
     pub fn preview(self, look: impl FnOnce(Self)) {
         briefly(|| {
             let triggers: Vec<_> = self.after_row_triggers(self.node.events()).collect();
             let keys = triggers.iter().filter_map(|trigger| ForeignKey::read(trigger.foreign_key?));
             let mut parents = keys.flat_map(|key| [key.parent, key.index]);
-            if self.table().index_list().iter().all(|&it| try_lock(it, pg_sys::RowExclusiveLock))
+            let indexes = self.table().index_list();
+            if indexes.iter().all(|&it| try_lock(it, pg_sys::RowExclusiveLock))
                 && parents.all(|it| try_lock(it, pg_sys::RowShareLock))
             {
-                let were_open = !self.info().ri_IndexRelationDescs.is_null();
-                look(self);
-                if !were_open {
-                    self.close_indexes();
+                if !self.info().ri_IndexRelationDescs.is_null() {
+                    return look(self);
                 }
+                self.open_unprepared(&indexes);
+                look(self);
+                self.close_indexes();
             }
         });
+    }
+
+    /// `ExecOpenIndices` would simplify their expressions, which calls functions.
+    fn open_unprepared(self, indexes: &[Oid]) {
+        // SAFETY: none is open yet. The arrays last as long as the current memory, and each entry is
+        // counted once it is filled.
+        unsafe {
+            let array = || pg_sys::palloc(indexes.len() * size_of::<usize>());
+            let result = &mut *self.info;
+            (result.ri_IndexRelationDescs, result.ri_IndexRelationInfo) =
+                (array().cast(), array().cast());
+            for (n, &oid) in indexes.iter().enumerate() {
+                let index = pg_sys::index_open(oid, pg_sys::RowExclusiveLock as LOCKMODE);
+                let info = &mut *pg_sys::BuildDummyIndexInfo(index);
+                [info.ii_Expressions, info.ii_Predicate] = catalog::index_expressions(oid);
+                if (*(*index).rd_index).indisexclusion {
+                    pg_sys::RelationGetExclusionInfo(
+                        index,
+                        &mut info.ii_ExclusionOps,
+                        &mut info.ii_ExclusionProcs,
+                        &mut info.ii_ExclusionStrats,
+                    );
+                }
+                *result.ri_IndexRelationDescs.add(n) = index;
+                *result.ri_IndexRelationInfo.add(n) = info;
+                result.ri_NumIndices += 1;
+            }
+        }
     }
 
     /// Whether an UPDATE's SET clause has any of these columns, from 0. Unlike
