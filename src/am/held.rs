@@ -43,19 +43,22 @@ pub struct Holding {
     /// The command may go on to read the table with no query. Other readers are heard of through
     /// [`pending`](crate::exec::pending).
     pub is_read_directly: bool,
+    /// Those that heap has stored before the load begins.
+    pub earlier_rows: u64,
 }
 
 impl Holding {
     pub fn new(command: Command, options: InsertOptions) -> Self {
         let batching = Batching::new(WriterId::of_setting(), options);
-        Self { command, batching, spans_commands: false, is_read_directly: false }
+        Self { command, batching, spans_commands: false, is_read_directly: false, earlier_rows: 0 }
     }
 
     /// Starts holding rows for a table, or with an obstacle just counting them.
     pub fn begin(self, table: Relation<'_>, obstacle: Option<Reason>) -> Rc<Held> {
         let options = self.batching.options;
         let key = (table.oid().to_u32(), (!self.spans_commands).then_some(options.command_id()));
-        let tracker = Tracker::begin(table.public_name(), self.command, None);
+        let mut tracker = Tracker::begin(table.public_name(), self.command, None);
+        tracker.count_rows(self.earlier_rows);
         let obstacle = fallback::for_table(table, options).or(obstacle);
         let held = backend::keep(Held {
             key,

@@ -1,6 +1,7 @@
 //! Changes by a subscription's apply worker.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use crate::am::held::{self, Held, Holding};
@@ -21,6 +22,8 @@ struct Applying {
     is_loaded_late: Cell<bool>,
     /// Rows since the transaction began or user code last ran, over all tables.
     run_length: Cell<u64>,
+    /// Those of them that went by before any was held, by table. Its load counts them.
+    first_rows: RefCell<HashMap<u32, u64>>,
     /// What its loads share.
     resources: OnceCell<Rc<Resources>>,
     /// No less than the memory of those loads.
@@ -40,6 +43,7 @@ pub fn enter_user_code() {
     if applying.depth.get() == 0 {
         held::finish_since(TOP_SUBTRANSACTION);
         applying.run_length.set(0);
+        applying.first_rows.borrow_mut().clear();
     }
     applying.depth.update(|depth| depth + 1);
 }
@@ -55,11 +59,12 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
     let applying = backend::of_transaction::<Applying>();
     let is_own = applying.depth.get() == 0;
     applying.run_length.update(|rows| rows + u64::from(is_own));
+    let is_early = is_own && applying.run_length.get() <= settings::min_rows();
+    if is_early {
+        *applying.first_rows.borrow_mut().entry(table.oid().to_u32()).or_default() += 1;
+    }
     // Only a parallel apply worker opens savepoints, and it holds nothing.
-    if !is_own
-        || applying.run_length.get() <= settings::min_rows()
-        || xact::subtransaction() != TOP_SUBTRANSACTION
-    {
+    if !is_own || is_early || xact::subtransaction() != TOP_SUBTRANSACTION {
         held::before_access(table);
         return false;
     }
@@ -75,6 +80,8 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
             (holding.spans_commands, holding.is_read_directly) = (true, true);
             // The first rows have been let by already.
             holding.batching.unbatched_rows = 0;
+            holding.earlier_rows =
+                applying.first_rows.borrow_mut().remove(&table.oid().to_u32()).unwrap_or(0);
             holding.batching.resources = Some(resources.clone());
             holding.begin(table, obstacle())
         }
@@ -114,11 +121,7 @@ pub fn report_other_changes() {
 
 fn report_rest(table: Relation<'_>, written: Written, least: u64, start: Mark) {
     let (name, is_ours) = (table.public_name(), table.format() == Format::Bulkheap);
-    let reported = match stats::published_rows(&name) {
-        // The first rows went by before its load began.
-        rows @ 1.. if is_ours => rows + settings::min_rows(),
-        rows => rows,
-    };
+    let reported = stats::published_rows(&name);
     let rows = written.rows.saturating_sub(reported);
     if rows >= least && table.is_plain_table() && (is_ours || settings::covers(Format::Heap)) {
         let mut tracker = Tracker::unlisted(name, Command::Apply, None).since(start);

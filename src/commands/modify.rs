@@ -55,13 +55,17 @@ fn around<'q>(
 pub(super) fn is_ours(node: ModifyTableState<'_>) -> bool {
     let root = node.root().table();
     let is_insert = matches!(node.operation(), Operation::Insert | Operation::Upsert);
+    let has_covered_child = || node.tables().any(|child| is_covered(child.table()));
     // The statements of a concurrent refresh are not the load that the user ran.
     let is_internal = || {
         root.is_materialized_view() || (root.is_temporary() && super::create_as::is_refreshing())
     };
     (!is_insert || !node.is_single_row() || settings::least_reported() <= 1)
         && !node.is_done()
-        && (settings::covers(Format::Heap) || root.is_partitioned() || is_covered(root))
+        && (settings::covers(Format::Heap)
+            || root.is_partitioned()
+            || is_covered(root)
+            || has_covered_child())
         && !is_internal()
 }
 

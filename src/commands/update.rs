@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use super::modify::{Statement, is_covered};
 use super::unpublished;
 use crate::exec::{Changer, FiredKeys, Inserter, Watch};
-use crate::fallback::{self, ChangeRules, InsertRules};
+use crate::fallback::{self, ChangeRules, InsertRules, Reason};
 use crate::modify::Totals;
 use crate::pg::Slot;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
@@ -64,7 +64,7 @@ struct MergeInserts<'q> {
     inserter: Inserter<'q>,
     clauses: WhenClauses<'q>,
     /// By each table's id, and whether the inserted rows have triggers of the user's.
-    may_overtake: HashMap<(usize, bool), bool>,
+    order_reasons: HashMap<(usize, bool), Option<Reason>>,
 }
 
 /// Whether the settings cover any table that it has opened so far.
@@ -186,6 +186,9 @@ impl<'q> Batching<'q> {
     fn receive(&mut self, input: &mut Slot<'_>) -> bool {
         let (node, changer) = (self.node, &mut self.changer);
         changer.next_row();
+        if let Some(writer) = changer.new_writer.take() {
+            self.inserts.tracker().draft_writer(writer);
+        }
         if node.operation() == Operation::Upsert {
             self.inserts.tracker().count_rows(1);
             return changer.upsert(input);
@@ -239,7 +242,7 @@ impl<'q> Inserts<'q> {
             Ok(rules) => Self::Ours(Box::new(MergeInserts {
                 inserter: Inserter::of_statement(tracker, node, rules, Watch::new(node), None),
                 clauses,
-                may_overtake: HashMap::new(),
+                order_reasons: HashMap::new(),
             })),
             Err(reason) => {
                 tracker.note(reason);
@@ -277,13 +280,14 @@ impl<'q> MergeInserts<'q> {
     #[inline]
     fn before_change(&mut self, result: ResultRelInfo<'q>) {
         if self.inserter.has_rows() {
-            let has_triggers = self.inserter.has_user_triggers();
+            let trigger = self.inserter.user_trigger();
             let decide = || {
                 result.open_indexes();
-                fallback::may_overtake_inserts(result, has_triggers)
+                fallback::for_overtaking(result, trigger)
             };
-            if !*self.may_overtake.entry((result.id(), has_triggers)).or_insert_with(decide) {
-                self.inserter.flush_for_server();
+            let known = self.order_reasons.entry((result.id(), trigger.is_some()));
+            if let Some(reason) = known.or_insert_with(decide) {
+                self.inserter.flush_because_of(reason);
             }
         }
     }

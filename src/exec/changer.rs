@@ -36,6 +36,8 @@ pub struct Changer<'q> {
     resources: Rc<Resources>,
     rows: u32,
     notes: Notes,
+    /// That of the latest table, for the caller to take.
+    pub new_writer: Option<WriterId>,
 }
 
 /// What the account of the statement is to say.
@@ -141,6 +143,7 @@ impl<'q> Changer<'q> {
             resources: Resources::new(),
             rows: 0,
             notes: Notes::default(),
+            new_writer: None,
         }
     }
 
@@ -196,7 +199,7 @@ impl<'q> Changer<'q> {
         let writer = writer.map_err(|reason| _ = self.notes.reason.get_or_insert(reason)).ok();
         let mut own = None;
         if let Some(writer) = writer {
-            self.notes.writer = Some(writer);
+            (self.notes.writer, self.new_writer) = (Some(writer), Some(writer));
             result.open_indexes();
             let reason = self.entries.add_table(result);
             self.notes.index_reason = self.notes.index_reason.take().or(reason);

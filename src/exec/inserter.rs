@@ -17,7 +17,7 @@ use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::notices::Stretch;
-use crate::pg::{InsertOptions, Relation, Slot};
+use crate::pg::{InsertOptions, Relation, ServerText, Slot};
 use crate::settings;
 use crate::stats::{Load, Phase, Tracker};
 
@@ -178,6 +178,7 @@ impl<'q> Inserter<'q> {
             match checks.run(row, &self.buffers, &mut self.tracker) {
                 Checked::Row(row, result) => (row, result),
                 Checked::Skipped => {
+                    self.tracker.count_rows(1);
                     insert.reset_row_memory();
                     return true;
                 }
@@ -302,13 +303,22 @@ impl<'q> Inserter<'q> {
     #[inline(never)]
     fn leave_to_server(&mut self) -> bool {
         self.tracker.count_rows(1);
-        self.flush_for_server();
+        self.buffers.with(Buffers::flush_for_server);
+        self.after_flush();
         false
     }
 
-    /// Stores the buffered rows before the server does something else.
-    pub fn flush_for_server(&mut self) {
+    /// Stores the buffered rows before the server does something else. If that is too often, it stops.
+    pub fn flush_because_of(&mut self, reason: &Reason) {
         self.buffers.with(Buffers::flush_for_server);
+        let flushes = self.buffers.with(|buffers| buffers.forced_flushes);
+        if fallback::for_flushes(flushes, self.rows).is_some() {
+            self.stop(reason.clone());
+        }
+        self.after_flush();
+    }
+
+    fn after_flush(&mut self) {
         self.look_at_sums();
         self.checks.iter().for_each(|checks| checks.insert.reset_row_memory());
     }
@@ -319,8 +329,8 @@ impl<'q> Inserter<'q> {
     }
 
     #[inline]
-    pub fn has_user_triggers(&self) -> bool {
-        self.checks.as_ref().is_some_and(|checks| checks.user_trigger.is_some())
+    pub fn user_trigger(&self) -> Option<&ServerText> {
+        self.checks.as_ref()?.user_trigger.as_ref()
     }
 
     pub fn set_memory_aside(&mut self, size: usize) {
@@ -334,6 +344,7 @@ impl<'q> Inserter<'q> {
             self.buffers.with(|buffers| (buffers.memory(), buffers.pages, buffers.forced_flushes));
         let memory = memory + self.memory_aside;
         self.tracker.show_usage(pages + self.adopted_pages, memory);
+        self.writer.inspect(|&writer| self.tracker.draft_writer(writer));
         // A single writer keeps to its batch size by itself.
         let Some(checks) = &self.checks else { return };
         if memory > checks.resources.memory_limit {

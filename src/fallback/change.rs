@@ -1,17 +1,20 @@
 //! Which UPDATEs, upserts and MERGEs give the same results when their index entries wait.
 
+use std::cell::LazyCell;
+
 use super::inert::is_repeatable;
 use super::other_writers::OtherWriters;
 use super::reason::{Kind, Reason};
 use super::search::Search;
 use super::{for_query, for_settings, for_storage, for_table, for_target, volatile};
 use crate::modify::WriterId;
-use crate::pg::Format;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::triggers::Events;
+use crate::pg::executor::update::WhenClauses;
+use crate::pg::{Format, ServerText};
 
 pub struct ChangeRules {
     others: OtherWriters,
@@ -22,6 +25,9 @@ impl ChangeRules {
         for_target(node).or_else(for_settings).map_or(Ok(()), Err)?;
         if node.operation() == Operation::Upsert && !node.input_matches_table() {
             return Err(Kind::UnknownPlan.into());
+        }
+        if node.operation() == Operation::Merge && only_deletes(node) {
+            return Err(Kind::Delete.into());
         }
         for_query(query).map_or(Ok(Self { others: OtherWriters::of(query, node) }), Err)
     }
@@ -40,6 +46,11 @@ impl ChangeRules {
             .or_else(|| volatile::in_table(table))
             .map_or(Ok(writer), Err)
     }
+}
+
+fn only_deletes(merge: ModifyTableState<'_>) -> bool {
+    let mut clauses = merge.tables().flat_map(ResultRelInfo::when_changing);
+    !WhenClauses::not_matched(merge).may_insert() && !clauses.any(|it| it.may_update())
 }
 
 /// Whether we may start on a row of this table, and still leave it to the server when it turns out
@@ -65,22 +76,26 @@ pub fn can_be_retaken(result: ResultRelInfo<'_>) -> bool {
     !needs_server && Search::expressions(expressions).all(|part| is_repeatable(&part))
 }
 
-/// Whether a MERGE may change a row of this table before it has stored the rows that it inserts
+/// Why a MERGE may not change a row of this table before it has stored the rows that it inserts
 /// earlier. Those must meet every key that stock would have had then, and keep their place among
-/// the triggers. `has_user_triggers`: any table that it inserts into has such AFTER ROW triggers.
-pub fn may_overtake_inserts(result: ResultRelInfo<'_>, has_user_triggers: bool) -> bool {
+/// the triggers. `user_trigger`: an AFTER ROW trigger of any table that it inserts into.
+pub fn for_overtaking(
+    result: ResultRelInfo<'_>,
+    user_trigger: Option<&ServerText>,
+) -> Option<Reason> {
     // The server inserts a matched row that moves, or whose match has gone meanwhile.
-    if has_user_triggers || result.after_row_triggers(Events::ALL).any(|it| !it.is_referential) {
-        return false;
+    let own = || result.after_row_triggers(Events::ALL).find(|it| !it.is_referential);
+    if let Some(trigger) = user_trigger.cloned().or_else(|| Some(own()?.name)) {
+        return Some(Kind::MergeOrder.because_of(trigger));
     }
-    let mut keys = result.indexes().filter(|it| it.is_unique() || it.is_exclusion()).peekable();
-    if keys.peek().is_none() {
-        return true;
-    }
-    let bounds = result.partition_bounds().map_or(Some(Vec::new()), |bounds| bounds.columns());
+    let bounds = || result.partition_bounds().map_or(Some(Vec::new()), |bounds| bounds.columns());
     let keeps = |columns: Option<Vec<usize>>| columns.is_some_and(|it| !result.assigns_any(&it));
-    !result.has_before_update_trigger()
-        && !result.when_matched().may_delete()
-        && !result.when_not_matched_by_source().may_delete()
-        && keys.map(OpenIndex::key_columns).chain([bounds]).all(keeps)
+    let keeps_rows = LazyCell::new(|| {
+        !result.has_before_update_trigger()
+            && result.when_changing().iter().all(|clauses| !clauses.may_delete())
+            && keeps(bounds())
+    });
+    let mut keys = result.indexes().filter(|it| it.is_unique() || it.is_exclusion());
+    let lost = keys.find(|key| !(*keeps_rows && keeps(key.key_columns())))?;
+    Some(Kind::MergeOrder.because_of(lost.name()))
 }

@@ -6,7 +6,7 @@ use super::volatile;
 use crate::modify::{Totals, WriterId};
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::{InsertOptions, Relation, ServerText};
+use crate::pg::{Format, InsertOptions, Relation, ServerText};
 use crate::settings;
 
 /// If forced flushes average fewer rows than this, batching is slower than not.
@@ -23,7 +23,7 @@ pub fn for_table(table: Relation<'_>, options: InsertOptions) -> Option<Reason> 
     if let Some(reason) = for_settings() {
         Some(reason)
     } else if table.is_catalog() {
-        Some(Kind::Catalog.into())
+        Some(Kind::Catalog.because_of(table.name()))
     } else if !options.is_understood() {
         Some(Kind::UnknownPlan.into())
     } else {
@@ -39,6 +39,10 @@ pub fn for_query(query: QueryDesc<'_>) -> Option<Reason> {
 /// For a table that no writer takes.
 pub fn for_storage(table: Relation<'_>) -> Reason {
     match table.access_method_name() {
+        Some(_) if table.is_materialized_view() => Kind::NoStorage.because_of(table.name()),
+        Some(_) if table.format() == Format::Heap => {
+            Kind::UncoveredPartition.because_of(table.name())
+        }
         Some(name) => Kind::OtherAccessMethod.because_of(name),
         None if table.is_partitioned() => Kind::UncoveredPartition.into(),
         None => Kind::NoStorage.because_of(table.name()),

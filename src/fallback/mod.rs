@@ -22,7 +22,7 @@ mod subtransactions;
 mod utility;
 mod volatile;
 
-pub use change::{ChangeRules, can_be_retaken, may_overtake_inserts};
+pub use change::{ChangeRules, can_be_retaken, for_overtaking};
 pub use copy::{for_copy, for_copy_settings, for_statement_trigger};
 pub use foreign_keys::{BatchedKey, for_fired_key, for_foreign_keys, for_trigger_order};
 pub use held::{

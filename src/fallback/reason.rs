@@ -50,6 +50,7 @@ pub(super) enum Kind {
     NoStorage,
     OtherExtension,
     ApplyOther,
+    MergeOrder,
 }
 
 impl Kind {
@@ -113,6 +114,7 @@ impl Kind {
             Self::NoStorage => "the table is a view or a foreign table",
             Self::OtherExtension => "another extension ran the command",
             Self::ApplyOther => "logical apply batches only inserts into tables USING bulkheap",
+            Self::MergeOrder => "a key or a trigger needs a MERGE's inserts and changes in order",
         }
     }
 

@@ -55,6 +55,7 @@ impl Kind {
             Self::NoStorage => "Write to the table that stores the rows",
             Self::OtherExtension => "Preload bulkheap on the servers that store the rows",
             Self::ApplyOther => "Convert the table with bulkheap.adopt, if it only gets inserts",
+            Self::MergeOrder => "Insert the new rows in a statement of their own",
         })
     }
 }

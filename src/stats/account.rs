@@ -119,8 +119,7 @@ impl Account {
         let (cost, query_id) = (self.0.cost_until(end), self.0.query_id);
         drop(self);
         cumulative::count(stats.reason.as_ref(), stats.totals.rows);
-        // An apply worker's first rows are not counted.
-        if (stats.totals.rows >= settings::min_rows() || stats.command == Command::Apply)
+        if stats.totals.rows >= settings::min_rows()
             && let Some(id) = history::add(stats, cost, query_id, Outcome::InProgress)
         {
             let ledger = backend::of_session::<Ledger>();

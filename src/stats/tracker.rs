@@ -87,6 +87,11 @@ impl Tracker {
         self.note(fallback::for_writer(writer));
     }
 
+    /// The same only for a failure's sake, in a load that names its writer as it ends.
+    pub fn draft_writer(&self, writer: WriterId) {
+        self.account.iter().for_each(|account| account.0.stats.borrow_mut().writer = writer);
+    }
+
     pub fn use_threads(&mut self, count: usize) {
         self.set(|stats| stats.workers = count);
         self.progress.set_workers(count);

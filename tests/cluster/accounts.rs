@@ -188,3 +188,50 @@ fn the_log_has_one_line_for_each_large_write_whatever_its_names() {
         session.failure("CREATE ROLE alice; SET ROLE alice; SET bulkheap.log_min_rows = -1");
     assert_eq!(failure.code, "42501");
 }
+
+#[test]
+fn a_reason_is_the_one_that_decided() {
+    let cluster = Cluster::preloaded(&[]);
+    let mut session = cluster.with_extension();
+    session.run(&format!(
+        "{ANNOUNCE}; CREATE FUNCTION one() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN 1; END';
+         CREATE TABLE parent (id int) USING heap;
+         CREATE TABLE t (id int PRIMARY KEY, k int DEFAULT one()) INHERITS (parent) USING bulkheap;
+         INSERT INTO t SELECT generate_series(2, 9000, 2); SET client_min_messages = error"
+    ));
+    let copy = "COPY t (id) FROM PROGRAM 'seq 1 2 999'";
+    let merge = |actions| {
+        format!(
+            "MERGE INTO t USING generate_series(1, 9000) AS n ON id = n WHEN MATCHED THEN {actions}"
+        )
+    };
+    let insert = "WHEN NOT MATCHED THEN INSERT VALUES (n)";
+    let trigger = "CREATE TRIGGER late AFTER UPDATE ON t FOR EACH ROW EXECUTE FUNCTION announce()";
+    let has_merge = session.major_version() >= 15;
+    for (sql, words) in [
+        (copy.to_owned(), "from ours: one."),
+        (format!("SET LOCAL bulkheap.copy = off; {copy}"), "bulkheap.copy is off"),
+        ("UPDATE parent SET id = id".into(), "not covered by bulkheap.tables: parent."),
+        ("DELETE FROM parent".into(), "DELETE is not batched"),
+        (merge("DELETE".to_owned()), "DELETE is not batched"),
+        (merge(format!("DELETE {insert}")), "in order: t_pkey."),
+        (format!("{trigger}; {}", merge(format!("UPDATE SET k = 2 {insert}"))), "in order: late."),
+    ] {
+        if has_merge || !sql.contains("MERGE") {
+            session.run(&format!("BEGIN; SET LOCAL enable_hashjoin = off; {sql}; ROLLBACK"));
+            let load = session.last_load();
+            assert!(load.reason.contains(words), "{sql}\n{load:?}");
+        }
+    }
+}
+
+#[test]
+fn a_cte_counts_the_rows_that_a_trigger_skips() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run(&format!(
+        "{TABLE}; CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+         CREATE TRIGGER skip BEFORE INSERT ON t FOR EACH ROW WHEN (NEW.id % 2 = 0) EXECUTE FUNCTION skip()"
+    ));
+    assert_eq!(session.load(&format!("WITH new AS ({LOAD}) SELECT")).rows, 5000);
+}

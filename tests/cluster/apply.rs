@@ -231,12 +231,20 @@ fn changes_that_are_not_batched_are_reported() {
     publisher
         .session
         .run("INSERT INTO u SELECT generate_series(1, 40) UNION ALL SELECT generate_series(1, 40)");
+    publisher.session.run("INSERT INTO u SELECT generate_series(2, 61)");
+    publisher.session.run("INSERT INTO keyed SELECT generate_series(20001, 21000)");
     subscriber.assert_follows(&mut publisher);
     let reported = format!(
         "SELECT table_name, command, rows FROM bulkheap.history WHERE id > {seen} ORDER BY id"
     );
     assert_eq!(
         subscriber.session.run(&reported),
-        ["audit|INSERT|100", "audit|INSERT|100", "u|LOGICAL APPLY|80"]
+        [
+            "audit|INSERT|100",
+            "audit|INSERT|100",
+            "u|LOGICAL APPLY|80",
+            "u|LOGICAL APPLY|60",
+            "keyed|LOGICAL APPLY|1000"
+        ]
     );
 }

@@ -36,21 +36,25 @@ fn triggers_defaults_and_partitions_lose_nothing() {
     let cluster = Cluster::start(OFF);
     let trigger =
         |when: &str| format!("{TABLE}; CREATE TRIGGER a {when} EXECUTE FUNCTION announce()");
-    for (setup, reason) in [
-        (trigger("AFTER INSERT ON t FOR EACH ROW"), "own batches"),
-        (trigger("AFTER INSERT ON t FOR EACH ROW WHEN (age(NEW.xmin) = 0)"), "own batches"),
-        (trigger("BEFORE INSERT ON t FOR EACH ROW"), "row by row"),
-        (format!("{TABLE}; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"), "row by row"),
-        (hash_partitions(3), "own batches"),
+    let (off, own) = ("bulkheap.copy is off", Some("own batches"));
+    // A connection's first command is seen only by the access method, which cannot count single rows.
+    for (setup, reason, as_first_command) in [
+        (trigger("AFTER INSERT ON t FOR EACH ROW"), off, own),
+        (trigger("AFTER INSERT ON t FOR EACH ROW WHEN (age(NEW.xmin) = 0)"), off, own),
+        (trigger("BEFORE INSERT ON t FOR EACH ROW"), off, None),
+        (format!("{TABLE}; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"), off, None),
+        (hash_partitions(3), off, own),
         (
             format!("{TABLE}; ALTER TABLE t ADD CHECK (rows_so_far() = (id - 1) / 1000 * 1000)"),
             "volatile",
+            Some("volatile"),
         ),
         (
             format!(
                 "{TABLE}; ALTER FUNCTION rows_so_far STABLE; ALTER TABLE t ADD seen int DEFAULT rows_so_far()"
             ),
             "",
+            None,
         ),
     ] {
         let twin = &mut Twin::new(&cluster, Way::USING);
@@ -58,6 +62,15 @@ fn triggers_defaults_and_partitions_lose_nothing() {
         twin.copy("COPY t (id, v) FROM STDIN", lines(2500).as_bytes()).unwrap();
         let load = if reason.is_empty() { twin.was_batched() } else { twin.ours.last_load() };
         assert!(load.table == "t" && load.rows == 2500 && load.reason.contains(reason), "{load:?}");
+        twin.same_rows("t");
+
+        twin.run("TRUNCATE t");
+        twin.ours = cluster.connect_to(&twin.database);
+        twin.copy("COPY t (id, v) FROM STDIN", lines(2500).as_bytes()).unwrap();
+        if let Some(reason) = as_first_command {
+            let load = twin.ours.last_load();
+            assert!(load.reason.contains(reason), "{load:?}");
+        }
         twin.same_rows("t");
     }
 }

@@ -149,3 +149,20 @@ fn a_name_in_another_databases_encoding_is_escaped() {
     let shown = "SELECT datname, table_name FROM bulkheap.history";
     assert_eq!([latin.text(shown), session.text(shown)], ["latin|café", r"latin|caf\xe9"]);
 }
+
+#[test]
+fn a_failed_load_names_its_writer() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run(&format!("{TABLE}; {LOAD}"));
+    for sql in [
+        "CREATE TABLE u AS SELECT 1 / (id - 4000) FROM t",
+        "ALTER TABLE t ALTER id TYPE int USING 1 / (id - 4000)",
+        "UPDATE t SET id = 1 / (id - 4000)",
+        "INSERT INTO t SELECT 1 / (id - 4000) FROM t",
+    ] {
+        session.failure(sql);
+        let latest = "SELECT outcome, writer, rows FROM bulkheap.history ORDER BY id DESC LIMIT 1";
+        assert_eq!(session.text(latest), "failed|pages|3999", "{sql}");
+    }
+}

@@ -111,8 +111,9 @@ impl Running {
         count(self.tracker.borrow_mut().get_or_insert_with(|| {
             let name = (self.named.as_ref())
                 .map_or_else(|| table.public_name(), |name| table.ancestor_named(name));
+            let reason = self.unbatched.reason().unwrap_or_else(reason);
             let mut tracker = self.unbatched.hand_over(name);
-            tracker.note(reason());
+            tracker.note(reason);
             tracker
         }));
     }

@@ -14,6 +14,7 @@ use crate::stats::{Command, Mark, Tracker};
 pub struct Unbatched {
     start: Mark,
     tracker: RefCell<Option<Tracker>>,
+    reason: RefCell<Option<Reason>>,
 }
 
 /// Our own utility hook may never be called.
@@ -26,7 +27,7 @@ pub fn around_other_hooks(statement: UtilityStmt<'_>, call: UtilityCall, run: &m
 
 impl Default for Unbatched {
     fn default() -> Self {
-        Self { start: Mark::now(), tracker: RefCell::default() }
+        Self { start: Mark::now(), tracker: RefCell::default(), reason: RefCell::default() }
     }
 }
 
@@ -40,12 +41,18 @@ impl Unbatched {
 
     /// The server keeps the rows.
     pub fn decline(&self, table: Relation<'_>, reason: Reason) {
+        self.reason.borrow_mut().get_or_insert(reason.clone());
         // Otherwise its rows concern us only if they reach the access method.
         if !table.is_partitioned() || settings::covers(Format::Heap) {
             let begin =
                 || Tracker::unlisted(table.public_name(), Command::Copy, None).since(self.start);
             self.tracker.borrow_mut().get_or_insert_with(begin).note(reason);
         }
+    }
+
+    /// Why it was declined.
+    pub fn reason(&self) -> Option<Reason> {
+        self.reason.borrow().clone()
     }
 
     pub fn give_way(&self) {

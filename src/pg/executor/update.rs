@@ -87,6 +87,11 @@ impl<'q> ResultRelInfo<'q> {
         self.clauses(Match::NoSource)
     }
 
+    /// Both of those.
+    pub fn when_changing(self) -> [WhenClauses<'q>; 2] {
+        [self.when_matched(), self.when_not_matched_by_source()]
+    }
+
     pub(super) fn old_row(self, tid: Tid) -> OldRow<'q> {
         // SAFETY: the query has its snapshots, and has found a row of this table there.
         unsafe {
@@ -186,6 +191,10 @@ impl<'q> WhenClauses<'q> {
 
     pub fn may_insert(&self) -> bool {
         self.clauses.iter().any(|clause| clause.command == CmdType::CMD_INSERT)
+    }
+
+    pub fn may_update(&self) -> bool {
+        self.clauses.iter().any(|clause| clause.command == CmdType::CMD_UPDATE)
     }
 
     pub fn may_delete(&self) -> bool {
