@@ -11,6 +11,9 @@ use crate::pg::sys::session;
 use crate::settings;
 use crate::stats::{self, Load};
 
+/// For its rows, its TOAST values and its waiting triggers.
+const MEMORY_FOR_ONE_TABLE: usize = 4 << 20;
+
 /// Reads and stores every row, or else reads none.
 pub fn load<'q>(
     copy: CopyFromState<'q>,
@@ -34,7 +37,7 @@ pub fn load<'q>(
                     inserter.count_line(errors.current_length());
                 }
                 if reader.size_for_threads().is_some_and(|size| size >= least_size) {
-                    start_threads(&mut reader, &mut inserter);
+                    start_threads(&mut reader, &mut inserter, insert.routes_rows());
                 }
             }
             let mut load = inserter.finish();
@@ -46,10 +49,12 @@ pub fn load<'q>(
 }
 
 #[cold]
-fn start_threads(reader: &mut CopyReader<'_>, inserter: &mut Inserter<'_>) {
+fn start_threads(reader: &mut CopyReader<'_>, inserter: &mut Inserter<'_>, has_partitions: bool) {
     let at_work = stats::running_loads().iter().flatten().map(|load| load.workers as usize).sum();
     let count = fallback::threads_for_copy(at_work);
-    if let Some(threads) = reader.start_threads(count, settings::buffer_size() / 4) {
+    let all = settings::buffer_size();
+    let spare = if has_partitions { 0 } else { all.saturating_sub(MEMORY_FOR_ONE_TABLE) };
+    if let Some(threads) = reader.start_threads(count, spare.max(all / 4)) {
         inserter.tracker.use_threads(threads.count());
         inserter.set_memory_aside(threads.memory());
     }

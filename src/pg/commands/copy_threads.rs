@@ -14,12 +14,13 @@ use std::thread::JoinHandle;
 use super::copy_state::CopyFromState;
 use crate::parse::{Chunk, ChunkParser, ParsedRow};
 
-/// Those in flight, over all threads. They bridge the time that a thread waits for a core.
-const CHUNKS: usize = 8;
+/// Those in flight, over all threads. They bridge the time that a thread waits for a core, and keep
+/// it at work while the backend waits for a WAL segment's sync.
+const CHUNKS: std::ops::RangeInclusive<usize> = 8..=32;
+/// With so much memory for each, more chunks are of more use than larger ones.
+const AMPLE_MEMORY: usize = 384 * 1024;
 /// Beyond this a chunk falls out of the processor's cache, and below that it is not worth a signal.
 const CHUNK_MEMORY: std::ops::RangeInclusive<usize> = 16 * 1024..=512 * 1024;
-/// The current chunk takes one more share of the memory, and a client's messages the rest.
-const SHARES: usize = CHUNKS + 5;
 /// With no chunk in flight, so much is parsed by the reader before we look for more.
 const PAUSE: u64 = 4096;
 
@@ -50,7 +51,9 @@ pub struct Threads<'a> {
     next_start: u64,
     /// How much input the next chunk gets. It follows what the last ones had room for.
     stride: usize,
+    chunks: usize,
     chunk_memory: usize,
+    memory: usize,
 }
 
 /// Runs `work` with every signal blocked, as a thread that it starts then has for good.
@@ -99,7 +102,10 @@ impl<'a> Threads<'a> {
         count: usize,
         memory: usize,
     ) -> Option<Self> {
-        let chunk_memory = (memory / SHARES).min(*CHUNK_MEMORY.end());
+        let chunks = (memory / AMPLE_MEMORY).clamp(*CHUNKS.start(), *CHUNKS.end());
+        // The current chunk takes one more share of the memory, and a client's messages the rest.
+        let shares = chunks + 1 + if let Preview::Client = preview { chunks / 2 } else { 0 };
+        let chunk_memory = (memory / shares).min(*CHUNK_MEMORY.end());
         let count = if CHUNK_MEMORY.contains(&chunk_memory) { count } else { 0 };
         let threads: Vec<_> =
             (0..count).map_while(|_| Thread::start(parser.clone(), &preview)).collect();
@@ -110,12 +116,14 @@ impl<'a> Threads<'a> {
             threads,
             sent: 0,
             received: 0,
-            idle: std::iter::repeat_with(chunk).take(CHUNKS).collect(),
+            idle: std::iter::repeat_with(chunk).take(chunks).collect(),
             current: chunk(),
             current_end: 0,
             next_start: 0,
             stride: Chunk::most_text(chunk_memory) / 2,
+            chunks,
             chunk_memory,
+            memory: chunk_memory * shares,
         })
     }
 
@@ -124,7 +132,7 @@ impl<'a> Threads<'a> {
     }
 
     pub fn memory(&self) -> usize {
-        self.chunk_memory * SHARES
+        self.memory
     }
 
     /// The row that `input` starts with, if a thread has parsed it. `input` is what the server has
@@ -173,7 +181,7 @@ impl<'a> Threads<'a> {
         let (start, wanted, chunk) = (self.next_start, self.stride * 8 / 7, self.idle.last_mut()?);
         match self.preview {
             Preview::File(_, size) => (start < size).then(|| chunk.text.resize(wanted, 0))?,
-            Preview::Client if start - self.copy.position() > (CHUNKS * most) as u64 => {
+            Preview::Client if start - self.copy.position() > (self.chunks * most) as u64 => {
                 return None;
             }
             Preview::Client => self.copy.preview_messages(start - 1, wanted, &mut chunk.text)?,
