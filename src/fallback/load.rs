@@ -39,13 +39,12 @@ pub fn for_query(query: QueryDesc<'_>) -> Option<Reason> {
 /// For a table that no writer takes.
 pub fn for_storage(table: Relation<'_>) -> Reason {
     match table.access_method_name() {
-        Some(_) if table.is_materialized_view() => Kind::NoStorage.because_of(table.name()),
-        Some(_) if table.format() == Format::Heap => {
+        Some(name) if table.format() == Format::Other => Kind::OtherAccessMethod.because_of(name),
+        Some(_) if !table.is_materialized_view() => {
             Kind::UncoveredPartition.because_of(table.name())
         }
-        Some(name) => Kind::OtherAccessMethod.because_of(name),
         None if table.is_partitioned() => Kind::UncoveredPartition.into(),
-        None => Kind::NoStorage.because_of(table.name()),
+        _ => Kind::NoStorage.because_of(table.name()),
     }
 }
 

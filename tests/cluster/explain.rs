@@ -31,6 +31,7 @@ fn the_forecast_is_what_then_happens() {
             ("", "CREATE TABLE u AS TABLE s", "u: batched"),
             ("", "CREATE MATERIALIZED VIEW \"U\" USING bulkheap AS TABLE s", "\"U\": batched"),
             ("", "CREATE TABLE u USING other AS TABLE s", "not stored as heap: other"),
+            ("", "CREATE MATERIALIZED VIEW u USING other AS TABLE s", "not stored as heap: other"),
             ("", "CREATE TABLE u AS SELECT pg_relation_size('s') FROM s", ": pg_relation_size."),
             (
                 "",
