@@ -82,15 +82,27 @@ fn a_lost_page_is_found_through_an_index() {
     );
     cluster.stop();
     let file = File::options().write(true).open(cluster.data().join(path)).unwrap();
+    let query = "SELECT relation, blkno, split_part(msg, 'which is ', 2) FROM bulkheap.verify('t')";
     file.write_all_at(&[0; 8192], 2 * 8192).unwrap();
-    file.set_len((pages as u64 - 1) * 8192).unwrap();
     cluster.resume();
-    assert_eq!(
-        cluster.connect().run(
-            "SELECT relation, blkno, split_part(msg, 'which is ', 2) FROM bulkheap.verify('t')"
-        ),
-        ["t_1|2|all zeros".to_owned(), format!("t_1|{}|beyond the end of the file", pages - 1)]
-    );
+    assert_eq!(cluster.connect().run(query), ["t_1|2|all zeros"]);
+
+    cluster.stop();
+    let last = pages as u64 - 1;
+    file.set_len(last * 8192).unwrap();
+    cluster.resume();
+    let mut session = cluster.connect();
+    if session.major_version() == 17 {
+        // Here amcheck reads the page first, to check uniqueness.
+        let message = session.failure(query).message;
+        assert!(
+            message.starts_with(&format!("could not read blocks {last}..{last} ")),
+            "{message}"
+        );
+    } else {
+        let beyond = format!("t_1|{last}|beyond the end of the file");
+        assert_eq!(session.run(query), ["t_1|2|all zeros", &beyond]);
+    }
 }
 
 #[test]
