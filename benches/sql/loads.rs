@@ -179,6 +179,8 @@ pub fn run_small(bench: &mut Bench<'_>, shape: Shape) {
             let count = (500_000 / rows).min(most);
             let [stock, default, eager] = medians(bench.options.runs, |n| {
                 let session = &mut bench.session(&variants[n]);
+                // Recycles WAL files. Making a new one takes as long as a whole run.
+                session.run("CHECKPOINT");
                 session.run(&format!(
                     "BEGIN; CREATE TABLE few USING heap AS SELECT {} FROM generate_series(1, {rows}) AS n;
                      CREATE TABLE t (LIKE few); {prepare}",
