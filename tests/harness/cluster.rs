@@ -204,12 +204,12 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         self.stop_immediately();
         let log = self.log();
+        let mut from_alarm =
+            log.lines().skip_while(|line| !ALARMS.iter().any(|alarm| line.contains(alarm)));
         if std::thread::panicking() {
-            let last: Vec<_> = log.lines().rev().take(20).collect();
-            last.iter().rev().for_each(|line| eprintln!("server: {line:.300}"));
-        } else if let Some(line) =
-            log.lines().find(|line| ALARMS.iter().any(|alarm| line.contains(alarm)))
-        {
+            let last = log.lines().skip(log.lines().count().saturating_sub(20));
+            from_alarm.take(60).chain(last).for_each(|line| eprintln!("server: {line:.300}"));
+        } else if let Some(line) = from_alarm.next() {
             panic!("the server logged: {line}");
         }
     }
