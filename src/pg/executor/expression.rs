@@ -3,8 +3,8 @@
 use pgrx::pg_sys::{self, Datum, ExprContext, ExprState};
 
 use crate::pg::Slot;
-use crate::pg::sys::memory;
 use crate::pg::sys::raw::guarded;
+use crate::pg::sys::{memory, version};
 
 /// `ExecEvalExpr`: the value, and whether it is null.
 ///
@@ -45,7 +45,8 @@ pub unsafe fn project<'a>(projection: *mut pg_sys::ProjectionInfo) -> Slot<'a> {
         let (state, context) = (&raw mut (*projection).pi_state, (*projection).pi_exprContext);
         let slot = (*state).resultslot;
         clear(slot);
-        memory::within((*context).ecxt_per_tuple_memory, || evaluate(state, context));
+        let memory = (*context).ecxt_per_tuple_memory;
+        memory::within(memory, || guarded(|| version::evaluate_projection(state, context)));
         (*slot).tts_flags &= !(pg_sys::TTS_FLAG_EMPTY as u16);
         (*slot).tts_nvalid = (*(*slot).tts_tupleDescriptor).natts as i16;
         Slot::from_raw(slot)

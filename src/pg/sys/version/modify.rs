@@ -78,6 +78,16 @@ pub unsafe fn trigger_table(estate: *mut EState, table: Oid) -> *mut ResultRelIn
     }
 }
 
+/// The step of `ExecProject` that fills its slot. Needs a guard.
+#[inline]
+pub unsafe fn evaluate_projection(state: *mut ExprState, context: *mut ExprContext) {
+    let evaluate = unsafe { (*state).evalfunc.unwrap_unchecked() };
+    by_version! {
+        "pg18" => { unsafe { evaluate(state, context, null_mut()) }; }
+        _ => { unsafe { evaluate(state, context, &mut false) }; }
+    }
+}
+
 /// Tells a RETURNING list that its row is new, and has no old version.
 pub unsafe fn set_inserted_row(
     _table: *mut ResultRelInfo,
