@@ -12,7 +12,7 @@ use crate::pg::catalog::foreign_key::ForeignKey;
 use crate::pg::catalog::{Function, constraints, types};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::triggers::{Events, RowTrigger};
-use crate::pg::{Format, Relation, ServerText, Slot};
+use crate::pg::{Format, OpenRelation, Relation, ServerText, Slot};
 use crate::settings;
 
 pub struct BatchedKey {
@@ -63,6 +63,9 @@ impl BatchedKey {
         };
         if trigger.is_deferrable {
             return Err(Kind::KeyDeferrable.because_of(key.name));
+        }
+        if OpenRelation::read_locked(key.parent, |parent| parent.is_read_elsewhere()) {
+            return Err(Kind::KeyParent.because_of(key.name));
         }
         let is_fit = |lookup: &KeyLookup| {
             (lookup.columns.iter()).all(|column| {

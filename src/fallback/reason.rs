@@ -51,6 +51,7 @@ pub(super) enum Kind {
     OtherExtension,
     ApplyOther,
     MergeOrder,
+    KeyParent,
 }
 
 impl Kind {
@@ -100,6 +101,7 @@ impl Kind {
                 "an AFTER ROW trigger or a transition table needs every row queued"
             }
             Self::KeyLookup => "a foreign key needs a cast, a period or another collation",
+            Self::KeyParent => "another extension keeps the rows of a foreign key's parent",
             Self::OtherAccessMethod => "the table is not stored as heap",
             Self::CopySetting => "bulkheap.copy is off",
             Self::CopyStatementTrigger => "COPY's table has a BEFORE STATEMENT trigger",

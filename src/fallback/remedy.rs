@@ -44,6 +44,7 @@ impl Kind {
             Self::KeyDeferrable => "Make the constraint NOT DEFERRABLE",
             Self::KeyTriggers => "Use a statement trigger with no transition table, or none",
             Self::KeyLookup => "Give the columns of both tables the same type and collation",
+            Self::KeyParent => "Distribute both tables, or neither",
             Self::CopyStatementTrigger => "Do the trigger's work before the COPY, and drop it",
             Self::CopyFunction => "COPY into a plain table, and INSERT from that",
             Self::Subtransaction => {

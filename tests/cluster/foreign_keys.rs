@@ -163,6 +163,14 @@ fn keys_that_could_tell_go_to_their_triggers() {
             "ALTER TABLE t ADD CONSTRAINT cast_ FOREIGN KEY (parent) REFERENCES priced",
             "collation: cast_",
         ),
+        // As Citus marks a table that it has distributed.
+        (
+            "CREATE TABLE sharded (LIKE parent INCLUDING ALL); INSERT INTO sharded TABLE parent;
+             CREATE TRIGGER mark AFTER TRUNCATE ON sharded EXECUTE FUNCTION adopt();
+             UPDATE pg_trigger SET tgisinternal = true WHERE tgname = 'mark';
+             ALTER TABLE t ADD CONSTRAINT afar FOREIGN KEY (parent) REFERENCES sharded",
+            "parent: afar",
+        ),
     ] {
         twin.run(&format!("{CHILD}; {change}"));
         assert_eq!(triggers_in(&mut twin, &format!("INSERT INTO t {CHILDREN}")), 5000);

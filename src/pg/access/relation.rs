@@ -257,6 +257,13 @@ impl Relation<'_> {
         self.class().relhastriggers
     }
 
+    /// Citus marks its tables with an internal TRUNCATE trigger, which PostgreSQL never makes. Their
+    /// own storage may still hold the rows from before they were distributed.
+    pub(crate) fn is_read_elsewhere(self) -> bool {
+        (self.triggers().iter())
+            .any(|it| it.tgisinternal && it.tgtype as u32 & pg_sys::TRIGGER_TYPE_TRUNCATE != 0)
+    }
+
     fn insert_trigger_where(self, is_it: impl Fn(&pg_sys::Trigger) -> bool) -> Option<ServerText> {
         let is_for_insert =
             |it: &pg_sys::Trigger| it.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0;
@@ -327,6 +334,14 @@ impl OpenRelation {
     pub fn locked(relation: Oid) -> Self {
         // SAFETY: a missing one is an error.
         Self(unsafe { pg_sys::relation_open(relation, pg_sys::NoLock as pg_sys::LOCKMODE) })
+    }
+
+    /// The same, for no longer than `read` takes.
+    pub fn read_locked<T>(relation: Oid, read: impl FnOnce(Relation<'_>) -> T) -> T {
+        let open = Self::locked(relation);
+        let value = read(open.get());
+        open.close();
+        value
     }
 
     /// For one that this transaction is creating.
