@@ -117,6 +117,10 @@ impl Hooks for Bulkheap {
         planning::plans_workers()
     }
 
+    fn table_found(table: Oid) {
+        planning::table_found(table);
+    }
+
     fn final_paths(stage: FinalStage<'_>) {
         planning::add_path(stage);
     }

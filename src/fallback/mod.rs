@@ -36,7 +36,8 @@ pub use load::{
     for_target, for_totals, for_writer, is_batchable,
 };
 pub use parallel::{
-    for_workers, may_plan_workers, may_use_workers, suits_workers, threads_for_copy,
+    for_workers, may_plan_workers, may_use_workers, rules_out_workers, suits_workers,
+    threads_for_copy,
 };
 pub use reason::Reason;
 pub use subtransactions::{catching_function, for_subtransaction};

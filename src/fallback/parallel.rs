@@ -9,11 +9,11 @@ use super::search::{Part, Search};
 use super::subtransactions::leads_to_catching;
 use super::volatile;
 use crate::modify::WriterId;
-use crate::pg::Relation;
 use crate::pg::catalog::{Function, Parallel, Volatility};
 use crate::pg::nodes::planner::FinalStage;
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::session;
+use crate::pg::{Format, Oid, OpenRelation, Relation};
 use crate::{page, settings};
 
 /// Many rows of a wider result would need TOAST, and so cross the Gather after all.
@@ -41,6 +41,12 @@ pub fn may_plan_workers(query: Option<Node<'_>>) -> bool {
             // A volatile one starts a command, which the leader cannot once it has a table to fill.
             it.parallel == Parallel::Safe && volatile::is_harmless(&it) && !is_unfit(&it)
         })
+}
+
+/// For a locked relation that a query reads. A scan of a third access method may start a command, as
+/// Citus's columnar one does, and that fails in parallel mode once the statement has written.
+pub fn rules_out_workers(source: Oid) -> bool {
+    OpenRelation::read_locked(source, |it| it.is_stored_table() && it.format() == Format::Other)
 }
 
 /// Whether a parallel plan could evaluate something less or more often, and with another result.

@@ -135,6 +135,7 @@ pub fn for_running(query: QueryDesc<'_>, insert: ModifyTableState<'_>) -> (Worke
         || insert.has_returning()
         || query.modifying_ctes().next().is_some()
         || !parallel::may_use_workers()
+        || query.relations().any(parallel::rules_out_workers)
         || !is_fit_query(Search::query(query))
     {
         return (Workers::None, false);

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use crate::backend::{self, Hold};
 use crate::fallback;
 use crate::fallback::parallel_insert::{self, Workers};
+use crate::pg::Oid;
 use crate::pg::nodes::insert_query::InsertQuery;
 use crate::pg::nodes::planner::{FinalStage, SourceId};
 use crate::pg::nodes::tree::Node;
@@ -32,8 +33,8 @@ impl Request {
 struct Planning {
     may_write: bool,
     /// Also where stock would use none.
-    may_add_workers: bool,
-    is_parallel_insert: bool,
+    may_add_workers: Cell<bool>,
+    is_parallel_insert: Cell<bool>,
 }
 
 #[inline]
@@ -44,20 +45,33 @@ pub fn watches_planner() -> bool {
 pub fn around_insert(query: InsertQuery<'_>, run: &mut dyn FnMut()) {
     let workers = parallel_insert::for_planning(query);
     let (may_write, is_parallel_insert) = (workers == Workers::Write, workers > Workers::None);
-    let _planning = (is_parallel_insert || watches_planner())
-        .then(|| Hold::new(Planning { may_write, may_add_workers: may_write, is_parallel_insert }));
+    let _planning = (is_parallel_insert || watches_planner()).then(|| {
+        let (may_add_workers, is_parallel_insert) = (may_write.into(), is_parallel_insert.into());
+        Hold::new(Planning { may_write, may_add_workers, is_parallel_insert })
+    });
     run();
 }
 
 pub fn plans_workers() -> bool {
-    backend::find::<Planning>().is_some_and(|planning| planning.is_parallel_insert)
+    backend::find::<Planning>().is_some_and(|planning| planning.is_parallel_insert.get())
+}
+
+/// Only the planner knows which partitions a query reads.
+pub fn table_found(table: Oid) {
+    if let Some(planning) = backend::find::<Planning>()
+        && (planning.may_add_workers.get() || planning.is_parallel_insert.get())
+        && fallback::rules_out_workers(table)
+    {
+        planning.may_add_workers.set(false);
+        planning.is_parallel_insert.set(false);
+    }
 }
 
 pub fn around_planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {
     let is_requested = backend::find::<Request>().is_some_and(|request| {
         request.source.is_none_or(|own| own == source) && request.is_open.replace(false)
     });
-    let may_add_workers = is_requested && fallback::may_plan_workers(query);
+    let may_add_workers = (is_requested && fallback::may_plan_workers(query)).into();
     let _planning =
         Hold::new(Planning { may_write: is_requested, may_add_workers, ..Planning::default() });
     run();
@@ -68,7 +82,7 @@ pub fn add_path(stage: FinalStage<'_>) {
         && fallback::suits_workers(&stage)
     {
         stage.write_below_gathers();
-        if planning.may_add_workers {
+        if planning.may_add_workers.get() {
             stage.offer_parallel_write();
         }
     }

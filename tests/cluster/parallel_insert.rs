@@ -378,6 +378,33 @@ fn a_kept_plan_runs_alone_once_workers_are_unsafe_or_not_to_be_had() {
 }
 
 #[test]
+fn a_query_that_reads_another_access_method_gets_no_workers() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut start(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{OTHER_METHOD}; {TABLE}; CREATE TABLE mixed (LIKE source) PARTITION BY LIST ((id > 0));
+         ALTER TABLE mixed ATTACH PARTITION source FOR VALUES IN (true);
+         CREATE TABLE old PARTITION OF mixed DEFAULT USING other; INSERT INTO old VALUES (-1), (0); ANALYZE old"
+    ));
+    for query in ["TABLE mixed", "SELECT id, old.v FROM source LEFT JOIN old USING (id)"] {
+        for load in ["INSERT INTO t", "CREATE TABLE made AS"] {
+            let sql = format!("{load} {query}");
+            assert_eq!(plan(&mut twin.ours, &sql), Plan::Serial, "{sql}");
+            assert_eq!(twin.load(&sql).workers, 0, "{sql}");
+        }
+        twin.same_rows("made");
+        twin.run("DROP TABLE made");
+    }
+    // The planner has made this Gather by the time that it finds the other table.
+    let late = "INSERT INTO t WITH most AS MATERIALIZED (SELECT max(id) FROM source) SELECT id FROM old, most";
+    let explained = twin.ours.text(&format!("EXPLAIN ANALYZE {late}"));
+    assert!(explained.contains("Workers Launched: 0"), "{explained}");
+    twin.stock.run(late);
+    assert_eq!(twin.load("INSERT INTO t SELECT * FROM mixed WHERE id > 0").workers, 2);
+    twin.same_rows("t");
+}
+
+#[test]
 fn a_bad_row_gets_stocks_error_and_leaves_none() {
     let cluster = Cluster::start(&[]);
     let twin = &mut start(&cluster, Way::ALL);

@@ -90,26 +90,27 @@ impl<'a> InsertQuery<'a> {
 }
 
 fn is_large(table: Oid) -> bool {
-    let open = OpenRelation::locked(table);
-    let table = open.get();
-    let size = || u64::from(table.block_count()) * u64::from(pg_sys::BLCKSZ);
-    let is_large = table.may_have_children()
-        || (table.is_stored_table()
-            && (table.has_parallel_workers() || size() >= session::min_parallel_table_scan_size()));
-    open.close();
-    is_large
+    OpenRelation::read_locked(table, |table| {
+        let size = || u64::from(table.block_count()) * u64::from(pg_sys::BLCKSZ);
+        table.may_have_children()
+            || (table.is_stored_table()
+                && (table.has_parallel_workers()
+                    || size() >= session::min_parallel_table_scan_size()))
+    })
 }
 
-/// Lifts the planner's ban. It then tests each part of the query, as it has not found all of it safe.
+/// Lifts the planner's ban, or puts it back for the parts that are left. Without the ban it tests each
+/// part of the query, as it has not found all of it safe.
 ///
 /// # Safety
 /// The planner is looking up a table. No hook comes sooner.
-pub(in crate::pg) unsafe fn allow_workers(root: *mut pg_sys::PlannerInfo) {
+pub(in crate::pg) unsafe fn allow_workers(root: *mut pg_sys::PlannerInfo, is_allowed: bool) {
     // SAFETY: the planner's state is valid.
     unsafe {
         let top = std::iter::successors(root.as_ref(), |level| level.parent_root.as_ref()).last();
-        (*(*root).glob).parallelModeOK |=
-            top.is_some_and(|top| (*top.parse).commandType == pg_sys::CmdType::CMD_INSERT);
+        if top.is_some_and(|top| (*top.parse).commandType == pg_sys::CmdType::CMD_INSERT) {
+            (*(*root).glob).parallelModeOK = is_allowed;
+        }
     }
 }
 

@@ -60,13 +60,15 @@ pub trait Hooks {
     fn watches_permissions() -> bool;
     /// For a command that uses just one table, and writes to it.
     fn write_permitted(table: Relation<'_>);
-    /// Whether to call [`Self::planner`] and [`Self::final_paths`]. Must not fail.
+    /// Whether to call [`Self::planner`], [`Self::table_found`] and [`Self::final_paths`]. Must not fail.
     fn watches_planner() -> bool;
     fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut());
     /// Around the planning of such a statement, whether or not it watches the planner.
     fn insert_planner(query: InsertQuery<'_>, run: &mut dyn FnMut());
     /// Whether the INSERT that is being planned may have a parallel plan. Must not fail.
     fn plans_workers() -> bool;
+    /// For each table and partition that the planner looks up. It is locked.
+    fn table_found(table: Oid);
     fn final_paths(stage: FinalStage<'_>);
     fn relation_created(relation: Oid);
     /// Just before it is.
@@ -317,9 +319,7 @@ unsafe fn write_permitted<H: Hooks>(tables: *mut pg_sys::List) {
         && entry.rtekind == pg_sys::RTEKind::RTE_RELATION
         && entry.rellockmode == pg_sys::RowExclusiveLock as i32
     {
-        let table = OpenRelation::locked(entry.relid);
-        H::write_permitted(table.get());
-        table.close();
+        OpenRelation::read_locked(entry.relid, H::write_permitted);
     }
 }
 
@@ -361,8 +361,12 @@ unsafe extern "C-unwind" fn relation_info<H: Hooks>(
         if let Some(next) = previous().relation_info {
             next(root, table, is_parent, relation);
         }
-        if H::plans_workers() {
-            insert_query::allow_workers(root);
+        if H::watches_planner() {
+            let had_workers = H::plans_workers();
+            called_by_server(|| H::table_found(table));
+            if had_workers {
+                insert_query::allow_workers(root, H::plans_workers());
+            }
         }
     }
 }
