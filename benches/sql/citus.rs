@@ -15,15 +15,15 @@ const SETTINGS: &[&str] = &[
     "max_prepared_transactions = 100",
 ];
 
-/// Each with words of its plan.
-const LOADS: &[(&str, &str, &str)] = &[
-    ("COPY", "COPY t FROM '{file}'", ""),
-    ("INSERT, colocated", "INSERT INTO t SELECT * FROM colocated", "Citus Adaptive"),
-    ("INSERT, repartitioned", "INSERT INTO t SELECT * FROM apart", "method: repartition"),
+/// Each with the method that its plan names, if rows move between servers.
+const LOADS: &[(&str, &str, Option<&str>)] = &[
+    ("COPY", "COPY t FROM '{file}'", None),
+    ("INSERT, colocated", "INSERT INTO t SELECT * FROM colocated", None),
+    ("INSERT, repartitioned", "INSERT INTO t SELECT * FROM apart", Some("repartition")),
     (
         "INSERT, through the coordinator",
         "INSERT INTO t SELECT * FROM source",
-        "method: pull to coordinator",
+        Some("pull to coordinator"),
     ),
 ];
 
@@ -55,7 +55,11 @@ pub fn run(bench: &mut Bench<'_>, shape: Shape) {
             let session = &mut coordinator.connect();
             distribute(session, "t", "");
             session.run("ALTER TABLE t ADD PRIMARY KEY (id)");
-            assert!(method.is_empty() || session.text(&format!("EXPLAIN {load}")).contains(method));
+            if !load.starts_with("COPY") {
+                let plan = session.text(&format!("EXPLAIN {load}"));
+                let found = plan.lines().find_map(|line| line.split_once("INSERT/SELECT method: "));
+                assert_eq!(found.map(|(_, method)| method), *method, "{plan}");
+            }
             let wal = || workers.iter().map(|worker| worker.connect().wal_position()).sum::<i64>();
             let before = wal();
             let mut sample =
