@@ -9,6 +9,7 @@ use super::search::Search;
 use super::{for_query, for_settings, for_storage, for_table, for_target, volatile};
 use crate::modify::WriterId;
 use crate::pg::access::index::OpenIndex;
+use crate::pg::access::xact;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
@@ -72,6 +73,8 @@ pub fn can_be_retaken(result: ResultRelInfo<'_>) -> bool {
         || result.has_before_update_trigger()
         || (is_upsert && result.has_before_row_trigger())
         || (is_merge && result.has_check_options())
+        // Minor releases differ in how they check a conflicting row, and in its predicate lock.
+        || (is_upsert && (result.has_check_options() || xact::is_serializable()))
         || !result.when_not_matched_by_source().is_empty();
     !needs_server && Search::expressions(expressions).all(|part| is_repeatable(&part))
 }

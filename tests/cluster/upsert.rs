@@ -143,6 +143,39 @@ fn partitions_policies_and_foreign_keys_are_stocks() {
     });
 }
 
+/// Older minor releases allow each of these, and 17.12 refuses them.
+#[test]
+fn a_hidden_conflicting_row_is_checked_as_this_minor_release_does() {
+    each_way(|twin| {
+        twin.run(&format!(
+            "{KEYED}; CREATE VIEW w AS SELECT * FROM t WHERE id <> 4000; GRANT ALL ON t TO alice;
+             ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY p ON t USING (id <> 4000 OR v = 'new')"
+        ));
+        for sql in [
+            format!("SET LOCAL ROLE alice; {} WHERE t.id <> 4000", upsert(DO_UPDATE)),
+            upsert(DO_UPDATE).replace("INTO t", "INTO w AS t"),
+        ] {
+            let stock = twin.stock.outcome(&sql);
+            assert_eq!(twin.ours.outcome(&sql), stock, "{sql}");
+            assert!(stock.result.is_err() || twin.was_batched().batched_indexes > 0);
+            twin.same_rows("t");
+        }
+    });
+}
+
+/// From 17.12 it takes one on each.
+#[test]
+fn conflicting_rows_get_this_minor_releases_predicate_locks() {
+    let cluster = Cluster::start(&["max_pred_locks_per_transaction = 10000"]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(KEYED);
+    twin.run("BEGIN ISOLATION LEVEL SERIALIZABLE");
+    twin.changes(&upsert("ON CONFLICT DO NOTHING"), 1);
+    let locks = "SELECT string_agg(concat_ws(' ', locktype, page, tuple), ',' ORDER BY page, tuple) FROM pg_locks
+        WHERE mode = 'SIReadLock' AND relation = 't'::regclass AND pid = pg_backend_pid()";
+    assert_eq!(twin.ours.run(locks), twin.stock.run(locks));
+}
+
 /// The index on `pause` stops a row between its probe and its arbiter's entry.
 #[test]
 fn a_killed_row_leaves_no_entry_for_the_next_row_in_its_place() {

@@ -122,3 +122,17 @@ pub fn is_in_parallel_mode() -> bool {
     // SAFETY: reads the transaction's state.
     unsafe { pg_sys::IsInParallelMode() }
 }
+
+fn isolation_level() -> u32 {
+    // SAFETY: a setting, read on the backend's only thread.
+    unsafe { pg_sys::XactIsoLevel as u32 }
+}
+
+#[inline]
+pub fn uses_transaction_snapshot() -> bool {
+    isolation_level() >= pg_sys::XACT_REPEATABLE_READ
+}
+
+pub fn is_serializable() -> bool {
+    isolation_level() == pg_sys::XACT_SERIALIZABLE
+}

@@ -5,11 +5,12 @@
 use std::ptr::null_mut;
 use std::slice;
 
-use pgrx::pg_sys::{self, OnConflictAction, WCOKind};
+use pgrx::pg_sys::{self, OnConflictAction};
 
 use crate::pg::access::index::OpenIndex;
 use crate::pg::access::key_search::{Found, KeySearch};
 use crate::pg::access::nbtree::Btree;
+use crate::pg::access::xact::uses_transaction_snapshot;
 use crate::pg::executor::expression;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::Action;
@@ -121,7 +122,8 @@ impl<'q> Arbiters<'q> {
         answer
     }
 
-    /// What the statement does for `excluded`, which conflicts with the row at `tid`.
+    /// What the statement does for `excluded`, which conflicts with the row at `tid`. Not for a
+    /// table with check options.
     #[inline]
     pub fn action(&mut self, tid: Tid, excluded: &mut Slot<'_>) -> Action<'q> {
         let Self { result, found, .. } = *self;
@@ -151,8 +153,6 @@ impl<'q> Arbiters<'q> {
                 result.node.instrument(|counts| counts.nfiltered1 += 1.0);
                 return Action::Nothing;
             }
-            result
-                .run_check_options(WCOKind::WCO_RLS_CONFLICT_CHECK, &mut Slot::from_raw(existing));
             Action::Update(result.old_row(tid), expression::project(upsert.oc_ProjInfo))
         }
     }
@@ -203,11 +203,6 @@ impl<'q> Arbiters<'q> {
             pg_sys::ExecDropSingleTupleTableSlot(self.found);
         }
     }
-}
-
-fn uses_transaction_snapshot() -> bool {
-    // SAFETY: a setting, read on the backend's only thread.
-    unsafe { pg_sys::XactIsoLevel >= pg_sys::XACT_REPEATABLE_READ as i32 }
 }
 
 impl Scan<'_> {
