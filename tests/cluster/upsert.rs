@@ -157,7 +157,7 @@ fn a_hidden_conflicting_row_is_checked_as_this_minor_release_does() {
         ] {
             let stock = twin.stock.outcome(&sql);
             assert_eq!(twin.ours.outcome(&sql), stock, "{sql}");
-            assert!(stock.result.is_err() || twin.was_batched().batched_indexes > 0);
+            assert!(stock.result.is_err() || twin.ours.last_load().batched_indexes > 0);
             twin.same_rows("t");
         }
     });
