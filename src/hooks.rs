@@ -117,8 +117,8 @@ impl Hooks for Bulkheap {
         planning::plans_workers()
     }
 
-    fn table_found(table: Oid) {
-        planning::table_found(table);
+    fn table_found(table: Oid) -> Option<bool> {
+        planning::table_found(table)
     }
 
     fn final_paths(stage: FinalStage<'_>) {

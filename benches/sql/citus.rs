@@ -57,6 +57,7 @@ pub fn run(bench: &mut Bench<'_>, shape: Shape) {
             session.run("ALTER TABLE t ADD PRIMARY KEY (id)");
             if !load.starts_with("COPY") {
                 let plan = session.text(&format!("EXPLAIN {load}"));
+                assert!(method.is_some() || plan.contains("Citus Adaptive"), "{plan}");
                 let found = plan.lines().find_map(|line| line.split_once("INSERT/SELECT method: "));
                 assert_eq!(found.map(|(_, method)| method), *method, "{plan}");
             }

@@ -91,6 +91,20 @@ fn for_table(table: Relation<'_>, parts: &InsertParts<'_>) -> Workers {
     if is_fit { for_parts(before_storing.chain(routing)) } else { Workers::None }
 }
 
+fn for_remembered_table(table: Relation<'_>) -> Workers {
+    let known = backend::of_session::<Remembered>();
+    let remembered = known.0.borrow().get(&table.oid()).copied();
+    remembered.unwrap_or_else(|| {
+        let parts = InsertParts::of(table);
+        let allowed = for_table(table, &parts);
+        let is_covered = parts.formats.iter().all(|&format| settings::covers(format));
+        if parts.formats.len() > MOST_UNREMEMBERED && is_covered {
+            known.0.borrow_mut().insert(table.oid(), allowed);
+        }
+        allowed
+    })
+}
+
 /// Only the leader has the policies and check options.
 fn for_writing(table: Relation<'_>, has_check_options: bool) -> Workers {
     let is_leaders = has_check_options || parallel::for_workers(table).is_some();
@@ -109,21 +123,9 @@ pub fn for_planning(query: InsertQuery<'_>) -> Workers {
     {
         return Workers::None;
     }
-    let open = OpenRelation::locked(query.target());
-    let (table, known) = (open.get(), backend::of_session::<Remembered>());
-    let remembered = known.0.borrow().get(&table.oid()).copied();
-    let allowed = remembered.unwrap_or_else(|| {
-        let parts = InsertParts::of(table);
-        let allowed = for_table(table, &parts);
-        let is_covered = parts.formats.iter().all(|&format| settings::covers(format));
-        if parts.formats.len() > MOST_UNREMEMBERED && is_covered {
-            known.0.borrow_mut().insert(table.oid(), allowed);
-        }
-        allowed
-    });
-    let allowed = allowed.min(for_writing(table, query.check_options().is_some()));
-    open.close();
-    allowed
+    OpenRelation::read_locked(query.target(), |table| {
+        for_remembered_table(table).min(for_writing(table, query.check_options().is_some()))
+    })
 }
 
 /// Also returns whether the table or any partition has a TOAST table.

@@ -57,14 +57,15 @@ pub fn plans_workers() -> bool {
 }
 
 /// Only the planner knows which partitions a query reads.
-pub fn table_found(table: Oid) {
-    if let Some(planning) = backend::find::<Planning>()
-        && (planning.may_add_workers.get() || planning.is_parallel_insert.get())
-        && fallback::rules_out_workers(table)
+pub fn table_found(table: Oid) -> Option<bool> {
+    let planning = backend::find::<Planning>()?;
+    let was_parallel_insert = planning.is_parallel_insert.get();
+    if (was_parallel_insert || planning.may_add_workers.get()) && fallback::rules_out_workers(table)
     {
         planning.may_add_workers.set(false);
         planning.is_parallel_insert.set(false);
     }
+    was_parallel_insert.then(|| planning.is_parallel_insert.get())
 }
 
 pub fn around_planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {

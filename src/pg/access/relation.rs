@@ -330,15 +330,11 @@ impl OpenRelation {
         (!relation.is_null()).then_some(Self(relation))
     }
 
-    /// For any kind of relation that the caller has locked.
-    pub fn locked(relation: Oid) -> Self {
-        // SAFETY: a missing one is an error.
-        Self(unsafe { pg_sys::relation_open(relation, pg_sys::NoLock as pg_sys::LOCKMODE) })
-    }
-
-    /// The same, for no longer than `read` takes.
+    /// Opens any kind of relation that the caller has locked, for no longer than `read` takes.
     pub fn read_locked<T>(relation: Oid, read: impl FnOnce(Relation<'_>) -> T) -> T {
-        let open = Self::locked(relation);
+        // SAFETY: a missing one is an error.
+        let open =
+            Self(unsafe { pg_sys::relation_open(relation, pg_sys::NoLock as pg_sys::LOCKMODE) });
         let value = read(open.get());
         open.close();
         value

@@ -67,8 +67,9 @@ pub trait Hooks {
     fn insert_planner(query: InsertQuery<'_>, run: &mut dyn FnMut());
     /// Whether the INSERT that is being planned may have a parallel plan. Must not fail.
     fn plans_workers() -> bool;
-    /// For each table and partition that the planner looks up. It is locked.
-    fn table_found(table: Oid);
+    /// For each table and partition that the planner looks up. It is locked. Returns whether the
+    /// INSERT may still have a parallel plan, or `None` to leave that to the planner.
+    fn table_found(table: Oid) -> Option<bool>;
     fn final_paths(stage: FinalStage<'_>);
     fn relation_created(relation: Oid);
     /// Just before it is.
@@ -361,12 +362,10 @@ unsafe extern "C-unwind" fn relation_info<H: Hooks>(
         if let Some(next) = previous().relation_info {
             next(root, table, is_parent, relation);
         }
-        if H::watches_planner() {
-            let had_workers = H::plans_workers();
-            called_by_server(|| H::table_found(table));
-            if had_workers {
-                insert_query::allow_workers(root, H::plans_workers());
-            }
+        if H::watches_planner()
+            && let Some(is_allowed) = called_by_server(|| H::table_found(table))
+        {
+            insert_query::allow_workers(root, is_allowed);
         }
     }
 }
