@@ -2,18 +2,33 @@
 
 use std::time::Duration;
 
+use harness::{Cluster, Session};
+
 use crate::measure::{Bench, Sample, Variant};
 use crate::shape::Shape;
 
 pub fn run(bench: &mut Bench<'_>, shape: Shape) {
     bench.prepare_source(shape);
     let subscriber = Bench::server(bench.options, &["shared_preload_libraries = bulkheap"]);
-    let rows = bench.options.rows;
+    // The publisher decodes the transaction in memory, and its sending is timed too.
+    compare(bench, &subscriber, shape, "off", "4GB");
+    // The worker spools the transaction first, so it has no publisher to wait for.
+    compare(bench, &subscriber, shape, "on", "64MB");
+}
+
+fn compare(
+    bench: &mut Bench<'_>,
+    subscriber: &Cluster,
+    shape: Shape,
+    streaming: &str,
+    memory: &str,
+) {
+    let (title, rows) =
+        (format!("Logical apply, streaming = {streaming}, {}", shape.title()), bench.options.rows);
     let variants = [Variant::stock("stock", ""), Variant::ours("pages", "")];
-    bench.compare(format!("Logical apply, {}", shape.title()), rows, &variants, |bench, variant| {
+    bench.compare(title, rows, &variants, |bench, variant| {
         let (publisher, session) = (&mut bench.cluster.connect(), &mut subscriber.with_extension());
-        // So that the publisher decodes the transaction in memory.
-        let publisher_options = "options=''-c logical_decoding_work_mem=4GB''";
+        let publisher_options = format!("options=''-c logical_decoding_work_mem={memory}''");
         publisher.run("CREATE TABLE t (LIKE source); CREATE PUBLICATION p FOR TABLE t");
         session.run(&format!(
             "CREATE TABLE t USING {} AS SELECT {} FROM generate_series(1, 0) AS n",
@@ -22,7 +37,7 @@ pub fn run(bench: &mut Bench<'_>, shape: Shape) {
         ));
         session.run(&format!(
             "CREATE SUBSCRIPTION s CONNECTION '{} {publisher_options}' PUBLICATION p
-             WITH (enabled = false, copy_data = false, streaming = off)",
+             WITH (enabled = false, copy_data = false, streaming = {streaming})",
             bench.cluster.connection_string("postgres")
         ));
         publisher.run("INSERT INTO t SELECT * FROM source");
@@ -31,7 +46,7 @@ pub fn run(bench: &mut Bench<'_>, shape: Shape) {
         session.run("ALTER SUBSCRIPTION s ENABLE");
 
         // The clock starts at the first row, once the publisher has read the whole transaction.
-        let wait_for = |session: &mut harness::Session, condition: &str| {
+        let wait_for = |session: &mut Session, condition: &str| {
             while session.text(&format!("SELECT {condition}")) != "t" {
                 std::thread::sleep(Duration::from_millis(20));
             }
