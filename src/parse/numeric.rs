@@ -69,10 +69,12 @@ pub fn parse(
     }
     let (digits, size, weight) = if places <= DIGITS_IN_BASE && whole < BASE * BASE {
         let fraction = fraction * POWERS_OF_TEN[DIGITS_IN_BASE - places];
-        let digits = (whole / BASE) | (whole % BASE) << 16 | fraction << 32;
-        let zeros = digits.trailing_zeros() / 16 % 4;
-        let digits = digits >> (16 * zeros);
-        (digits.into(), 8 - digits.leading_zeros() as usize / 16 * 2, 1 - zeros as i16)
+        let (high, low) = (whole / BASE, whole % BASE);
+        // Zeros at either end take no room. A bit scan would find them slowly on AMD processors.
+        let first = usize::from(high == 0) + usize::from(whole == 0);
+        let end = if fraction > 0 { 3 } else { 1 + usize::from(low > 0) };
+        let digits = (high | low << 16 | fraction << 32) >> (16 * first);
+        (digits.into(), 2 * end.saturating_sub(first), 1 - first as i16)
     } else {
         any_digits(whole, fraction, places)?
     };

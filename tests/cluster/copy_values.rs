@@ -241,6 +241,23 @@ fn each_spelling_gets_the_servers_bytes_or_its_error() {
 }
 
 #[test]
+fn a_numeric_drops_the_same_zero_digits_as_the_server() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    let numbers = twin.stock.copy_out(
+        "COPY (WITH d (digit) AS (VALUES ('0000'), ('0001'), ('1000'), ('9999'))
+             SELECT concat(sign, a.digit, b.digit, c.digit, '.', d.digit)
+             FROM unnest('{+,-}'::text[]) AS sign, d AS a, d AS b, d AS c, d) TO STDOUT",
+    );
+    let numbers: Vec<_> = str::from_utf8(&numbers).unwrap().lines().map(String::from).collect();
+    for name in ["numeric", "numeric(15, 2)", "numeric(13)"] {
+        twin.run(&format!("DROP TABLE IF EXISTS t; CREATE TABLE t (v {name})"));
+        reload(twin, "COPY t FROM STDIN CSV", &as_csv(&numbers));
+        assert_eq!(twin.ours.last_load().parsed_rows, (numbers.len() + NULLS) as i64);
+    }
+}
+
+#[test]
 fn local_times_follow_each_change_of_the_clocks() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::ALL);
