@@ -12,7 +12,8 @@ pub fn run(bench: &mut Bench<'_>, shape: Shape) {
     let subscriber = Bench::server(bench.options, &["shared_preload_libraries = bulkheap"]);
     // The publisher decodes the transaction in memory, and its sending is timed too.
     compare(bench, &subscriber, shape, "off", "4GB");
-    // The worker spools the transaction first, so it has no publisher to wait for.
+    // The worker spools the transaction first, so it has no publisher to wait for. That takes
+    // enough rows to pass this much memory when decoded: fewer are sent as above.
     compare(bench, &subscriber, shape, "on", "64MB");
 }
 
