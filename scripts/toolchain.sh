@@ -142,6 +142,10 @@ default_major() {
 use_postgres() {
     use_libclang
     export PGRX_PG_CONFIG_PATH=$1 PG_CONFIG=$1
+    if [[ $1 == "$cache"/@(assertions|pgrx)/* ]]; then
+        # Programs built from source would otherwise load Debian's older libpq, once that is unpacked.
+        LD_LIBRARY_PATH=$("$1" --libdir):$LD_LIBRARY_PATH
+    fi
     pg_features=(--no-default-features --features "pg$("$1" --version | grep -oE '[0-9]+' | head -n 1)")
 }
 
