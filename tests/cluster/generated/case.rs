@@ -432,13 +432,16 @@ impl Generator {
         let condition = self.pick(&["true", "true", "t.id % 3 > 0"]);
         let returning = self.pick(&["", "", "", "RETURNING t.id"]);
         let set = format!("SET (id{names}) = ROW({id}{values})");
+        // An inner join whose outer side is empty skips the other, and dead rows sway which is outer.
+        let has_effects = query.contains("(n - n)") || query.contains("$action$");
+        let read_source = if has_effects { "AND (SELECT count(*) FROM s) >= 0" } else { "" };
         let sql = match self.random.u8(0..7) {
             0 | 1 if self.has_key => format!(
                 "INSERT INTO t (id{names}) {query} ON CONFLICT (id)
                  DO UPDATE SET (id{names}) = ROW({id}{excluded}) WHERE {condition} {returning}"
             ),
             0 => format!("INSERT INTO t (id{names}) {query} ON CONFLICT DO NOTHING {returning}"),
-            1..=3 => format!("UPDATE t {set} FROM s WHERE t.id = s.id AND {condition} {returning}"),
+            1..=3 => format!("UPDATE t {set} FROM s WHERE t.id = s.id AND {condition} {read_source} {returning}"),
             _ => format!(
                 "MERGE INTO t USING s ON t.id = s.id {} WHEN MATCHED AND {condition} THEN UPDATE {set}
                  WHEN NOT MATCHED THEN INSERT (id{names}) VALUES (s.id{values})",
