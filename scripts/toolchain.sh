@@ -171,19 +171,22 @@ install_extension() {
     copy_extension "$1" "$("$PG_CONFIG" --pkglibdir)" "$("$PG_CONFIG" --sharedir)/extension"
 }
 
-# Sets $RELEASED_LIBRARY to the library of 0.1.0, built from its commit.
-use_released_library() {
-    local source
-    export RELEASED_LIBRARY=$cache/released/${pg_features[-1]}.so
-    [[ -e $RELEASED_LIBRARY ]] && return
-    say "Building bulkheap 0.1.0"
-    source=$(mktemp -d)
-    git cat-file -e 9cc797a || git fetch --unshallow
-    git archive 9cc797a | tar --extract --directory "$source"
-    # Under another name it can share our build of its dependencies.
-    sed -i 's/^\[lib\]$/&\nname = "released"/' "$source/Cargo.toml"
-    cargo build --locked --lib --manifest-path "$source/Cargo.toml" "${pg_features[@]}"
-    install -D "$CARGO_TARGET_DIR/debug/libreleased.so" "$RELEASED_LIBRARY"
+# Sets $RELEASED_LIBRARIES to a directory that has the library of each release, built from its commit.
+use_released_libraries() {
+    local release version commit source
+    export RELEASED_LIBRARIES=$cache/released/${pg_features[-1]}
+    for release in 0.1.0:9cc797a 0.2.0:5db430a; do
+        version=${release%:*} commit=${release#*:}
+        [[ -e $RELEASED_LIBRARIES/$version.so ]] && continue
+        say "Building bulkheap $version"
+        source=$(mktemp -d)
+        git cat-file -e "$commit" || git fetch --unshallow
+        git archive "$commit" | tar --extract --directory "$source"
+        # Under another name it can share our build of its dependencies.
+        sed -i 's/^\[lib\]$/&\nname = "released"/' "$source/Cargo.toml"
+        cargo build --locked --lib --manifest-path "$source/Cargo.toml" "${pg_features[@]}"
+        install -D "$CARGO_TARGET_DIR/debug/libreleased.so" "$RELEASED_LIBRARIES/$version.so"
+    done
 }
 
 # Builds and installs the extensions that the tests load beside ours. They build our crate without

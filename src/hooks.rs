@@ -6,54 +6,64 @@ use crate::am::held::{self, Held};
 use crate::backend::{self, Hold};
 use crate::commands::{apply, copy, create_as, explain, modify, rewrite, unpublished};
 use crate::exec::pending;
-use crate::parallel::{self, planning, subcommits};
+use crate::keys::{self, lent};
 use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::commands::copy_trap::UtilityCall;
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::nodes::insert_query::InsertQuery;
-use crate::pg::nodes::planner::{FinalStage, SourceId};
-use crate::pg::nodes::tree::Node;
+use crate::pg::executor::write_plan::PlannedLoad;
 use crate::pg::nodes::utility::{self, AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::hooks::{Hooks, TransactionEvent};
 use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::stats::{self, history::Outcome};
-use crate::{am, fallback, on_commit};
+use crate::{am, fallback, on_commit, parallel};
 
 pub struct Bulkheap;
 
 impl Hooks for Bulkheap {
+    type Screen = keys::Check;
+
     #[inline]
     fn watches_readers() -> bool {
-        pending::is_watching()
+        pending::is_watching() || lent::exists()
     }
 
     fn before_query(query: QueryDesc<'_>) {
         pending::before_query(query);
     }
 
+    fn updater_start(start: &mut dyn FnMut()) {
+        lent::around_updater(start);
+    }
+
     fn before_utility(statement: AnyUtilityStmt<'_>) {
         pending::before_utility(statement);
+        lent::renew();
     }
 
     fn watches_function(function: Oid) -> bool {
-        fallback::catching_function(function).is_some()
+        fallback::starts_subtransactions(function)
     }
 
     fn before_function(function: Oid) {
         pending::before_function(function);
     }
 
+    fn before_messages() {
+        pending::before_messages();
+    }
+
+    fn load_planned(load: PlannedLoad<'_>) {
+        parallel::plan(load);
+    }
+
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
-        if query.is_workers_part() {
-            return parallel::around_workers_part(query, run);
-        }
         let _inside_apply = session::is_apply_worker().then(|| {
             apply::enter_user_code();
             scopeguard::guard((), |()| apply::leave_user_code())
         });
-        on_commit::around_query(query, &mut || {
+        around_writer(query, &mut || {
             modify::run(query, is_limited, &mut || {
                 if query.fills_table() { create_as::run(query, run) } else { run() }
             })
@@ -66,16 +76,17 @@ impl Hooks for Bulkheap {
 
     #[inline]
     fn watches_finish() -> bool {
-        unpublished::exists()
+        unpublished::exists() || lent::exists()
     }
 
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
         if query.has_modifying_cte() {
-            on_commit::around_query(query, &mut || modify::finish(query, run));
+            around_writer(query, &mut || modify::finish(query, run));
         } else {
             run();
         }
         unpublished::publish(query);
+        lent::renew();
     }
 
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
@@ -101,30 +112,6 @@ impl Hooks for Bulkheap {
         copy::write_permitted(table);
     }
 
-    fn watches_planner() -> bool {
-        planning::watches_planner()
-    }
-
-    fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut()) {
-        planning::around_planner(source, query, run);
-    }
-
-    fn insert_planner(query: InsertQuery<'_>, run: &mut dyn FnMut()) {
-        planning::around_insert(query, run);
-    }
-
-    fn plans_workers() -> bool {
-        planning::plans_workers()
-    }
-
-    fn table_found(table: Oid) -> Option<bool> {
-        planning::table_found(table)
-    }
-
-    fn final_paths(stage: FinalStage<'_>) {
-        planning::add_path(stage);
-    }
-
     fn relation_created(relation: Oid) {
         on_commit::relation_created(relation);
         rewrite::relation_created::<Self>(relation);
@@ -139,7 +126,6 @@ impl Hooks for Bulkheap {
         am::verify::relation_changed();
         rewrite::relation_changed();
         copy::relation_changed();
-        fallback::parallel_insert::forget_tables();
         on_commit::relation_changed(relation);
     }
 
@@ -148,20 +134,16 @@ impl Hooks for Bulkheap {
             TransactionEvent::PreCommit => {
                 held::finish_since(TOP_SUBTRANSACTION);
                 apply::report_other_changes();
+                lent::take_back(true);
                 on_commit::pre_commit();
             }
             TransactionEvent::PrePrepare => {
                 held::finish_since(TOP_SUBTRANSACTION);
                 apply::report_other_changes();
+                lent::take_back(true);
             }
-            TransactionEvent::SubtransactionPreCommit(id) => {
-                held::finish_since(id);
-                subcommits::pre_commit(id);
-            }
-            TransactionEvent::SubtransactionAborted(id) => {
-                subcommits::aborted(id);
-                end(id, Outcome::RolledBack);
-            }
+            TransactionEvent::SubtransactionPreCommit(id) => held::finish_since(id),
+            TransactionEvent::SubtransactionAborted(id) => abort(id),
             TransactionEvent::Committed => {
                 on_commit::committed();
                 end(TOP_SUBTRANSACTION, Outcome::Committed);
@@ -170,7 +152,7 @@ impl Hooks for Bulkheap {
                 on_commit::committed();
                 end(TOP_SUBTRANSACTION, Outcome::Prepared);
             }
-            TransactionEvent::Aborted => end(TOP_SUBTRANSACTION, Outcome::RolledBack),
+            TransactionEvent::Aborted => abort(TOP_SUBTRANSACTION),
         }
     }
 
@@ -181,6 +163,22 @@ impl Hooks for Bulkheap {
     fn apply_function_ends() {
         apply::leave_user_code();
     }
+}
+
+#[inline]
+fn around_writer(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
+    if query.may_update() {
+        lent::around_updater(run)
+    } else {
+        run()
+    }
+    on_commit::after_write();
+}
+
+fn abort(subtransaction: u32) {
+    keys::aborted(subtransaction);
+    on_commit::aborted();
+    end(subtransaction, Outcome::RolledBack);
 }
 
 #[inline]
@@ -197,7 +195,6 @@ impl AccessMethod for Bulkheap {
         options: InsertOptions,
         is_bulk: bool,
     ) -> bool {
-        on_commit::mark_written(table);
         if is_bulk {
             let load = held::find(table, Some(options)).or_else(|| first_bulk_row(table, options));
             load.is_some_and(|load| load.insert(table, row))
@@ -210,7 +207,6 @@ impl AccessMethod for Bulkheap {
     }
 
     fn insert_many(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertOptions) -> bool {
-        on_commit::mark_written(table);
         copy::insert_batch(table, rows, options)
     }
 
@@ -221,6 +217,7 @@ impl AccessMethod for Bulkheap {
     }
 
     fn before_access(table: Relation<'_>) {
+        apply::before_access(table);
         held::before_access(table);
     }
 

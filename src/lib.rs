@@ -19,6 +19,7 @@ mod parallel;
 mod exec;
 
 mod index;
+mod keys;
 mod on_commit;
 
 mod stats;
@@ -37,6 +38,8 @@ pub mod bloom;
 mod btree;
 pub mod page;
 mod parse;
+
+mod memory;
 
 #[cfg(any(test, feature = "pg_test"))]
 mod in_server_tests;

@@ -89,9 +89,10 @@ pub fn before_access(table: Relation<'_>) {
     loads.iter().for_each(|held| held.flush());
 }
 
-/// Whether a load into the table has yet to end.
-pub fn is_loading(table: Oid) -> bool {
-    backend::all::<Held>().iter().any(|held| held.key.0 == table.to_u32())
+/// Whether any rows are held for the table.
+pub fn has_rows(table: Oid) -> bool {
+    let has_rows = |held: &Held| held.with(|inserter| inserter.has_rows()) != Some(false);
+    backend::all::<Held>().iter().any(|held| held.key.0 == table.to_u32() && has_rows(held))
 }
 
 /// Stores a table's held rows and reports its load.
@@ -132,6 +133,11 @@ impl Held {
             self.check_subtransaction();
             self.with(Inserter::flush);
         }
+    }
+
+    /// Stores the rows that must precede a write to any other table.
+    pub fn before_other_write(&self) {
+        self.with(Inserter::before_other_write);
     }
 
     /// If there is an obstacle, stores the held rows and holds no more. Once it has, it does not ask.

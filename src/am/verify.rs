@@ -1,12 +1,12 @@
 //! Checking a table through amcheck, which by itself takes only plain heap.
 
-use bitvec::bitvec;
 use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 
 use super::held;
 use crate::backend::{self, Hold};
 use crate::btree::{HeapTid, IndexTuple, LeafPage, Opaque};
 use crate::exec::pending;
+use crate::memory;
 use crate::pg::access::amcheck::{Amcheck, Damage, ListedAsHeap};
 use crate::pg::catalog::partitions;
 use crate::pg::sys::elog;
@@ -68,7 +68,7 @@ fn check(amcheck: &Amcheck, table: Relation<'_>) -> Vec<Damage> {
 /// The pages that a B-tree points into, and that are zeros or beyond the file's end. amcheck passes
 /// both. A page is filled before it gets an entry, and our lock keeps VACUUM from cutting it off.
 fn lost_pages(table: Relation<'_>, indexes: &[Oid]) -> Vec<Damage> {
-    let (mut is_used, mut last) = (bitvec![0; table.block_count() as usize], None);
+    let (mut is_used, mut last) = (memory::bits(false, table.block_count() as usize), None);
     let mut read_entries = |_, page: &_| {
         let leaf = Opaque::of(page).is_live_leaf().then_some(LeafPage(page));
         let tuples = leaf.into_iter().flat_map(|leaf| leaf.offsets().map(move |at| leaf.tuple(at)));

@@ -25,15 +25,6 @@ pub type Position = u32;
 /// The most rows in one merge.
 pub const MAX_ROWS: usize = 1 << packed::POSITION_BITS;
 
-/// Grows by an eighth, since a doubling would take as much memory again as a merge may use.
-#[inline(always)]
-pub fn push_sparingly<T>(items: &mut Vec<T>, item: T) {
-    if items.len() == items.capacity() {
-        items.reserve_exact(items.len() / 8 + 32);
-    }
-    items.push(item);
-}
-
 /// The entries of one index, by their keys and then by position.
 pub trait SortedEntries {
     fn len(&self) -> usize;

@@ -7,7 +7,8 @@
 use std::cmp::Ordering;
 
 use super::tuple::{header_size, write_header};
-use super::{IndexTuple, Position, SortedEntries, push_sparingly};
+use super::{IndexTuple, Position, SortedEntries};
+use crate::memory;
 
 pub(super) const POSITION_BITS: usize = 24;
 const POSITION_MASK: u64 = (1 << POSITION_BITS) - 1;
@@ -148,7 +149,7 @@ impl<const N: usize> Packed<N> {
             let part = field.is_big_endian.then(|| usize::from(field.null_flag.is_none()));
             key.put_field(field, value(field.column, part));
         }
-        push_sparingly(&mut self.keys, key);
+        memory::push(&mut self.keys, key);
     }
 
     #[inline(always)]
@@ -301,14 +302,6 @@ impl PackedKeys {
     /// Takes back the latest entry, before any sort.
     pub fn pop(&mut self) {
         with_packed!(self, packed => _ = packed.keys.pop());
-    }
-
-    /// Gives each entry another position, before any sort.
-    pub fn renumber(&mut self, positions: &[Position]) {
-        with_packed!(self, packed => for (key, &position) in packed.keys.iter_mut().zip(positions) {
-            *key = key.without_position();
-            key.put(0, position.into());
-        });
     }
 
     /// Returns whether they were in order already.

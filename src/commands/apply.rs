@@ -2,14 +2,14 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use crate::am::held::{self, Held, Holding};
 use crate::modify::Resources;
 use crate::pg::access::pgstat::{self, Written};
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
-use crate::pg::sys::session;
-use crate::pg::{Format, InsertOptions, OpenRelation, Relation, Slot, catalog};
+use crate::pg::sys::{invalidations, session};
+use crate::pg::{Format, InsertOptions, Oid, OpenRelation, Relation, Slot, catalog};
 use crate::stats::{self, Command, Mark, Tracker};
 use crate::{backend, fallback, settings};
 
@@ -28,6 +28,42 @@ struct Applying {
     resources: OnceCell<Rc<Resources>>,
     /// No less than the memory of those loads.
     memory: Cell<usize>,
+    /// The load that has the latest row, and its table.
+    latest: Cell<Option<(Oid, Weak<Held>)>>,
+}
+
+/// Whether we hear of every change that the worker makes, and the count of invalidations by then.
+#[derive(Default)]
+struct Subscription(Cell<(bool, u64)>);
+
+fn has_only_our_tables() -> bool {
+    let (known, now) = (backend::of_session::<Subscription>(), invalidations::count());
+    if known.0.get().1 != now {
+        let formats = catalog::in_own_memory(catalog::subscribed_formats);
+        known.0.set((formats.iter().all(|&format| format == Format::Bulkheap), now));
+    }
+    known.0.get().0
+}
+
+impl Applying {
+    fn end_run_unless(&self, goes_on: impl FnOnce(Oid) -> bool) {
+        match self.latest.take() {
+            Some(latest) if goes_on(latest.0) => self.latest.set(Some(latest)),
+            latest => latest
+                .and_then(|(_, load)| load.upgrade())
+                .iter()
+                .for_each(|it| it.before_other_write()),
+        }
+    }
+}
+
+/// The worker reads a table only to change it, and a decoder must see earlier inserts first.
+#[inline]
+pub fn before_access(table: Relation<'_>) {
+    if session::is_apply_worker() {
+        backend::find::<Applying>()
+            .inspect(|applying| applying.end_run_unless(|latest| latest == table.oid()));
+    }
 }
 
 pub fn library_loaded() {
@@ -58,6 +94,7 @@ pub fn leave_user_code() {
 pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -> bool {
     let applying = backend::of_transaction::<Applying>();
     let is_own = applying.depth.get() == 0;
+    applying.end_run_unless(|latest| latest == table.oid());
     applying.run_length.update(|rows| rows + u64::from(is_own));
     let is_early = is_own && applying.run_length.get() <= settings::min_rows();
     if is_early {
@@ -69,7 +106,10 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
         return false;
     }
     let resources = applying.resources.get_or_init(Resources::new);
-    let obstacle = || fallback::for_apply(table, applying.is_loaded_late.get());
+    let obstacle = || {
+        fallback::for_apply(table, applying.is_loaded_late.get())
+            .or_else(|| fallback::for_applied_order(table, has_only_our_tables))
+    };
     let load = match held::find(table, None) {
         Some(load) => {
             load.stop_at(obstacle);
@@ -88,6 +128,7 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
     };
     let before = load.memory();
     let is_taken = load.insert(table, row);
+    applying.latest.set(Some((table.oid(), Rc::downgrade(&load))));
     applying.memory.update(|memory| (memory + load.memory()).saturating_sub(before));
     if applying.memory.get() > resources.memory_limit {
         backend::all::<Held>().iter().for_each(|load| load.flush());

@@ -7,11 +7,11 @@ use crate::am::held::{Held, Holding};
 use crate::backend::{self, Hold};
 use crate::exec::{Batching, Inserter};
 use crate::modify::WriterId;
-use crate::parallel::planning::Request;
-use crate::parallel::{Leader, subcommits};
+use crate::parallel::{Host, Leader};
 use crate::pg::executor::dest;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::receiver::Receiver;
+use crate::pg::executor::write_node::WriteNode;
 use crate::pg::nodes::utility::{ExplainedCreateAs, UtilityStmt};
 use crate::pg::{Format, InsertOptions, Relation, Slot};
 use crate::stats::{self, Command, Tracker};
@@ -21,16 +21,6 @@ use crate::{fallback, settings};
 struct Running {
     /// `None` if it is none of these.
     command: Option<Command>,
-    /// The library was loaded too late for the utility hook to see it.
-    is_late: bool,
-}
-
-fn describe(statement: UtilityStmt<'_>) -> (Running, Request) {
-    let command = statement.into_kind().map(Command::from);
-    let suits_workers =
-        statement.runs_query() && statement.parallel_target().is_some_and(settings::covers);
-    let running = Running { command, is_late: statement.source.is_none() };
-    (running, Request::new(suits_workers, statement.source))
 }
 
 fn running_command() -> Option<Command> {
@@ -38,21 +28,11 @@ fn running_command() -> Option<Command> {
 }
 
 pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
-    let (running, request) = describe(statement);
-    let command = running.command;
-    let _holds = (Hold::new(running), Hold::new(request));
+    let command = statement.into_kind().map(Command::from);
+    let _running = Hold::new(Running { command });
     match command {
         Some(command) => stats::around_command(command, run),
         None => run(),
-    }
-}
-
-/// For the command that made the event trigger load the library. Its run, or an abort, ends this.
-pub fn enter_late(statement: UtilityStmt<'_>) {
-    if running_command().is_none() && statement.runs_query() {
-        let (running, request) = describe(statement);
-        backend::keep(running);
-        backend::keep(request);
     }
 }
 
@@ -62,11 +42,9 @@ pub(super) fn is_refreshing() -> bool {
 
 /// Runs a query that fills a table.
 pub fn run(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
-    let command = running_command();
-    if backend::find::<Running>().is_some_and(|running| running.is_late) {
-        backend::take(|running: &Running| running.is_late);
-        backend::take(Request::is_for_any_source);
-    }
+    // The utility hook has not seen a command whose event trigger has loaded the library.
+    let command =
+        running_command().or_else(|| UtilityStmt::of_client()?.into_kind().map(Command::from));
     dest::run_with_receiver(query, |table, options| begin(query, command, table, options), run);
 }
 
@@ -89,15 +67,24 @@ fn begin<'q>(
         .or_else(|| fallback::for_table(table, options))
         .or_else(|| fallback::for_query(query));
     let options = with_freeze_setting(options);
-    let load = if obstacle.is_none()
-        && let Some(node) = Leader::node_of(query, table, &mut tracker)
-    {
-        Load::Parallel(Leader::begin(query, node, tracker, table, options))
-    } else {
-        let batching = Batching::new(writer.unwrap_or(WriterId::SINGLE), options);
-        Load::Serial(Inserter::of_table(tracker, table, batching, obstacle))
+    let node =
+        WriteNode::of(query).filter(|_| obstacle.is_none() && writer == Some(WriterId::PAGES));
+    if let Some(node) = node.filter(|node| !node.keeps_order) {
+        match fallback::for_workers(table) {
+            Some(reason) => tracker.note(reason),
+            None => {
+                let load = Load::Parallel(Leader::begin(query, node, tracker, table, options));
+                return Some(IntoTable { query, table, load });
+            }
+        }
+    }
+    let host = node.filter(|node| node.keeps_order).map(|node| Host::begin(node, None, options));
+    let batching = Batching {
+        is_interleaved: query.has_modifying_cte(),
+        ..Batching::new(writer.unwrap_or(WriterId::SINGLE), options)
     };
-    Some(IntoTable { query, table, load, watch: Some(subcommits::Watch::begin()) })
+    let load = Load::InOrder(Inserter::of_table(tracker, table, batching, obstacle), host);
+    Some(IntoTable { query, table, load })
 }
 
 fn with_freeze_setting(options: InsertOptions) -> InsertOptions {
@@ -108,11 +95,10 @@ struct IntoTable<'q> {
     query: QueryDesc<'q>,
     table: Relation<'q>,
     load: Load<'q>,
-    watch: Option<subcommits::Watch>,
 }
 
 enum Load<'q> {
-    Serial(Inserter<'q>),
+    InOrder(Inserter<'q>, Option<Host<'q>>),
     Parallel(Leader<'q>),
     Ended,
 }
@@ -121,7 +107,13 @@ impl Receiver for IntoTable<'_> {
     #[inline]
     fn receive(&mut self, row: &mut Slot<'_>) -> bool {
         match &mut self.load {
-            Load::Serial(inserter) => inserter.insert(self.table, row),
+            Load::InOrder(inserter, host) => {
+                let is_taken = inserter.insert(self.table, row);
+                if let Some(host) = host.as_mut().filter(|_| is_taken) {
+                    host.take_rest(self.table, inserter);
+                }
+                is_taken
+            }
             Load::Parallel(leader) => {
                 leader.insert(self.table, row);
                 true
@@ -131,13 +123,19 @@ impl Receiver for IntoTable<'_> {
     }
 
     fn shutdown(&mut self) {
-        self.watch.take().into_iter().for_each(subcommits::Watch::end);
         let load = match std::mem::replace(&mut self.load, Load::Ended) {
-            Load::Serial(inserter) => inserter.finish(),
+            Load::InOrder(inserter, host) => {
+                let mut load = inserter.finish();
+                if let Some(host) = host {
+                    self.query.count_rows(host.rows);
+                    host.report(&mut load.stats);
+                }
+                load
+            }
             Load::Parallel(leader) => leader.finish(self.table),
             Load::Ended => return,
         };
-        unpublished::add(self.query, None, load, None, 0);
+        unpublished::add(self.query, None, load, 0);
     }
 }
 

@@ -5,7 +5,7 @@
 //! we cannot batch into are handled by the server's own code.
 
 use super::modify::{Statement, is_covered};
-use crate::exec::{FiredKeys, Inserter, Watch};
+use crate::exec::{Inserter, Watch};
 use crate::fallback::{self, InsertRules};
 use crate::index::Deferrable;
 use crate::modify::Totals;
@@ -13,15 +13,14 @@ use crate::parallel::Host;
 use crate::pg::Slot;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::receiver::{Receiver, ReturningReceiver};
+use crate::pg::executor::write_node::WriteNode;
 use crate::settings::{self, Tables};
 use crate::stats::{Command, Mark, Tracker};
 
 pub fn run(statement: Statement<'_>, run: &mut dyn FnMut()) {
     let (insert, min_rows) = (statement.node, settings::min_rows());
-    let (stage, keys) = (Stage::Untracked { partitions_seen: 0 }, None);
-    let start = Mark::now();
-    let mut input =
-        Input { statement, insert, start, min_rows, watch: None, host: None, stage, keys };
+    let (stage, start) = (Stage::Untracked { partitions_seen: 0 }, Mark::now());
+    let mut input = Input { statement, insert, start, min_rows, watch: None, host: None, stage };
     if !insert.root().table().is_partitioned() || settings::TABLES.get() == Tables::All {
         input.start_tracking(0);
     }
@@ -40,11 +39,9 @@ struct Input<'q> {
     min_rows: u64,
     /// Until batching starts.
     watch: Option<Watch<'q>>,
-    /// If the query has workers.
+    /// If the query may have workers.
     host: Option<Host<'q>>,
     stage: Stage<'q>,
-    /// Once batching has ended.
-    keys: Option<FiredKeys>,
 }
 
 enum Stage<'q> {
@@ -113,9 +110,9 @@ impl<'q> Input<'q> {
         let rules = InsertRules::of(query, self.insert, is_limited);
         match rules.and_then(|rules| watch.reason().map_or(Ok(rules), Err)) {
             Ok(rules) => {
-                let mut inserter =
+                let inserter =
                     Inserter::of_statement(tracker, self.insert, rules, watch, deferrable);
-                self.host.iter().for_each(|host| host.prepare(&mut inserter));
+                self.host.take_if(|_| !fallback::suits_parallel_mode(self.insert.root()));
                 Stage::Batching(Box::new(inserter))
             }
             Err(reason) => {
@@ -149,7 +146,7 @@ impl<'q> Input<'q> {
             Stage::Untracked { .. } => return,
         };
         self.host.into_iter().for_each(|host| host.report(&mut load.stats));
-        self.statement.report(load, self.keys, 0);
+        self.statement.report(load, 0);
     }
 }
 
@@ -157,17 +154,16 @@ impl Receiver for Input<'_> {
     fn startup(&mut self) {
         if !matches!(self.stage, Stage::Stock(_)) {
             self.watch = Some(Watch::new(self.insert));
-            let tracker =
-                if let Stage::Starting(tracker) = &self.stage { Some(tracker) } else { None };
-            self.host = Host::begin(self.statement.query, self.insert, tracker);
+            let target = Some(self.insert.root().place_in_query());
+            self.host = WriteNode::below(self.insert)
+                .map(|node| Host::begin(node, target, self.insert.options()));
         }
     }
 
     #[inline]
     fn skips_next(&mut self) -> bool {
-        // A host must see the end of its input.
         matches!(self.stage, Stage::Untracked { partitions_seen }
-            if self.insert.opened_partitions() == partitions_seen && self.host.is_none())
+            if self.insert.opened_partitions() == partitions_seen)
     }
 
     #[inline]
@@ -175,8 +171,12 @@ impl Receiver for Input<'_> {
         self.before_row();
         match &mut self.stage {
             Stage::Batching(inserter) => {
-                return self.host.as_mut().is_some_and(|host| host.takes(inserter, row))
-                    || inserter.insert(self.insert.root().table(), row);
+                let table = self.insert.root().table();
+                let is_taken = inserter.insert(table, row);
+                if let Some(host) = self.host.as_mut().filter(|_| is_taken) {
+                    host.take_rest(table, inserter);
+                }
+                return is_taken;
             }
             Stage::Waiting(tracker, _) | Stage::Stock(tracker) => tracker.count_rows(1),
             _ => {}
@@ -185,9 +185,8 @@ impl Receiver for Input<'_> {
     }
 
     fn shutdown(&mut self) {
-        self.host.iter_mut().for_each(Host::end);
         if let Stage::Batching(inserter) = &mut self.stage {
-            inserter.complete(self.keys.get_or_insert_default());
+            inserter.complete();
         }
     }
 }

@@ -4,7 +4,6 @@
 //! is a load, and they are reported as one.
 
 use super::{insert, unpublished, update};
-use crate::exec::FiredKeys;
 use crate::modify::WriterId;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::{CustomWrite, QueryDesc};
@@ -80,13 +79,13 @@ fn count_custom(query: QueryDesc<'_>, write: CustomWrite, run: &mut dyn FnMut())
     tracker.note(fallback::for_other_extension(Some(write.node)));
     run();
     let load = tracker.finish_unbatched(query.counted_rows());
-    unpublished::add(query, None, load, None, settings::least_reported());
+    unpublished::add(query, None, load, settings::least_reported());
 }
 
 impl Statement<'_> {
     /// Publishes the load when the query has succeeded, if it has `least` rows by then.
-    pub fn report(self, mut load: Load, keys: Option<FiredKeys>, least: u64) {
+    pub fn report(self, mut load: Load, least: u64) {
         load.stats.totals.rows = self.node.counted_rows().unwrap_or(load.stats.totals.rows);
-        unpublished::add(self.query, Some(self.node.id()), load, keys, least);
+        unpublished::add(self.query, Some(self.node.id()), load, least);
     }
 }

@@ -62,7 +62,7 @@ pub fn end_posing(relation: Oid) -> bool {
 /// A cache entry that is rebuilt with no invalidation loses our routine, and with it the call that
 /// ends the load. The old table is gone by now, so only failing can save the held rows.
 pub fn relation_dropped(relation: Oid) {
-    if end_posing(relation) && held::is_loading(relation) {
+    if end_posing(relation) && held::has_rows(relation) {
         Error::new(ERRCODE_OBJECT_IN_USE, "a rewrite has ended while bulkheap holds rows for it")
             .detail("A function that the rewrite calls has changed its new table.")
             .hint("Set bulkheap.enabled to off.")

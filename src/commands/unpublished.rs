@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use super::explain;
 use crate::backend;
-use crate::exec::FiredKeys;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::stats::Load;
 
@@ -14,7 +13,6 @@ struct Unpublished {
     /// The id of its ModifyTable node, if it has one.
     node: Option<usize>,
     load: RefCell<Load>,
-    keys: RefCell<Vec<FiredKeys>>,
     /// With fewer rows it is dropped.
     least: Cell<u64>,
 }
@@ -29,25 +27,21 @@ pub(super) fn has(query: QueryDesc<'_>, node: usize) -> bool {
 }
 
 /// A node that runs again, as a CTE may, adds to its earlier load. Together they need `least` rows.
-pub(super) fn add(
-    query: QueryDesc<'_>,
-    node: Option<usize>,
-    load: Load,
-    keys: Option<FiredKeys>,
-    least: u64,
-) {
-    let unpublished = match find(query, node) {
+pub(super) fn add(query: QueryDesc<'_>, node: Option<usize>, load: Load, least: u64) {
+    match find(query, node) {
         Some(earlier) => {
             earlier.load.borrow_mut().stats.add(load.stats);
             earlier.least.update(|earlier| earlier.min(least));
-            earlier
         }
         None => {
-            let (query, load, keys) = (query.id(), load.into(), RefCell::default());
-            backend::keep(Unpublished { query, node, load, keys, least: least.into() })
+            backend::keep(Unpublished {
+                query: query.id(),
+                node,
+                load: load.into(),
+                least: least.into(),
+            });
         }
-    };
-    unpublished.keys.borrow_mut().extend(keys);
+    }
 }
 
 #[inline]
@@ -59,10 +53,9 @@ pub fn exists() -> bool {
 pub fn publish(query: QueryDesc<'_>) {
     // The node at the top has ended first, and is to be the last load.
     for unpublished in backend::take(|it: &Unpublished| it.query == query.id()).into_iter().rev() {
-        let Unpublished { load, keys, least, .. } =
+        let Unpublished { load, least, .. } =
             Rc::into_inner(unpublished).expect("it was not shared");
-        let mut load = load.into_inner();
-        keys.borrow().iter().for_each(|keys| keys.report(&mut load.stats));
+        let load = load.into_inner();
         if load.stats.totals.rows >= least.get() {
             explain::load_ended(query, &load.stats);
             load.publish();

@@ -3,17 +3,14 @@
 //! As for an INSERT, a receiver stands in front of the server's ModifyTable node. It only counts
 //! the first `bulkheap.min_rows` rows, since most such statements have just one.
 
-use std::collections::HashMap;
-
 use super::modify::{Statement, is_covered};
 use super::unpublished;
-use crate::exec::{Changer, FiredKeys, Inserter, Watch};
-use crate::fallback::{self, ChangeRules, InsertRules, Reason};
+use crate::exec::{Changer, Inserter, Watch};
+use crate::fallback::{self, ChangeRules, InsertRules};
 use crate::modify::Totals;
 use crate::pg::Slot;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::receiver::Receiver;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::{Found, RowFinder, WhenClauses};
 use crate::settings::{self, Tables};
 use crate::stats::{Load, Mark, Tracker};
@@ -44,7 +41,7 @@ enum Stage<'q> {
     /// All rows go to the server.
     Stock(Box<Tracker>),
     Batching(Box<Batching<'q>>),
-    Ended(Box<Load>, Option<FiredKeys>),
+    Ended(Box<Load>),
 }
 
 struct Batching<'q> {
@@ -63,8 +60,8 @@ enum Inserts<'q> {
 struct MergeInserts<'q> {
     inserter: Inserter<'q>,
     clauses: WhenClauses<'q>,
-    /// By each table's id, and whether the inserted rows have triggers of the user's.
-    order_reasons: HashMap<(usize, bool), Option<Reason>>,
+    /// Whether any other clause updates or deletes.
+    may_change_rows: bool,
 }
 
 /// Whether the settings cover any table that it has opened so far.
@@ -136,8 +133,8 @@ impl<'q> Input<'q> {
             self.stage = Stage::Stock(tracker);
         }
         node.enter(|| self.shutdown());
-        if let Stage::Ended(load, keys) = self.stage {
-            self.statement.report(*load, keys, least);
+        if let Stage::Ended(load) = self.stage {
+            self.statement.report(*load, least);
         }
     }
 }
@@ -169,13 +166,8 @@ impl Receiver for Input<'_> {
                 self.asked += 1;
                 counting
             }
-            Stage::Stock(tracker) => {
-                Stage::Ended(Box::new(tracker.finish(Totals::default())), None)
-            }
-            Stage::Batching(batching) => {
-                let keys = FiredKeys::default();
-                Stage::Ended(Box::new(batching.finish(&keys)), Some(keys))
-            }
+            Stage::Stock(tracker) => Stage::Ended(Box::new(tracker.finish(Totals::default()))),
+            Stage::Batching(batching) => Stage::Ended(Box::new(batching.finish())),
             ended => ended,
         };
     }
@@ -207,8 +199,10 @@ impl<'q> Batching<'q> {
             (Found::Row(result, tid), inserts) => {
                 inserts.tracker().count_rows(1);
                 changer.watch(result);
-                if let Inserts::Ours(ours) = inserts {
-                    ours.before_change(result);
+                if let Inserts::Ours(ours) = inserts
+                    && ours.may_change_rows
+                {
+                    ours.inserter.before_change();
                 }
                 tid.is_some_and(|tid| match node.operation() {
                     Operation::Merge => changer.merge_matched(result, tid, input),
@@ -218,11 +212,11 @@ impl<'q> Batching<'q> {
         }
     }
 
-    fn finish(mut self, keys: &FiredKeys) -> Load {
+    fn finish(mut self) -> Load {
         if let Inserts::Ours(ours) = &mut self.inserts {
-            ours.inserter.complete(keys);
+            ours.inserter.complete();
         }
-        self.changer.finish(self.inserts.tracker(), keys);
+        self.changer.finish(self.inserts.tracker());
         match self.inserts {
             Inserts::Server(tracker) => tracker.finish(Totals::default()),
             Inserts::Ours(ours) => ours.inserter.finish(),
@@ -242,7 +236,10 @@ impl<'q> Inserts<'q> {
             Ok(rules) => Self::Ours(Box::new(MergeInserts {
                 inserter: Inserter::of_statement(tracker, node, rules, Watch::new(node), None),
                 clauses,
-                order_reasons: HashMap::new(),
+                may_change_rows: node.tables().any(|table| {
+                    table.when_matched().may_write()
+                        || table.when_not_matched_by_source().may_write()
+                }),
             })),
             Err(reason) => {
                 tracker.note(reason);
@@ -274,21 +271,5 @@ impl<'q> MergeInserts<'q> {
         }
         node.reset_row_memory();
         true
-    }
-
-    /// Call before a row of this table is updated or deleted.
-    #[inline]
-    fn before_change(&mut self, result: ResultRelInfo<'q>) {
-        if self.inserter.has_rows() {
-            let trigger = self.inserter.user_trigger();
-            let decide = || {
-                result.open_indexes();
-                fallback::for_overtaking(result, trigger)
-            };
-            let known = self.order_reasons.entry((result.id(), trigger.is_some()));
-            if let Some(reason) = known.or_insert_with(decide) {
-                self.inserter.flush_because_of(reason);
-            }
-        }
     }
 }

@@ -4,11 +4,14 @@ use std::collections::VecDeque;
 
 use super::copy_order::CopyOrder;
 use super::leaf::Leaf;
-use super::pending::PendingRows;
+use super::pending::{self, PendingRows};
+use super::runs::{Order, Run};
 use super::schedule::Schedule;
-use crate::btree::HeapTid;
+use crate::fallback;
 use crate::index::{Deferrable, Deferred, Spool};
+use crate::memory;
 use crate::modify::Totals;
+use crate::page::Rows;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::{Relation, Slot, Tid};
@@ -17,14 +20,8 @@ use crate::stats::{PhaseCell, Tracker};
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.
 const WAITING_ROW_SIZE: usize = 48;
 
-/// What became of a row.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Taken {
-    No,
-    Yes,
-    /// Memory or pages have changed, which few rows do.
-    WithNewSums,
-}
+/// Whether a row has changed the memory or the pages, which few rows do.
+pub type HasNewSums = bool;
 
 #[derive(Default)]
 pub struct Buffers<'q> {
@@ -32,11 +29,17 @@ pub struct Buffers<'q> {
     pub caller: Option<Caller<'q>>,
     leaves: Vec<Leaf<'q>>,
     has_triggers: bool,
-    orders_triggers: bool,
     /// For each row whose AFTER ROW triggers are not queued yet, its leaf, in input order.
     trigger_order: VecDeque<u32>,
     /// Where stock's order is not the input's, rows pass through this on their way there.
     pub copy_order: Option<CopyOrder>,
+    /// Rows of its current batch must be stored in that order, and none before the batch ends.
+    is_holding: bool,
+    run: Run,
+    /// A row that [holds up changes](Leaf::holds_up_changes) has come since the last flush.
+    holds_up_changes: bool,
+    /// A MERGE has changed a row right after inserting one, since the last [`Self::review_claims`].
+    is_overtaken: bool,
     /// For each row that RETURNING is to read once it is stored, its leaf.
     pub return_order: VecDeque<u32>,
     /// Sums over the leaves.
@@ -47,8 +50,6 @@ pub struct Buffers<'q> {
     pub schedule: Schedule,
     pub phase: PhaseCell,
     deferred: Option<Deferred<'q>>,
-    /// Workers may have stored rows that we have yet to hear of.
-    has_guests: bool,
 }
 
 impl PendingRows for Buffers<'_> {
@@ -59,25 +60,42 @@ impl PendingRows for Buffers<'_> {
 
     /// Triggers wait: the server would queue them for whichever statement the reader is in.
     fn store(&mut self) {
-        match self.caller.take() {
-            Some(caller) => {
-                caller.resume(|| self.store_without_triggers());
-                self.caller = Some(caller);
-            }
-            None => self.store_without_triggers(),
+        self.as_caller(Self::store_without_triggers);
+    }
+
+    /// Triggers need not wait. Only a write starts a statement for them, and this comes first.
+    fn before_other_write(&mut self) -> bool {
+        let has_rows = self.run.has_buffered_rows();
+        if has_rows {
+            self.as_caller(Self::end_run)
+        } else {
+            self.end_run()
         }
+        has_rows
     }
 }
 
 impl<'q> Buffers<'q> {
+    fn as_caller(&mut self, work: impl FnOnce(&mut Self)) {
+        match self.caller.take() {
+            Some(caller) => {
+                caller.resume(|| work(self));
+                self.caller = Some(caller);
+            }
+            None => work(self),
+        }
+    }
+
     /// Returns the leaf's number.
     pub fn add(&mut self, leaf: Leaf<'q>) -> usize {
         self.has_triggers |= leaf.has_triggers();
-        if leaf.spooled_row_size > 0 {
-            self.schedule.add_table(leaf.merge_checks_rows());
-        }
-        self.leaves.push(leaf);
+        self.schedule.add_table(leaf.merge_checks_rows());
+        memory::push(&mut self.leaves, leaf);
         self.leaves.len() - 1
+    }
+
+    pub fn leaf_count(&self) -> usize {
+        self.leaves.len()
     }
 
     #[inline]
@@ -93,7 +111,14 @@ impl<'q> Buffers<'q> {
 
     /// Takes a row that has passed its checks.
     #[inline(always)]
-    pub fn insert(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) -> Taken {
+    pub fn insert(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) -> HasNewSums {
+        if !self.run.is_buffering(number) {
+            if self.leaves[number].order != Order::Any {
+                return self.insert_in_order(number, table, row);
+            }
+            // This row's keys must not be claimed before those of the run.
+            self.end_run();
+        }
         self.add_row(
             number,
             #[inline(always)]
@@ -101,76 +126,111 @@ impl<'q> Buffers<'q> {
         )
     }
 
-    /// Takes rows that a worker has checked and stored.
-    pub fn adopt(
+    #[inline(never)]
+    fn insert_in_order(
         &mut self,
         number: usize,
         table: Relation<'_>,
-        tids: impl Iterator<Item = HeapTid>,
-    ) {
-        if !self.leaves[number].has_work_after_storing() {
-            return;
+        row: &mut Slot<'_>,
+    ) -> HasNewSums {
+        if self.copy_order.is_some() {
+            self.is_holding = true;
+            return self.add_row(number, |leaf| leaf.hold(table, row));
         }
-        // A leaf learns where its rows lie in the order in which it gets them.
-        if self.leaves[number].load.memory() > 0 {
-            self.with_leaf(number, Leaf::flush);
+        if self.run.is_of_other_than(number) {
+            self.follow_roles();
+            self.end_run();
         }
-        table.read_own_rows(tids.map(|tid| (tid, ())), |row, ()| {
-            self.add_row(number, |leaf| {
-                leaf.adopt(row);
-                true
-            });
-            true
-        });
+        let may_wait = self.leaves[number].order == Order::Runs && !pending::may_emit_messages();
+        if self.run.add_row(number, may_wait) {
+            self.add_row(number, |leaf| leaf.insert(table, row))
+        } else {
+            self.add_row(number, |leaf| leaf.insert_singly(table, row))
+        }
     }
 
-    /// True once for each leaf, when it has appended a page.
-    pub fn offer(&mut self, number: usize) -> bool {
-        let leaf = &mut self.leaves[number];
-        let is_new = leaf.load.totals().pages > 0 && !std::mem::replace(&mut leaf.is_offered, true);
-        self.has_guests |= is_new;
-        is_new
+    /// Stores the rows that must come before the next write to any other table.
+    #[inline]
+    pub fn end_run(&mut self) {
+        if let Some(number) = self.run.end() {
+            self.with_leaf(number, Leaf::flush);
+        }
+    }
+
+    /// For a row whose index entries could not be made from the stored row.
+    #[cold]
+    pub fn insert_as_stock(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.flush();
+        self.resume_indexes();
+        self.add_row(number, |leaf| leaf.insert_as_stock(table, row));
+    }
+
+    /// Takes so many rows for a statement's only table. Returns false if they must come one by one.
+    pub fn insert_encoded(&mut self, table: Relation<'_>, rows: Rows<'_>, count: u64) -> bool {
+        let leaf = &mut self.leaves[0];
+        let is_taken = !leaf.has_work_after_storing()
+            && (leaf.order == Order::Any || self.run.is_buffering(0))
+            && leaf.load.insert_encoded(table, rows, count);
+        self.count(0);
+        is_taken
     }
 
     #[inline(always)]
-    fn add_row(&mut self, number: usize, take: impl FnOnce(&mut Leaf<'q>) -> bool) -> Taken {
+    fn add_row(&mut self, number: usize, take: impl FnOnce(&mut Leaf<'q>)) -> HasNewSums {
         if self.has_triggers || self.copy_order.is_some() {
             self.follow_roles();
             let is_ordered = self.leaves[number].has_ordered_triggers();
             match &mut self.copy_order {
                 Some(order) => order.add_row(number, is_ordered),
-                None => self.trigger_order.extend(is_ordered.then_some(number as u32)),
+                None if is_ordered => memory::push_back(&mut self.trigger_order, number as u32),
+                None => {}
             }
         }
         let leaf = &mut self.leaves[number];
-        if !take(leaf) {
-            return Taken::No;
-        }
+        take(leaf);
+        self.holds_up_changes |= leaf.holds_up_changes;
         if leaf.spooled_row_size > 0 {
             self.schedule.add_row(leaf.spooled_row_size);
-            if self.schedule.is_due() {
+            if !self.is_holding && self.schedule.is_due() {
+                self.count(number);
                 self.merge();
-                return Taken::WithNewSums;
+                return true;
             }
         }
-        if leaf.counted != (leaf.load.memory(), leaf.load.totals().pages)
-            || !self.trigger_order.is_empty()
-        {
+        let has_new_sums = leaf.counted != (leaf.load.memory(), leaf.load.totals().pages)
+            || !self.trigger_order.is_empty();
+        if has_new_sums {
             self.count(number);
             self.queue_due_triggers();
-            Taken::WithNewSums
-        } else {
-            Taken::Yes
         }
+        has_new_sums && !self.is_holding
     }
 
+    /// Call after each row of a COPY into partitions.
     #[inline]
-    pub fn count_line(&mut self, length: usize) {
-        if let Some(order) = &mut self.copy_order
-            && order.add_line(length)
-        {
-            order.end_batch(&mut self.trigger_order, true);
+    pub fn count_line(&mut self, length: usize) -> HasNewSums {
+        let is_full = self.copy_order.as_mut().is_some_and(|order| order.add_line(length));
+        if is_full {
+            self.end_copy_batch(true);
+            if self.schedule.is_due() {
+                self.merge();
+            }
         }
+        is_full
+    }
+
+    /// Unless the batch is full, the current row is not in it.
+    fn end_copy_batch(&mut self, is_full: bool) {
+        let Some(order) = &mut self.copy_order else { return };
+        let is_holding = std::mem::take(&mut self.is_holding);
+        for (number, with_triggers) in order.end_batch(is_full) {
+            (0..with_triggers).for_each(|_| memory::push_back(&mut self.trigger_order, number));
+            let leaf = &self.leaves[number as usize];
+            if is_holding && leaf.order != Order::Any && leaf.load.memory() > 0 {
+                self.with_leaf(number as usize, Leaf::flush);
+            }
+        }
+        self.queue_due_triggers();
     }
 
     pub fn insert_unbatched(&mut self, number: usize, table: Relation<'_>, row: &mut Slot<'_>) {
@@ -192,13 +252,18 @@ impl<'q> Buffers<'q> {
         self.queue_due_triggers();
     }
 
-    /// Stores the rows that wait for index entries or foreign keys, and takes those steps.
+    /// Stores the rows that wait for index entries, and takes the steps that are left.
     #[cold]
     fn merge(&mut self) {
         if !self.schedule.is_empty() {
             let (memory, phase) = (self.schedule.take(), self.phase);
-            (0..self.leaves.len())
-                .for_each(|number| self.with_leaf(number, |leaf| leaf.merge(memory, phase)));
+            for number in 0..self.leaves.len() {
+                let order = self.leaves[number].order;
+                self.with_leaf(number, |leaf| leaf.merge(memory, phase));
+                if self.leaves[number].order != order {
+                    self.end_run();
+                }
+            }
         }
     }
 
@@ -210,47 +275,66 @@ impl<'q> Buffers<'q> {
             leaf.hold_triggers();
             leaf.flush();
             leaf.merge(memory, self.phase);
-            leaf.stop_batching_foreign_keys();
-            if !was_ordered {
-                self.trigger_order
-                    .extend(std::iter::repeat_n(number as u32, leaf.waiting_triggers()));
+            for _ in 0..if was_ordered { 0 } else { leaf.waiting_triggers() } {
+                memory::push_back(&mut self.trigger_order, number as u32);
             }
             self.count(number);
         }
         self.resume_indexes();
     }
 
-    /// Whether triggers are being queued in the order of their rows, over all partitions.
-    pub fn orders_triggers(&self) -> bool {
-        self.orders_triggers
+    /// Call before a MERGE updates or deletes a row. Keys that come earlier in its input must be
+    /// claimed by then, and triggers queued. Returns whether that took a whole flush.
+    #[inline]
+    pub fn before_change(&mut self) -> bool {
+        self.is_overtaken |= self.run.is_short();
+        self.follow_roles();
+        self.end_run();
+        let needs_flush = self.holds_up_changes;
+        if needs_flush {
+            // After a long run, the next one is expected to be long too.
+            self.is_overtaken |= self.schedule.is_small();
+            self.flush();
+            self.forced_flushes += 1;
+            if self.is_overtaken {
+                self.switch_claims();
+            }
+        }
+        needs_flush
     }
 
-    /// Call before adding a leaf whose triggers are. Returns whether any had batched keys.
-    pub fn start_ordering_triggers(&mut self) -> bool {
-        if std::mem::replace(&mut self.orders_triggers, true) {
-            return false;
+    /// Call now and then between rows, since other writers come and go.
+    pub fn review_claims(&mut self) {
+        if !self.is_holding {
+            self.switch_claims();
+            self.is_overtaken = false;
         }
-        self.flush();
-        let stop = |leaf: &mut Leaf<'_>| {
-            leaf.hold_triggers();
-            leaf.stop_batching_foreign_keys()
-        };
-        self.leaves.iter_mut().map(stop).filter(|&had_keys| had_keys).count() > 0
+    }
+
+    fn switch_claims(&mut self) {
+        for number in 0..self.leaves.len() {
+            if self.leaves[number].needs_switch(self.is_overtaken) {
+                self.flush();
+                self.end_run();
+                self.leaves[number].switch_claims(self.is_overtaken);
+                self.schedule.add_table(self.leaves[number].merge_checks_rows());
+            }
+        }
     }
 
     fn indexes_changed(&mut self) {
         for leaf in &mut self.leaves {
-            leaf.indexes_changed();
+            leaf.decide();
             self.schedule.add_table(leaf.merge_checks_rows());
         }
     }
 
-    /// Adds its indexes and foreign keys to the account.
-    pub fn count_batched(&self, tracker: &mut Tracker) {
+    /// Adds to the account what was batched, and what was not.
+    pub fn report(&self, tracker: &mut Tracker) {
         let indexes = self.leaves.iter().flat_map(Leaf::spool).flat_map(Spool::batched);
         indexes.for_each(|index| tracker.count_batched_index(index.oid()));
-        tracker.stats.batched_foreign_keys =
-            self.leaves.iter().map(Leaf::batched_foreign_keys).sum();
+        tracker.note_of_index(self.leaves.iter().find_map(Leaf::index_reason));
+        tracker.note(fallback::for_runs(self.run.single_rows, tracker.stats.totals.rows));
     }
 
     /// The earliest row in [`Self::return_order`], once it is stored.
@@ -271,11 +355,16 @@ impl<'q> Buffers<'q> {
 
     #[cold]
     pub fn free_memory(&mut self) {
+        if self.is_holding {
+            return;
+        }
         if self.trigger_order.is_empty() && self.return_order.is_empty() {
-            self.flush_larger_than(self.memory / self.leaves.len() / 2);
-        } else {
-            // One small buffer can keep every later row's triggers waiting, or its RETURNING.
-            self.flush_all();
+            return self.flush_larger_than(self.memory / self.leaves.len() / 2);
+        }
+        // One small buffer can keep every later row's triggers waiting, or its RETURNING.
+        self.flush_larger_than(0);
+        if !self.trigger_order.is_empty() {
+            self.merge();
         }
     }
 
@@ -285,11 +374,10 @@ impl<'q> Buffers<'q> {
         self.flush_all();
     }
 
-    /// The same where stock would have stored them too: before a row that it inserts by itself.
+    /// As [`Self::flush`], where stock would have stored them too: before a row that it inserts by
+    /// itself.
     pub fn flush_for_server(&mut self) {
-        if let Some(order) = &mut self.copy_order {
-            order.end_batch(&mut self.trigger_order, false);
-        }
+        self.end_copy_batch(false);
         self.flush();
     }
 
@@ -310,6 +398,7 @@ impl<'q> Buffers<'q> {
         self.flush_larger_than(0);
         self.merge();
         self.queue_due_triggers();
+        self.holds_up_changes = false;
         assert!(self.trigger_order.is_empty(), "a stored row's triggers were not queued");
     }
 
@@ -334,12 +423,10 @@ impl<'q> Buffers<'q> {
         self.indexes_changed();
     }
 
-    /// Adds the entries that were left for a build. No row may be buffered.
-    ///
-    /// With guests they are still left, or a row that we hear of later would get two. No reader is
-    /// let in then.
+    /// Adds the entries that were left for a build. Every row in the table must have been taken, and
+    /// none may be waiting for any step.
     pub fn resume_indexes(&mut self) {
-        if let Some(deferred) = self.deferred.take_if(|_| !self.has_guests) {
+        if let Some(deferred) = self.deferred.take() {
             deferred.resume();
             self.indexes_changed();
         }

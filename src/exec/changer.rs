@@ -6,7 +6,6 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use super::fired_keys::FiredKeys;
 use super::waiting_entries::WaitingEntries;
 use crate::fallback::{self, ChangeRules, Reason};
 use crate::modify::{Change, ChosenLoad, FlushCallback, Resources, WriterId, WrittenRow};
@@ -18,6 +17,7 @@ use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
 use crate::pg::executor::update::{Action, WhenClauses};
 use crate::pg::storage::wal;
 use crate::stats::Tracker;
+use crate::{keys, memory};
 
 /// About half a megabyte of WAL.
 const ROWS_BETWEEN_WAKES: u32 = 2048;
@@ -206,7 +206,7 @@ impl<'q> Changer<'q> {
             own = fallback::can_be_retaken(result).then(|| self.own_rows(result, writer)).flatten();
         }
         self.numbers.insert(result.id(), self.tables.len());
-        self.tables.push(Table { result, own, is_covered: writer.is_some() });
+        memory::push(&mut self.tables, Table { result, own, is_covered: writer.is_some() });
         self.tables.len() - 1
     }
 
@@ -260,7 +260,7 @@ impl<'q> Changer<'q> {
     }
 
     /// Merges the entries that are left.
-    pub fn finish(mut self, tracker: &mut Tracker, keys: &FiredKeys) {
+    pub fn finish(mut self, tracker: &mut Tracker) {
         self.add_partitions();
         for Table { result, own, is_covered } in self.tables {
             if let Some(OwnRows { mut load, arbiters, .. }) = own {
@@ -268,7 +268,7 @@ impl<'q> Changer<'q> {
                 load.end(result.table(), None);
             }
             if is_covered {
-                keys.screen(result);
+                keys::screen(result, tracker);
             }
         }
         let Notes { writer, reason, index_reason } = self.notes;

@@ -1,28 +1,30 @@
 //! The steps of `ExecInsert` before a row is stored: routing, BEFORE triggers, generated columns,
 //! and checks.
 //!
+//! Each is the server's own function, called in the server's order, and none is left out. Only
+//! materializing the row is, where [nothing could tell](fallback::needs_formed_rows).
+//!
 //! Defaults are part of the plan. The buffers are free during these steps, so that a trigger or
 //! a constraint that reads the table can have them stored.
 
 use std::rc::Rc;
 
 use super::buffers::Buffers;
-use super::foreign_keys::ForeignKeys;
-use super::leaf::Leaf;
+use super::leaf::{Destination, Leaf};
 use super::pending::Pending;
-use crate::fallback::{self, InsertRules, Returning};
+use crate::fallback::{self, InsertRules, LongKeys};
+use crate::memory;
 use crate::modify::{ChosenLoad, Resources};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::route_cache::RouteCache;
-use crate::pg::executor::triggers::Events;
-use crate::pg::{InsertOptions, Relation, ServerText, Slot, VarlenaColumns};
+use crate::pg::{InsertOptions, Relation, Slot, VarlenaColumns};
 use crate::stats::Tracker;
 
 pub struct Checks<'q> {
     pub insert: ModifyTableState<'q>,
-    pub rules: InsertRules<'q>,
+    pub rules: Rc<InsertRules<'q>>,
     router: RouteCache<'q>,
     options: InsertOptions,
     /// `None` outside COPY.
@@ -31,14 +33,12 @@ pub struct Checks<'q> {
     pub resources: Rc<Resources>,
     /// By each table's label. `None` for a table whose rows go to the server.
     routes: Vec<(ResultRelInfo<'q>, Option<Route>)>,
-    /// An AFTER ROW trigger of any of them that is not a foreign key's.
-    pub user_trigger: Option<ServerText>,
 }
 
-#[derive(Clone, Copy)]
 struct Route {
     leaf: usize,
     needs_formed_rows: bool,
+    long_keys: LongKeys,
 }
 
 /// A row that is ready to be stored.
@@ -46,6 +46,8 @@ pub struct CheckedRow<'a> {
     pub leaf: usize,
     pub table: Relation<'a>,
     pub row: Slot<'a>,
+    /// Its index entries must be made from this slot, and not from the stored row.
+    pub has_long_key: bool,
 }
 
 pub enum Checked<'a, 'q> {
@@ -66,26 +68,19 @@ impl<'q> Checks<'q> {
         let varlenas = VarlenaColumns::of(insert.root().table());
         Self {
             insert,
-            rules,
+            rules: rules.into(),
             router: RouteCache::new(insert),
             options,
             errors,
             varlenas,
             resources: Resources::new(),
             routes: Vec::new(),
-            user_trigger: None,
         }
     }
 
     /// Those that rows have come for.
     pub fn tables(&self) -> impl Iterator<Item = ResultRelInfo<'q>> {
         self.routes.iter().map(|&(table, _)| table)
-    }
-
-    /// By its label, a table whose rows are ours, with its leaf.
-    pub fn table(&self, label: usize) -> Option<(ResultRelInfo<'q>, usize)> {
-        let (table, route) = self.routes[label];
-        Some((table, route?.leaf))
     }
 
     #[inline(always)]
@@ -100,14 +95,18 @@ impl<'q> Checks<'q> {
     {
         let table = self.router.route(row);
         let label = table.label().unwrap_or_else(|| self.add_route(table, buffers, tracker));
-        let Some(route) = self.routes[label].1 else { return Checked::NotOurs };
+        let Some(route) = &self.routes[label].1 else { return Checked::NotOurs };
         // A constraint could edit or free an expanded value.
         let is_formed = route.needs_formed_rows || row.has_expanded_value(&self.varlenas);
         if is_formed && table.has_before_row_trigger() && self.insert.has_unsent_foreign_rows() {
             return Checked::NotOurs;
         }
-        let Some(row) = check_row(table, row, is_formed) else { return Checked::Skipped };
-        Checked::Row(CheckedRow { leaf: route.leaf, table: table.table(), row }, table)
+        let Some(mut row) = check_row(table, row, is_formed) else { return Checked::Skipped };
+        let has_long_key = route.long_keys.are_in(&mut row);
+        Checked::Row(
+            CheckedRow { leaf: route.leaf, table: table.table(), row, has_long_key },
+            table,
+        )
     }
 
     #[cold]
@@ -127,22 +126,19 @@ impl<'q> Checks<'q> {
             let table = result.table();
             let load = ChosenLoad::begin(writer, table, self.options, self.resources.clone());
             buffers.add_partition(table.oid());
-            let batches_keys = is_covered && !self.rules.checks_keys_last;
-            let own = result.after_row_triggers(Events::INSERT).find(|it| !it.is_referential);
-            self.user_trigger = self.user_trigger.take().or(own.map(|trigger| trigger.name));
-            let keys = foreign_keys_of(result, batches_keys, &self.user_trigger, buffers, tracker);
-            let (mut leaf, reason) = Leaf::new(load, result, keys, is_covered, self.errors.clone());
-            if self.rules.returning == Returning::OnceStored {
-                leaf.remember_places();
-            }
-            tracker.note_of_index(reason);
+            let (rules, errors) = (self.rules.clone(), self.errors.clone());
+            let leaf = Leaf::new(
+                load,
+                Destination { table: result, rules, may_batch: is_covered, errors },
+            );
             Route {
                 leaf: buffers.with(|buffers| buffers.add(leaf)),
                 needs_formed_rows: fallback::needs_formed_rows(result),
+                long_keys: LongKeys::of(result),
             }
         });
         result.set_label(Some(self.routes.len()));
-        self.routes.push((result, route));
+        memory::push(&mut self.routes, (result, route));
         self.routes.len() - 1
     }
 }
@@ -157,29 +153,4 @@ pub fn check_row<'a>(
     let mut row = if is_formed { table.form(row)? } else { table.adapt(row) };
     table.check_new_row(&mut row);
     Some(row)
-}
-
-/// The keys to batch. Once any partition queues triggers for every row, all do.
-fn foreign_keys_of(
-    result: ResultRelInfo<'_>,
-    may_batch: bool,
-    user_trigger: &Option<ServerText>,
-    buffers: &Pending<Buffers<'_>>,
-    tracker: &mut Tracker,
-) -> Option<ForeignKeys> {
-    let keys = if may_batch { fallback::for_foreign_keys(result) } else { Ok(Vec::new()) };
-    let mut keys =
-        keys.map_err(|reason| tracker.note_of_foreign_key(reason)).ok().and_then(ForeignKeys::new);
-    let has_lost_keys = buffers.with(|buffers| match keys {
-        Some(_) => buffers.orders_triggers() && keys.take().is_some(),
-        None => {
-            result.is_routed()
-                && result.has_after_row_trigger()
-                && buffers.start_ordering_triggers()
-        }
-    });
-    if has_lost_keys {
-        tracker.note_of_foreign_key(fallback::for_trigger_order(user_trigger.clone()));
-    }
-    keys
 }

@@ -1,7 +1,7 @@
-//! The order in which stock's COPY queues the triggers of a partitioned table's rows.
+//! The order in which stock's COPY stores a partitioned table's rows, and queues their triggers.
 //!
 //! It collects a batch over all partitions, and then stores one partition's rows after another's.
-//! Triggers can tell, so we follow its batches on paper.
+//! Triggers and logical decoding can tell, so we follow its batches on paper.
 
 use std::collections::VecDeque;
 
@@ -42,12 +42,11 @@ impl CopyOrder {
         self.rows >= MAX_BUFFERED_TUPLES || self.bytes >= MAX_BUFFERED_BYTES
     }
 
-    /// Adds the batch's rows to `order`. Unless it is full, the current row is not among them.
-    pub fn end_batch(&mut self, order: &mut VecDeque<u32>, is_full: bool) {
-        for &leaf in &self.buffers {
-            let rows = self.waiting[leaf as usize].replace(0).unwrap_or(0);
-            order.extend(std::iter::repeat_n(leaf, rows));
-        }
+    /// Returns the batch's partitions in order, each with how many of its rows have triggers. Unless
+    /// it is full, the current row is not among them.
+    pub fn end_batch(&mut self, is_full: bool) -> Vec<(u32, usize)> {
+        let take = |&leaf: &u32| (leaf, self.waiting[leaf as usize].replace(0).unwrap_or(0));
+        let order = self.buffers.iter().map(take).collect();
         while self.buffers.len() > MAX_PARTITION_BUFFERS
             && let Some(oldest) = self.buffers.pop_front()
         {
@@ -58,5 +57,6 @@ impl CopyOrder {
             }
         }
         (self.rows, self.bytes) = (0, 0);
+        order
     }
 }

@@ -2,24 +2,28 @@
 
 use std::rc::Rc;
 
-use super::buffers::{Buffers, Taken};
+use super::buffers::{Buffers, HasNewSums};
 use super::checks::{Checked, CheckedRow, Checks};
 use super::copy_order::CopyOrder;
-use super::fired_keys::FiredKeys;
 use super::leaf::Leaf;
-use super::pending::Registered;
+use super::pending::{PendingRows, Registered};
+use super::runs::Order;
 use super::schedule::Schedule;
-use crate::btree::HeapTid;
 use crate::fallback::{self, InsertRules, Reason, Returning};
 use crate::index::Deferrable;
+use crate::memory::{self, Headroom};
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
+use crate::page::Rows;
+use crate::pg::access::xact;
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::notices::Stretch;
-use crate::pg::{InsertOptions, Relation, ServerText, Slot};
-use crate::settings;
+use crate::pg::{InsertOptions, Relation, Slot, SlotPool};
 use crate::stats::{Load, Phase, Tracker};
+use crate::{keys, settings};
+
+/// How often a statement with one table asks who else is writing to it. That takes a few microseconds.
+const ROWS_BETWEEN_REVIEWS: u64 = 16_384;
 
 /// Takes a command's rows, and does for each what the server would.
 pub struct Inserter<'q> {
@@ -41,8 +45,10 @@ pub struct Inserter<'q> {
     totals: Option<Totals>,
     /// What the command takes of `bulkheap.buffer_size` by itself.
     memory_aside: usize,
-    /// Those that workers have appended.
-    adopted_pages: u64,
+    headroom: Headroom,
+    /// The count of rows at which keys are next reviewed.
+    next_review: u64,
+    may_stop: bool,
 }
 
 /// How rows that need nothing but storing are batched.
@@ -53,6 +59,8 @@ pub struct Batching {
     pub unbatched_rows: u64,
     /// In stock, every snapshot would see each row at once.
     pub is_visible_at_once: bool,
+    /// Another part of the statement may write between any two rows.
+    pub is_interleaved: bool,
     /// `None` for resources of its own.
     pub resources: Option<Rc<Resources>>,
 }
@@ -62,7 +70,14 @@ impl Batching {
         // A row that heap inserts singly would keep its page from being all-visible.
         let wants_all_frozen = options.is_frozen() && settings::freezes_rows();
         let unbatched_rows = if wants_all_frozen { 0 } else { settings::min_rows() };
-        Self { writer, options, unbatched_rows, is_visible_at_once: false, resources: None }
+        Self {
+            writer,
+            options,
+            unbatched_rows,
+            is_visible_at_once: false,
+            is_interleaved: false,
+            resources: None,
+        }
     }
 }
 
@@ -94,7 +109,9 @@ impl<'q> Inserter<'q> {
             returned: None,
             totals: None,
             memory_aside: 0,
-            adopted_pages: 0,
+            headroom: Headroom::default(),
+            next_review: ROWS_BETWEEN_REVIEWS,
+            may_stop: true,
         }
     }
 
@@ -142,7 +159,14 @@ impl<'q> Inserter<'q> {
         batching: Batching,
         obstacle: Option<Reason>,
     ) -> Self {
-        let Batching { writer, options, unbatched_rows, is_visible_at_once, resources } = batching;
+        let Batching {
+            writer,
+            options,
+            unbatched_rows,
+            is_visible_at_once,
+            is_interleaved,
+            resources,
+        } = batching;
         let seen_as = (!is_visible_at_once).then_some(options);
         let mut inserter = Self::new(tracker, Registered::new(table, seen_as, Buffers::default()));
         if let Some(reason) = obstacle {
@@ -150,12 +174,13 @@ impl<'q> Inserter<'q> {
             return inserter;
         }
         let resources = resources.unwrap_or_else(Resources::new);
-        if resources.bulk_state.is_shared() {
-            // No command starts in parallel mode, so no snapshot comes to see the rows.
-            inserter.buffers.unlist();
-        }
         let load = ChosenLoad::begin(writer, table, options, resources);
-        inserter.buffers.with(|buffers| buffers.add(Leaf::bare(load)));
+        let order = match (table.is_decoded(), is_interleaved) {
+            (false, _) => Order::Any,
+            (true, false) => Order::Runs,
+            (true, true) => Order::EachRow,
+        };
+        inserter.buffers.with(|buffers| buffers.add(Leaf::bare(load, order)));
         Self { writer: Some(writer), unbatched_rows, ..inserter }
     }
 
@@ -171,10 +196,11 @@ impl<'q> Inserter<'q> {
             return false;
         }
         let Some(checks) = &mut self.checks else {
-            return self.take(CheckedRow { leaf: 0, table, row: row.reborrow() });
+            self.take(CheckedRow { leaf: 0, table, row: row.reborrow(), has_long_key: false });
+            return true;
         };
         let (insert, returning, input) = (checks.insert, checks.rules.returning, row.place());
-        let (CheckedRow { leaf, table, mut row }, result) =
+        let (CheckedRow { leaf, table, mut row, has_long_key }, result) =
             match checks.run(row, &self.buffers, &mut self.tracker) {
                 Checked::Row(row, result) => (row, result),
                 Checked::Skipped => {
@@ -185,10 +211,9 @@ impl<'q> Inserter<'q> {
                 Checked::NotOurs => return self.leave_to_server(),
             };
         if returning == Returning::OnceStored {
-            self.buffers.with(|buffers| buffers.return_order.push_back(leaf as u32));
+            self.buffers.with(|buffers| memory::push_back(&mut buffers.return_order, leaf as u32));
         }
-        let is_taken = self.take(CheckedRow { leaf, table, row: row.reborrow() });
-        assert!(is_taken, "only a parallel load refuses rows");
+        self.take(CheckedRow { leaf, table, row: row.reborrow(), has_long_key });
         insert.count_row();
         if self.deferrable.is_some() && self.tracker.stats.totals.rows >= Deferrable::MIN_ROWS {
             self.defer_indexes();
@@ -201,17 +226,13 @@ impl<'q> Inserter<'q> {
     }
 
     #[inline(always)]
-    fn take(&mut self, checked: CheckedRow<'_>) -> bool {
-        let taken = self.store(checked);
-        if taken == Taken::No {
-            return false;
-        }
+    fn take(&mut self, checked: CheckedRow<'_>) {
+        let has_new_sums = self.store(checked);
         self.rows += 1;
         self.tracker.count_rows(1);
-        if taken == Taken::WithNewSums {
+        if has_new_sums || self.rows == self.next_review {
             self.look_at_sums();
         }
-        true
     }
 
     /// As [`ReturningReceiver`](crate::pg::executor::receiver::ReturningReceiver) asks.
@@ -228,13 +249,15 @@ impl<'q> Inserter<'q> {
     }
 
     #[inline(always)]
-    fn store(&mut self, CheckedRow { leaf, table, mut row }: CheckedRow<'_>) -> Taken {
+    fn store(&mut self, checked: CheckedRow<'_>) -> HasNewSums {
+        let CheckedRow { leaf, table, mut row, has_long_key } = checked;
         if self.rows < self.unbatched_rows {
             self.buffers.with(|buffers| buffers.insert_unbatched(leaf, table, &mut row));
-            return Taken::Yes;
+            return false;
         }
-        if self.checks.is_some() && (self.rows == 0 || self.buffers.was_read()) {
-            return self.store_at_once(leaf, table, &mut row);
+        if has_long_key || (self.checks.is_some() && (self.rows == 0 || self.buffers.was_read())) {
+            self.store_at_once(CheckedRow { leaf, table, row, has_long_key });
+            return true;
         }
         self.buffers.with(
             #[inline(always)]
@@ -245,58 +268,55 @@ impl<'q> Inserter<'q> {
     /// The first row shows up code that reads the table for every row. And a statement that fails
     /// then leaves a dead row, as in stock, whose own tests rely on that.
     #[cold]
-    fn store_at_once(&mut self, leaf: usize, table: Relation<'_>, row: &mut Slot<'_>) -> Taken {
-        self.buffers.with_next_row(|buffers| {
-            let taken = buffers.insert(leaf, table, row);
+    fn store_at_once(&mut self, CheckedRow { leaf, table, mut row, has_long_key }: CheckedRow<'_>) {
+        if has_long_key {
+            self.deferrable = None;
+            return self.buffers.with(|buffers| buffers.insert_as_stock(leaf, table, &mut row));
+        }
+        self.buffers.with(|buffers| {
+            buffers.insert(leaf, table, &mut row);
             buffers.flush();
-            taken
-        })
-    }
-
-    /// In place of its own. Call before the first row.
-    pub fn use_resources(&mut self, resources: Rc<Resources>) {
-        self.checks.iter_mut().for_each(|checks| checks.resources = resources.clone());
-    }
-
-    /// Changes when there may be [more tables](Self::newly_appended_tables). Indexes are deferred
-    /// only while every row in the table is known.
-    #[inline]
-    pub fn shareable_pages(&self) -> u64 {
-        if self.deferrable.is_some() { 0 } else { self.buffers.with(|buffers| buffers.pages) }
-    }
-
-    /// Those that it has first appended a page to since the last call, with their labels.
-    pub fn newly_appended_tables(&mut self) -> Vec<(usize, Relation<'q>)> {
-        let Some(checks) = &self.checks else { return Vec::new() };
-        let offered = (0..checks.tables().count()).filter_map(|label| {
-            let (result, leaf) = checks.table(label)?;
-            self.buffers.with(|buffers| buffers.offer(leaf)).then(|| (label, result.table()))
         });
-        offered.collect()
     }
 
-    /// Takes the steps after storing, for rows that a worker has put in the table with this label.
-    pub fn adopt(&mut self, label: usize, stretches: &[Stretch]) {
-        let (result, leaf) = (self.checks.as_ref().and_then(|checks| checks.table(label)))
-            .expect("workers write only to the leader's tables");
-        let (table, rows) = (result.table(), stretches.iter().map(|it| u64::from(it.count)).sum());
-        table.check_serializable_conflict();
-        table.count_inserts(rows);
-        result.node.count_rows(rows);
-        self.rows += rows;
-        self.tracker.count_rows(rows);
-        self.adopted_pages += stretches.iter().filter(|it| it.first == 1).count() as u64;
-        let tids = stretches.iter().flat_map(|&Stretch { block, first, count, .. }| {
-            (first..first + count).map(move |offset| HeapTid::new(block, offset))
-        });
-        self.buffers.with(|buffers| buffers.adopt(leaf, table, tids));
-        self.look_at_sums();
+    /// For a load whose rows have no other way to the table from now on.
+    pub fn keep_to_the_end(&mut self) {
+        self.may_stop = false;
+    }
+
+    /// By then its transaction has an id, and it will start no index build.
+    pub fn may_enter_parallel_mode(&self) -> bool {
+        self.deferrable.is_none() && self.rows > self.unbatched_rows && xact::has_id()
+    }
+
+    /// Takes so many rows for its only table, which a worker has checked.
+    pub fn insert_encoded(&mut self, table: Relation<'_>, rows: Rows<'_>, count: u64) {
+        let insert = self.checks.as_ref().map(|checks| checks.insert);
+        insert.inspect(|insert| insert.count_rows(count));
+        if self.buffers.with(|buffers| buffers.insert_encoded(table, rows, count)) {
+            self.rows += count;
+            self.tracker.count_rows(count);
+            return self.look_at_sums();
+        }
+        let mut pool = SlotPool::new(table);
+        for row in rows.iter() {
+            // It needs no TOAST, so each value is in the form that it came in.
+            self.take(CheckedRow {
+                leaf: 0,
+                table,
+                row: pool.decode_new(row, table),
+                has_long_key: false,
+            });
+            insert.inspect(|insert| insert.reset_row_memory());
+        }
     }
 
     /// Call for each row that is taken from a COPY into partitions.
     #[inline]
     pub fn count_line(&mut self, length: usize) {
-        self.buffers.with(|buffers| buffers.count_line(length));
+        if self.buffers.with(|buffers| buffers.count_line(length)) {
+            self.look_at_sums();
+        }
     }
 
     /// The row's triggers may read any table, and come after those of earlier rows.
@@ -308,14 +328,21 @@ impl<'q> Inserter<'q> {
         false
     }
 
-    /// Stores the buffered rows before the server does something else. If that is too often, it stops.
-    pub fn flush_because_of(&mut self, reason: &Reason) {
-        self.buffers.with(Buffers::flush_for_server);
-        let flushes = self.buffers.with(|buffers| buffers.forced_flushes);
-        if fallback::for_flushes(flushes, self.rows).is_some() {
-            self.stop(reason.clone());
+    /// Call before a MERGE updates or deletes a row. If that takes a flush too often, it stops.
+    #[inline]
+    pub fn before_change(&mut self) {
+        if self.buffers.with(Buffers::before_change) {
+            let flushes = self.buffers.with(|buffers| buffers.forced_flushes);
+            if fallback::for_flushes(flushes, self.rows).is_some() {
+                self.stop(fallback::for_merge_order());
+            }
+            self.after_flush();
         }
-        self.after_flush();
+    }
+
+    /// Call before its command writes to any other table.
+    pub fn before_other_write(&mut self) {
+        self.buffers.with(PendingRows::before_other_write);
     }
 
     fn after_flush(&mut self) {
@@ -328,11 +355,6 @@ impl<'q> Inserter<'q> {
         self.is_stopped
     }
 
-    #[inline]
-    pub fn user_trigger(&self) -> Option<&ServerText> {
-        self.checks.as_ref()?.user_trigger.as_ref()
-    }
-
     pub fn set_memory_aside(&mut self, size: usize) {
         self.memory_aside = size;
         self.look_at_sums();
@@ -343,14 +365,24 @@ impl<'q> Inserter<'q> {
         let (memory, pages, forced_flushes) =
             self.buffers.with(|buffers| (buffers.memory(), buffers.pages, buffers.forced_flushes));
         let memory = memory + self.memory_aside;
-        self.tracker.show_usage(pages + self.adopted_pages, memory);
+        self.tracker.show_usage(pages, memory);
         self.writer.inspect(|&writer| self.tracker.draft_writer(writer));
         // A single writer keeps to its batch size by itself.
         let Some(checks) = &self.checks else { return };
-        if memory > checks.resources.memory_limit {
+        if memory > checks.resources.memory_limit
+            || !self.headroom.allows(memory - self.memory_aside)
+        {
             self.buffers.with(Buffers::free_memory);
         }
+        if self.rows >= self.next_review {
+            let leaves = self.buffers.with(|buffers| {
+                buffers.review_claims();
+                buffers.leaf_count() as u64
+            });
+            self.next_review = self.rows + ROWS_BETWEEN_REVIEWS * (1 + leaves / 64);
+        }
         if checks.rules.has_slower_path()
+            && self.may_stop
             && let Some(reason) = fallback::for_flushes(forced_flushes, self.rows)
         {
             self.stop(reason);
@@ -396,12 +428,12 @@ impl<'q> Inserter<'q> {
 
     /// Stores what is left, and completes the indexes. Rows may still be left to return.
     fn end(&mut self) -> Totals {
-        let Self { tracker, buffers, totals, adopted_pages, .. } = self;
+        let Self { tracker, buffers, totals, .. } = self;
         *totals.get_or_insert_with(|| {
             buffers.with(|buffers| {
                 let totals = buffers.end();
-                tracker.show_usage(totals.pages + *adopted_pages, 0);
-                buffers.count_batched(tracker);
+                tracker.show_usage(totals.pages, 0);
+                buffers.report(tracker);
                 if let Some(deferred) = buffers.take_deferred() {
                     tracker.progress.phase().set(Phase::BuildingIndexes);
                     tracker.stats.deferred_indexes = deferred.build();
@@ -411,8 +443,8 @@ impl<'q> Inserter<'q> {
         })
     }
 
-    /// The same for a statement, whose foreign keys may be left to `keys`.
-    pub fn complete(&mut self, keys: &FiredKeys) {
+    /// As [`Self::end`], for a statement, whose triggers fire next.
+    pub fn complete(&mut self) {
         self.end();
         self.tracker.note(self.buffers.reason());
         self.buffers.unlist();
@@ -420,15 +452,15 @@ impl<'q> Inserter<'q> {
         for table in checks.tables() {
             // The rest of a CTE's rows are another load's.
             table.set_label(None);
-            if checks.rules.checks_keys_last {
-                keys.screen(table);
+            if WriterId::for_table(table.table()).is_some() {
+                keys::screen(table, &mut self.tracker);
             }
         }
     }
 
     pub fn finish(mut self) -> Load {
+        self.complete();
         let mut totals = self.end();
-        self.tracker.note(self.buffers.reason());
         if let Some(writer) = self.writer.filter(|_| self.rows > self.unbatched_rows) {
             self.tracker.use_writer(writer);
         }

@@ -25,12 +25,12 @@ pub trait PendingRows {
     fn is_empty(&self) -> bool;
     /// Makes the table what stock would have made it by now. Runs inside the reader.
     fn store(&mut self);
-    /// Whether what `store` does stays when the subtransaction that it ran in is rolled back.
-    fn outlasts_subtransactions(&self) -> bool {
+    /// Stores the rows that must precede a write to any table. Returns whether there were any.
+    fn before_other_write(&mut self) -> bool {
         false
     }
-    /// Whether `store` only raises an error, so that a mere suspicion must not call it.
-    fn refuses_readers(&self) -> bool {
+    /// Whether what `store` does stays when the subtransaction that it ran in is rolled back.
+    fn outlasts_subtransactions(&self) -> bool {
         false
     }
 }
@@ -49,8 +49,6 @@ pub struct Pending<R: ?Sized> {
     /// Those that have been written to. An inheritance child, or a partition that is being detached,
     /// names no parent.
     partitions: RefCell<HashSet<Oid>>,
-    /// A rewrite's new heap, which no code comes upon by chance.
-    is_transient: bool,
     /// `None` if every snapshot sees the rows.
     options: Option<InsertOptions>,
     subtransaction: u32,
@@ -58,8 +56,6 @@ pub struct Pending<R: ?Sized> {
     reason: OnceCell<Reason>,
     /// Whatever runs above this is code that the load has called.
     depth: ContextDepth,
-    /// While `rows` is borrowed: only the latest row is being stored, just as in stock.
-    is_in_step: Cell<bool>,
     rows: RefCell<R>,
 }
 
@@ -76,13 +72,11 @@ impl<R: PendingRows> Registered<R> {
         let pending = Rc::new(Pending {
             table: table.oid(),
             partitions: RefCell::default(),
-            is_transient: table.replaces().is_some(),
             options,
             subtransaction: xact::subtransaction(),
             state: Cell::new(State::Unread),
             reason: OnceCell::new(),
             depth: ContextDepth::here(),
-            is_in_step: Cell::new(false),
             rows: RefCell::new(rows),
         });
         let listed: Rc<Pending<dyn PendingRows + '_>> = pending.clone();
@@ -143,17 +137,6 @@ impl<R: PendingRows + ?Sized> Pending<R> {
         work(&mut self.rows.borrow_mut())
     }
 
-    /// The same, for `work` that adds one row. If no other waits, a reader sees what it would in
-    /// stock, and is let through.
-    #[inline(always)]
-    pub fn with_next_row<T>(&self, work: impl FnOnce(&mut R) -> T) -> T {
-        let rows = &mut self.rows.borrow_mut();
-        self.is_in_step.set(rows.is_empty());
-        let result = work(rows);
-        self.is_in_step.set(false);
-        result
-    }
-
     fn shares_rows_with(&self, relation: Oid) -> bool {
         relation == self.table
             || catalog::ancestors_of(self.table).contains(&relation)
@@ -164,8 +147,6 @@ impl<R: PendingRows + ?Sized> Pending<R> {
     fn is_seen_by(&self, query: QueryDesc<'_>) -> bool {
         // A worker runs functions of which we hear nothing, and may take a snapshot of its own.
         let in_workers = query.may_use_workers()
-            && !self.is_transient
-            && !self.rows.try_borrow().is_ok_and(|rows| rows.refuses_readers())
             && self.options.is_none_or(InsertOptions::is_of_earlier_command)
             && fallback::may_run_user_code(query);
         // A write meets the rows in unique checks, whatever its snapshot.
@@ -178,13 +159,11 @@ impl<R: PendingRows + ?Sized> Pending<R> {
     }
 
     /// Stores the rows while that is still possible, for code that may start a subtransaction and
-    /// read the table there. Unless `is_volatile`, it keeps the snapshot that is active.
-    fn forestall(&self, function: Option<Oid>, is_volatile: bool) {
+    /// read the table there.
+    fn forestall(&self, function: Option<Oid>) {
         let is_at_risk = self.state.get() == State::Unread
-            && !self.is_transient
             && self.is_in_own_subtransaction()
-            && self.rows.try_borrow().is_ok_and(|rows| !rows.outlasts_subtransactions())
-            && (is_volatile || self.options.is_none_or(InsertOptions::is_seen_by_active_snapshot));
+            && self.rows.try_borrow().is_ok_and(|rows| !rows.outlasts_subtransactions());
         if is_at_risk {
             self.reason.get_or_init(|| fallback::for_subtransaction(function));
             self.store_for_reader();
@@ -205,9 +184,8 @@ impl<R: PendingRows + ?Sized> Pending<R> {
                     rows.store();
                     self.was_read()
                 }
-                // They would be lost if the reader's subtransaction rolled back.
-                Ok(_) => false,
-                Err(_) => self.is_in_step.get(),
+                // They would be lost if the reader's subtransaction rolled back, or are half stored.
+                _ => false,
             };
         if !is_ready {
             self.refuse();
@@ -225,10 +203,9 @@ impl<R: PendingRows + ?Sized> Pending<R> {
             "cannot read a table here while bulkheap holds rows for it",
         )
         .detail(
-            "A function that a load calls has used the load's table from a subtransaction, \
-                 or from an index.",
+            "Machine code that a load calls has used its table from a subtransaction or an index.",
         )
-        .hint("Mark the function that starts the subtransaction VOLATILE, or set bulkheap.enabled to off.")
+        .hint("Set bulkheap.enabled to off for this statement.")
         .raise()
     }
 }
@@ -254,20 +231,51 @@ fn store_where(is_read: impl Fn(&Pending<dyn PendingRows>) -> bool) -> bool {
 
 /// Call before a query starts, and before each fetch from it.
 pub fn before_query(query: QueryDesc<'_>) {
-    let has_stored = store_where(|load| load.is_seen_by(query));
+    let mut has_stored = store_where(|load| load.is_seen_by(query));
+    has_stored |= query.writes() && before_other_write();
     // TOAST values take the current command id, and a command cannot delete its own.
     if has_stored && query.writes() {
         xact::start_next_command();
     }
 }
 
-fn forestall_all(function: Option<Oid>, is_volatile: bool) {
-    backend::all::<Listed>().iter().for_each(|load| load.0.forestall(function, is_volatile));
+/// A load that is busy, or in another subtransaction, has stored its rows for the function that
+/// has led here, unless that is known to write nothing.
+fn before_other_write() -> bool {
+    let store = |load: &Rc<Listed>| {
+        let rows = load.0.rows.try_borrow_mut().ok().filter(|_| load.0.is_in_own_subtransaction());
+        rows.is_some_and(|mut rows| {
+            // The writer may catch an error that leaves the work half done.
+            scopeguard::defer_on_unwind!(load.0.state.set(State::Failed));
+            rows.before_other_write()
+        })
+    };
+    backend::all::<Listed>().iter().filter(|load| store(load)).count() > 0
 }
 
-/// Call before a function runs, at least if it is a [catching one](fallback::catching_function).
+/// An expression of this transaction's may write a message for logical decoding, at any time.
+#[derive(Default)]
+struct Emitter;
+
+pub fn before_messages() {
+    backend::of_transaction::<Emitter>();
+    before_other_write();
+}
+
+#[inline]
+pub fn may_emit_messages() -> bool {
+    backend::has::<Emitter>()
+}
+
+fn forestall_all(function: Option<Oid>) {
+    backend::all::<Listed>().iter().for_each(|load| load.0.forestall(function));
+}
+
+/// Call before a function runs, at least if it [starts subtransactions](fallback::starts_subtransactions).
 pub fn before_function(function: Oid) {
-    fallback::catching_function(function).inspect(|it| forestall_all(Some(it.oid), it.is_volatile));
+    if backend::has::<Listed>() && fallback::may_use_tables_in_subtransaction(function) {
+        forestall_all(Some(function));
+    }
 }
 
 /// Call before reading a table in some other way.
@@ -279,11 +287,12 @@ pub fn before_scan(table: Oid) {
 pub fn before_utility(statement: AnyUtilityStmt<'_>) {
     let scans = Scans::of(statement);
     if let Scans::InSubtransaction = scans {
-        forestall_all(None, true);
+        forestall_all(None);
     }
+    before_other_write();
     store_where(|load| match scans {
         Scans::Nothing | Scans::InSubtransaction => false,
         Scans::Table(table) => load.shares_rows_with(table),
-        Scans::AnyTable => !load.is_transient,
+        Scans::AnyTable => true,
     });
 }

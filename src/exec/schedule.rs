@@ -1,6 +1,7 @@
-//! When a statement's index entries and foreign keys are merged.
+//! When a statement's index entries are merged.
 
 use crate::btree::MAX_ROWS;
+use crate::memory::Headroom;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::sys::session;
 
@@ -18,6 +19,7 @@ pub struct Schedule {
     merged_rows: usize,
     most_rows: usize,
     memory: usize,
+    headroom: Headroom,
     checks_rows: bool,
     /// A MERGE has one schedule for the rows that it inserts, and one for the others.
     has_half_the_memory: bool,
@@ -28,7 +30,7 @@ impl Schedule {
         Self { has_half_the_memory: node.operation() == Operation::Merge, ..Self::default() }
     }
 
-    /// Call for each table that has anything to merge.
+    /// Call for each table, and again when its indexes are batched in another way.
     pub fn add_table(&mut self, checks_rows: bool) {
         self.checks_rows |= checks_rows;
         self.memory = session::maintenance_work_mem() >> u8::from(self.has_half_the_memory);
@@ -51,16 +53,23 @@ impl Schedule {
         self.rows == 0
     }
 
+    pub fn is_small(&self) -> bool {
+        self.rows < FIRST_MERGE
+    }
+
     /// Half the memory is left for the merge itself, and for the gaps that growing arrays leave.
     #[inline]
-    pub fn is_due(&self) -> bool {
-        self.rows >= self.most_rows || self.size >= self.memory / 2
+    pub fn is_due(&mut self) -> bool {
+        self.rows >= self.most_rows
+            || self.size >= self.memory / 2
+            || !self.headroom.allows(self.size)
     }
 
     /// Starts the next batch, and returns the memory for merging this one.
     pub fn take(&mut self) -> usize {
         self.merged_rows += std::mem::take(&mut self.rows);
         self.plan_next();
+        self.headroom = Headroom::default();
         self.memory.saturating_sub(std::mem::take(&mut self.size) * 3 / 2)
     }
 }

@@ -1,21 +1,18 @@
 //! Which UPDATEs, upserts and MERGEs give the same results when their index entries wait.
 
-use std::cell::LazyCell;
-
 use super::inert::is_repeatable;
 use super::other_writers::OtherWriters;
 use super::reason::{Kind, Reason};
 use super::search::Search;
 use super::{for_query, for_settings, for_storage, for_table, for_target, volatile};
 use crate::modify::WriterId;
+use crate::pg::Format;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::access::xact;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::executor::triggers::Events;
 use crate::pg::executor::update::WhenClauses;
-use crate::pg::{Format, ServerText};
 
 pub struct ChangeRules {
     others: OtherWriters,
@@ -63,7 +60,7 @@ pub fn can_be_retaken(result: ResultRelInfo<'_>) -> bool {
     let when_matched = result.when_matched();
     let expressions = (table.check_constraints().into_iter())
         .chain(table.generation_expressions())
-        .chain(result.partition_bounds())
+        .chain(result.table().partition_bounds())
         .chain(result.all_check_options())
         .chain(result.arbiters().flat_map(OpenIndex::expressions))
         .chain(node.on_conflict_expressions())
@@ -79,26 +76,7 @@ pub fn can_be_retaken(result: ResultRelInfo<'_>) -> bool {
     !needs_server && Search::expressions(expressions).all(|part| is_repeatable(&part))
 }
 
-/// Why a MERGE may not change a row of this table before it has stored the rows that it inserts
-/// earlier. Those must meet every key that stock would have had then, and keep their place among
-/// the triggers. `user_trigger`: an AFTER ROW trigger of any table that it inserts into.
-pub fn for_overtaking(
-    result: ResultRelInfo<'_>,
-    user_trigger: Option<&ServerText>,
-) -> Option<Reason> {
-    // The server inserts a matched row that moves, or whose match has gone meanwhile.
-    let own = || result.after_row_triggers(Events::ALL).find(|it| !it.is_referential);
-    if let Some(trigger) = user_trigger.cloned().or_else(|| Some(own()?.name)) {
-        return Some(Kind::MergeOrder.because_of(trigger));
-    }
-    let bounds = || result.partition_bounds().map_or(Some(Vec::new()), |bounds| bounds.columns());
-    let keeps = |columns: Option<Vec<usize>>| columns.is_some_and(|it| !result.assigns_any(&it));
-    let keeps_rows = LazyCell::new(|| {
-        !result.has_before_update_trigger()
-            && result.when_changing().iter().all(|clauses| !clauses.may_delete())
-            && keeps(bounds())
-    });
-    let mut keys = result.indexes().filter(|it| it.is_unique() || it.is_exclusion());
-    let lost = keys.find(|key| !(*keeps_rows && keeps(key.key_columns())))?;
-    Some(Kind::MergeOrder.because_of(lost.name()))
+/// For a MERGE that has too often had to finish its inserts before it could change a row.
+pub fn for_merge_order() -> Reason {
+    Kind::MergeOrder.into()
 }

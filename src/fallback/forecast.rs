@@ -1,11 +1,12 @@
 //! What would become of a planned write, by the same rules that decide as it runs.
 
+use super::reads_no_table::reads_no_table;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use super::{
-    BatchedKey, ChangeRules, InsertRules, catching_function, for_entries, for_fired_key,
-    for_foreign_keys, for_indexes, for_insert, for_new_key, for_other_extension, for_query,
-    for_settings, for_subtransaction, for_target, for_writer, volatile,
+    ChangeRules, InsertRules, for_checks_of, for_entries, for_indexes, for_insert, for_new_key,
+    for_other_extension, for_query, for_settings, for_subtransaction, for_target, for_writer,
+    may_use_tables_in_subtransaction, volatile,
 };
 use crate::modify::WriterId;
 use crate::pg::catalog::{Function, partitions};
@@ -90,13 +91,15 @@ impl Forecast {
 
     /// Returns why no row could wait beside these functions.
     fn look_at_calls(&mut self, calls: impl Iterator<Item = Function>) -> Option<Reason> {
-        calls.filter(|function| !volatile::is_harmless(function)).fold(None, |reason, function| {
-            let catches =
-                catching_function(function.oid).map(|it| for_subtransaction(Some(it.oid)));
-            if function.symbol.is_none() {
+        calls.fold(None, |reason, function| {
+            let catches = may_use_tables_in_subtransaction(function.oid);
+            if function.symbol.is_none()
+                && !volatile::is_harmless(&function)
+                && !reads_no_table(function.oid)
+            {
                 self.reader.get_or_insert(function.name);
             }
-            reason.or(catches)
+            reason.or_else(|| catches.then(|| for_subtransaction(Some(function.oid))))
         })
     }
 
@@ -116,13 +119,8 @@ impl Forecast {
                 return;
             };
             self.use_writer(writer);
-            note(&mut self.index_reason, for_indexes(result).1);
-            let reason = if rules.checks_keys_last {
-                for_fired_keys(result)
-            } else {
-                for_foreign_keys(result).err()
-            };
-            note(&mut self.foreign_key_reason, reason);
+            note(&mut self.index_reason, for_indexes(result, None).1);
+            note(&mut self.foreign_key_reason, for_keys(result));
         });
         Ok(())
     }
@@ -144,7 +142,7 @@ impl Forecast {
                 self.use_writer(writer);
                 self.look_at_calls(calls_of(result));
                 note(&mut self.index_reason, for_waiting_entries(result));
-                note(&mut self.foreign_key_reason, for_fired_keys(result));
+                note(&mut self.foreign_key_reason, for_keys(result));
             }
             Err(reason) => note(&mut self.reason, Some(reason)),
         };
@@ -180,9 +178,6 @@ fn for_waiting_entries(result: ResultRelInfo<'_>) -> Option<Reason> {
     })
 }
 
-fn for_fired_keys(result: ResultRelInfo<'_>) -> Option<Reason> {
-    let (table, triggers) = (result.table(), result.after_row_triggers(result.node.events()));
-    (triggers.filter(|trigger| trigger.foreign_key.is_some())).find_map(|trigger| {
-        for_fired_key(table, &trigger).or_else(|| BatchedKey::of(table, trigger).err())
-    })
+fn for_keys(result: ResultRelInfo<'_>) -> Option<Reason> {
+    result.key_checks().iter().find_map(|trigger| for_checks_of(result, trigger)?.err())
 }

@@ -1,94 +1,59 @@
-//! Foreign keys whose trigger must be queued for every row.
-//!
-//! A table's keys are batched all or none, since a row that breaks two must be reported for the
-//! one whose trigger comes first.
+//! Foreign keys whose trigger must check every row.
 
 use pgrx::pg_sys::{INT2OID, INT4OID, INT8OID};
 
 use super::for_storage;
 use super::reason::{Kind, Reason};
-use crate::pg::access::referenced::{KeyColumn, KeyLookup};
-use crate::pg::catalog::foreign_key::ForeignKey;
-use crate::pg::catalog::{Function, constraints, types};
+use crate::pg::catalog::foreign_key::{ForeignKey, KeyColumn};
+use crate::pg::catalog::{Function, constraints, triggers, types};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::triggers::{Events, RowTrigger};
-use crate::pg::{Format, OpenRelation, Relation, ServerText, Slot};
+use crate::pg::{Format, Oid, Relation};
 use crate::settings;
 
-pub struct BatchedKey {
-    pub trigger: RowTrigger,
-    pub lookup: KeyLookup,
-    is_match_full: bool,
-}
-
-/// Empty if the table has no foreign key to check.
-pub fn for_foreign_keys(result: ResultRelInfo<'_>) -> Result<Vec<BatchedKey>, Reason> {
-    let triggers: Vec<_> = result.after_row_triggers(Events::INSERT).collect();
-    if triggers.iter().all(|trigger| trigger.foreign_key.is_none()) {
-        Ok(Vec::new())
-    } else if let Some(reason) = for_any_key(result.table()) {
-        Err(reason)
-    } else if result.node.has_transition_table() {
-        Err(Kind::KeyTriggers.because_of(result.node.root().transition_trigger()))
-    } else {
-        triggers.into_iter().map(|trigger| BatchedKey::of(result.table(), trigger)).collect()
-    }
-}
-
-fn for_any_key(table: Relation<'_>) -> Option<Reason> {
+/// What holds for all the keys of a table.
+pub fn for_any_key(table: Relation<'_>) -> Option<Reason> {
     if !settings::BATCH_FOREIGN_KEYS.get() {
         Some(Kind::KeySetting.into())
     } else {
-        (table.format() == Format::Other).then(|| for_storage(table))
+        (table.format() == Format::Other && !table.is_partitioned()).then(|| for_storage(table))
     }
 }
 
-/// For a key that is to be checked as its trigger fires, whatever other triggers there are.
-pub fn for_fired_key(table: Relation<'_>, trigger: &RowTrigger) -> Option<Reason> {
-    let name = || trigger.foreign_key.map(constraints::name_of);
-    for_any_key(table)
-        .or_else(|| trigger.is_deferrable.then(|| Kind::KeyDeferrable.because_of(name())))
+/// The key, if its parent's index can answer for it. This takes no lock.
+pub fn for_key(table: Relation<'_>, constraint: Oid) -> Result<ForeignKey, Reason> {
+    let key = ForeignKey::of(constraint, table)
+        .ok_or_else(|| Kind::KeyLookup.because_of(constraints::name_of(constraint)))?;
+    let is_fit = |column| runs_no_sql(column) && (!key.is_partitioned || can_be_routed(column));
+    // Citus marks its tables so. Their own storage may still hold the rows from before they were
+    // distributed.
+    if triggers::has_internal_truncate_trigger(key.parent) {
+        Err(Kind::KeyParent.because_of(key.name))
+    } else if key.columns.iter().all(is_fit) {
+        Ok(key)
+    } else {
+        Err(Kind::KeyLookup.because_of(key.name))
+    }
 }
 
-/// For a statement that has another partition with such a trigger, which could add a parent.
-pub fn for_trigger_order(trigger: Option<ServerText>) -> Reason {
-    Kind::KeyTriggers.because_of(trigger)
-}
-
-impl BatchedKey {
-    pub fn of(table: Relation<'_>, trigger: RowTrigger) -> Result<Self, Reason> {
-        let constraint = trigger.foreign_key.filter(|_| !trigger.has_when_clause);
-        let Some(key) = constraint.and_then(ForeignKey::lock) else {
-            return Err(Kind::KeyTriggers.because_of(trigger.name));
-        };
-        if trigger.is_deferrable {
-            return Err(Kind::KeyDeferrable.because_of(key.name));
-        }
-        if OpenRelation::read_locked(key.parent, |parent| parent.is_read_elsewhere()) {
-            return Err(Kind::KeyParent.because_of(key.name));
-        }
-        let is_fit = |lookup: &KeyLookup| {
-            (lookup.columns.iter()).all(|column| {
-                runs_no_sql(column) && (!lookup.is_partitioned || can_be_routed(column))
-            })
-        };
-        match KeyLookup::of(&key, table).filter(is_fit) {
-            Some(lookup) => Ok(Self { trigger, lookup, is_match_full: key.is_match_full }),
-            None => Err(Kind::KeyLookup.because_of(key.name)),
-        }
+/// What a statement reports of one of its key checks: the constraint if it is batched. `None` for an
+/// UPDATE that leaves the key alone.
+pub fn for_checks_of(
+    result: ResultRelInfo<'_>,
+    trigger: &RowTrigger,
+) -> Option<Result<Oid, Reason>> {
+    let (table, constraint) = (result.table(), trigger.foreign_key?);
+    if trigger.events == Events::UPDATE {
+        let key = ForeignKey::of(constraint, table)?;
+        let columns: Vec<_> = key.columns.iter().map(|column| column.child).collect();
+        (result.has_before_update_trigger() || result.names_any(&columns)).then_some(())?;
     }
-
-    /// Puts a row's key into `bytes`. If it has a null, returns whether that satisfies the key.
-    #[inline]
-    pub fn read(&self, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> Option<bool> {
-        let nulls = self.lookup.key_of(row, bytes);
-        (nulls > 0).then_some(!self.is_match_full || nulls == self.lookup.columns.len())
-    }
+    Some(for_any_key(table).map_or_else(|| for_key(table, constraint), Err).map(|_| constraint))
 }
 
 /// The trigger would run such code as the parent's owner.
 fn runs_no_sql(column: &KeyColumn) -> bool {
-    Function::of(column.function).is_some_and(|function| {
+    column.comparison.and_then(Function::of).is_some_and(|function| {
         function.symbol.is_some()
             && (!function.is_polymorphic || types::has_built_in_functions(column.child_type))
     })

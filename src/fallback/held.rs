@@ -39,6 +39,11 @@ pub fn for_apply(table: Relation<'_>, is_loaded_late: bool) -> Option<Reason> {
     }
 }
 
+/// A change to a table of another access method could overtake the held rows unnoticed.
+pub fn for_applied_order(table: Relation<'_>, has_only_our_tables: fn() -> bool) -> Option<Reason> {
+    (table.is_decoded() && !has_only_our_tables()).then(|| Kind::ApplyDecoded.into())
+}
+
 /// For the changes of an apply worker that have not come through the access method.
 pub fn for_applied_rows() -> Reason {
     Kind::ApplyOther.into()

@@ -198,7 +198,13 @@ fn in_late_parts(
 pub fn needs_formed_rows(table: ResultRelInfo<'_>) -> bool {
     let early = (table.check_options(WCOKind::WCO_RLS_INSERT_CHECK))
         .chain(table.table().check_constraints())
-        .chain(table.partition_bounds().filter(|_| table.must_check_bounds()))
+        .chain(
+            table
+                .must_check_bounds()
+                .then(|| table.table().partition_bounds())
+                .into_iter()
+                .flatten(),
+        )
         .chain(table.returning_list())
         .chain(table.indexes().flat_map(OpenIndex::expressions));
     table.has_before_row_trigger()

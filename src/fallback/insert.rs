@@ -47,9 +47,6 @@ pub struct InsertRules<'q> {
     others: OtherWriters,
     may_change_settings: OnceCell<bool>,
     pub returning: Returning,
-    /// Foreign keys are checked as their triggers fire. Earlier, the parents might not be stored
-    /// yet, or be locked before rows that stock locks first.
-    pub checks_keys_last: bool,
 }
 
 impl<'q> InsertRules<'q> {
@@ -76,7 +73,6 @@ impl<'q> InsertRules<'q> {
         let others = OtherWriters::of(query, insert);
         let mut rules = Self {
             query: Some(query),
-            checks_keys_last: is_merge || others.adds_rows,
             others,
             may_change_settings: OnceCell::new(),
             returning: Returning::Never,
@@ -104,7 +100,6 @@ impl<'q> InsertRules<'q> {
             others: OtherWriters::default(),
             may_change_settings: if is_volatile { true.into() } else { OnceCell::new() },
             returning: Returning::Never,
-            checks_keys_last: false,
         };
         rules.checked(insert)
     }
@@ -122,9 +117,26 @@ impl<'q> InsertRules<'q> {
                     .tables()
                     .any(|it| it.has_before_row_trigger() || it.has_before_update_trigger())
                 || leaves.iter().any(|leaf| leaf.before_row_trigger.is_some())
-                || volatile::any_reader(in_query.chain(checks).chain(volatile::parts_of(root)))
-                    .is_some()
+                || volatile::may_have_effects(
+                    in_query.chain(checks).chain(volatile::parts_of(root)),
+                )
         })
+    }
+
+    pub fn returns_stored_rows(&self) -> bool {
+        self.returning == Returning::OnceStored
+    }
+
+    /// Whether another part of the statement may write between any two rows.
+    pub fn writes_between_rows(&self) -> bool {
+        self.others.is_interleaved
+    }
+
+    /// Whether anything may take a lock between any two rows, as a volatile function can.
+    pub fn locks_between_rows(&self, insert: ModifyTableState<'_>) -> bool {
+        self.writes_between_rows()
+            || self.query.is_some_and(QueryDesc::locks_rows)
+            || self.may_change_settings(insert)
     }
 
     fn checked(self, insert: ModifyTableState<'_>) -> Result<Self, Reason> {

@@ -79,6 +79,11 @@ pub fn for_flushes(forced_flushes: u64, rows: u64) -> Option<Reason> {
         .then(|| Kind::SmallBatches.into())
 }
 
+/// For a load that has stored so many of its rows singly, to keep them in order.
+pub fn for_runs(single_rows: u64, rows: u64) -> Option<Reason> {
+    (single_rows > rows / 8).then(|| Kind::ShortRuns.into())
+}
+
 /// For a load that has started to batch.
 pub fn for_writer(writer: WriterId) -> Option<Reason> {
     (writer != WriterId::PAGES && !writer.has_access_method()).then(|| Kind::WriterSetting.into())

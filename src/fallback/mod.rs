@@ -14,7 +14,7 @@ mod insert;
 mod load;
 mod other_writers;
 mod parallel;
-pub mod parallel_insert;
+mod reads_no_table;
 mod reason;
 mod remedy;
 mod search;
@@ -22,23 +22,25 @@ mod subtransactions;
 mod utility;
 mod volatile;
 
-pub use change::{ChangeRules, can_be_retaken, for_overtaking};
+pub use change::{ChangeRules, can_be_retaken, for_merge_order};
 pub use copy::{for_copy, for_copy_settings, for_statement_trigger};
-pub use foreign_keys::{BatchedKey, for_fired_key, for_foreign_keys, for_trigger_order};
+pub use foreign_keys::{for_any_key, for_checks_of, for_key};
 pub use held::{
-    for_applied_rows, for_apply, for_copy_batch, for_copy_checks, for_copy_row, for_expressions,
+    for_applied_order, for_applied_rows, for_apply, for_copy_batch, for_copy_checks, for_copy_row,
+    for_expressions,
 };
-pub use indexes::{BatchedIndexes, Waits, for_entries, for_indexes, for_new_key};
+pub use indexes::{
+    BatchedIndexes, LongKeys, Timing, Waits, for_entries, for_indexes, for_late_claims, for_new_key,
+};
 pub use inert::{may_run_user_code, needs_formed_rows};
 pub use insert::{InsertRules, Returning, for_insert};
 pub use load::{
-    for_flushes, for_other_extension, for_query, for_reader, for_settings, for_storage, for_table,
-    for_target, for_totals, for_writer, is_batchable,
+    for_flushes, for_other_extension, for_query, for_reader, for_runs, for_settings, for_storage,
+    for_table, for_target, for_totals, for_writer, is_batchable,
 };
-pub use parallel::{
-    for_workers, may_plan_workers, may_use_workers, rules_out_workers, suits_workers,
-    threads_for_copy,
-};
+pub use parallel::{Workers, for_workers, suits_parallel_mode, threads_for_copy, workers_for};
 pub use reason::Reason;
-pub use subtransactions::{catching_function, for_subtransaction};
+pub use subtransactions::{
+    for_subtransaction, may_use_tables_in_subtransaction, starts_subtransactions,
+};
 pub use utility::Scans;

@@ -1,6 +1,7 @@
 //! What a statement writes besides the rows of one node: its CTEs, or the statement around one.
 
 use super::reason::{Kind, Reason};
+use crate::pg::executor::dest;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
@@ -13,7 +14,8 @@ pub(super) struct OtherWriters {
     /// Partitioned tables, any of whose partitions could get rows.
     roots: Vec<Oid>,
     pub has_triggers: bool,
-    pub adds_rows: bool,
+    /// One part reads what another returns, so their writes take turns.
+    pub is_interleaved: bool,
 }
 
 impl OtherWriters {
@@ -26,10 +28,11 @@ impl OtherWriters {
                 // Those of the partitions are not known yet.
                 others.has_triggers = true;
             }
-            others.adds_rows |= adds_rows;
             others.tables.extend(other.tables().map(|result| result.table().oid()));
             others.has_triggers |= other.tables().any(|result| result.has_trigger(other.events()));
         }
+        others.is_interleaved = (!others.is_empty() || dest::is_filling_table(query))
+            && query.modifying_ctes().any(|it| it.has_returning());
         others
     }
 

@@ -1,109 +1,195 @@
-//! Loads whose workers must not write, or must not be planned for it.
+//! The loads that may have workers.
+//!
+//! It is decided on the finished plan, each time that it runs. What a worker may run is listed:
+//! nothing that could tell which process runs it, or how often.
 
-use std::collections::HashSet;
+use pgrx::pg_sys::NodeTag::*;
 
-use pgrx::pg_sys::{FLOAT4OID, FLOAT8OID, NodeTag};
-
+use super::inert::is_repeatable;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
-use super::subtransactions::leads_to_catching;
 use super::volatile;
 use crate::modify::WriterId;
-use crate::pg::catalog::{Function, Parallel, Volatility};
-use crate::pg::nodes::planner::FinalStage;
+use crate::pg::access::index::OpenIndex;
+use crate::pg::catalog::{self, Function, Parallel};
+use crate::pg::executor::dest;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::executor::write_plan::PlannedLoad;
+use crate::pg::nodes::plan::Plan;
 use crate::pg::nodes::tree::Node;
-use crate::pg::sys::session;
-use crate::pg::{Format, Oid, OpenRelation, Relation};
+use crate::pg::sys::{session, workers};
+use crate::pg::{Format, OpenRelation, Relation};
 use crate::{page, settings};
 
-/// Many rows of a wider result would need TOAST, and so cross the Gather after all.
+/// Many rows of a wider result would need TOAST, which only the leader can do.
 const MAX_PLANNED_WIDTH: usize = page::TOAST_THRESHOLD * 3 / 4;
 
 /// One backend stores the rows, and more threads than this would wait for it.
 const MOST_THREADS: usize = 4;
 
-/// How many threads may parse a COPY's input, with so many workers and threads in other loads.
-pub fn threads_for_copy(at_work: usize) -> usize {
-    if settings::PARALLEL.get() { session::most_workers(at_work).min(MOST_THREADS) } else { 0 }
+/// How many threads may parse a COPY's input, if the cluster has places for them.
+pub fn threads_for_copy() -> usize {
+    if settings::PARALLEL.get() { workers::most_for_statement().min(MOST_THREADS) } else { 0 }
 }
 
-/// Whether the settings let workers write.
-pub fn may_use_workers() -> bool {
-    settings::ENABLED.get() && settings::PARALLEL.get() && WriterId::of_setting() == WriterId::PAGES
+pub enum Workers {
+    /// Those of the Gather at the top of stock's plan write.
+    OfPlanner,
+    /// So many help with stock's serial plan.
+    InOrder(usize),
 }
 
-/// Whether a query may get workers that stock would not have planned. The planner checks only the
-/// functions that a query names. Call before it changes the tree.
-pub fn may_plan_workers(query: Option<Node<'_>>) -> bool {
-    !session::has_replication_origin()
-        && !query.is_some_and(changes_volatile_values)
-        && Search::expressions(query).entering_types().filter_map(Part::into_function).all(|it| {
-            // A volatile one starts a command, which the leader cannot once it has a table to fill.
-            it.parallel == Parallel::Safe && volatile::is_harmless(&it) && !is_unfit(&it)
-        })
-}
-
-/// For a locked relation that a query reads. A scan of a third access method may start a command, as
-/// Citus's columnar one does, and that fails in parallel mode once the statement has written.
-pub fn rules_out_workers(source: Oid) -> bool {
-    OpenRelation::read_locked(source, |it| it.is_stored_table() && it.format() == Format::Other)
-}
-
-/// Whether a parallel plan could evaluate something less or more often, and with another result.
-pub fn changes_volatile_values(query: Node<'_>) -> bool {
-    repeats_volatile_call(query) || query.all_nodes().any(joins_unrepeatable_rows)
-}
-
-/// Each process computes all but one input of a join for itself, and they must agree.
-fn joins_unrepeatable_rows(node: Node<'_>) -> bool {
-    let inputs = node.joined_inputs();
-    inputs.iter().flat_map(|input| input.all_nodes()).any(Node::keeps_first_rows)
-        || Search::expressions(inputs).any(|part| match part {
-            Part::Call(it) => it.volatility == Volatility::Volatile || tells_order(&it),
-            part => matches!(part, Part::Node(NodeTag::T_TableSampleClause)),
-        })
-}
-
-/// Whether its results show the order of the rows, as a seeded `random` or a rounded sum does.
-pub fn tells_order(function: &Function) -> bool {
-    const IN_ANY_ORDER: &[&str] =
-        &["avg", "bit_and", "bit_or", "bool_and", "bool_or", "count", "every", "max", "min", "sum"];
-    if !function.is_aggregate {
-        return function.volatility == Volatility::Volatile && function.parallel != Parallel::Safe;
+pub fn workers_for(load: PlannedLoad<'_>) -> Option<Workers> {
+    let PlannedLoad { query, source, .. } = load;
+    let is_wanted = settings::ENABLED.get()
+        && settings::PARALLEL.get()
+        && WriterId::of_setting() == WriterId::PAGES
+        && workers::most_for_statement() > 0
+        && workers::can_start()
+        && source.width() <= MAX_PLANNED_WIDTH
+        && !source.has_junk_column();
+    let has_pages_writer = || match load.target() {
+        Some(table) => OpenRelation::read_locked(table, |table| {
+            table.is_plain_table() && WriterId::for_table(table) == Some(WriterId::PAGES)
+        }),
+        None => dest::planned_format(query).is_some_and(settings::covers),
+    };
+    if !is_wanted || !has_pages_writer() {
+        None
+    } else if load.is_parallel() {
+        (load.target().is_none() && source.only_gathers()).then_some(Workers::OfPlanner)
+    } else {
+        in_order(load).map(Workers::InOrder)
     }
-    let is_rounded = matches!(&function.name.0[..], b"avg" | b"sum")
-        && function.types.iter().any(|it| [FLOAT4OID, FLOAT8OID].contains(it));
-    is_rounded
-        || !function.is_built_in
-        || !IN_ANY_ORDER.iter().any(|it| it.as_bytes() == function.name.0)
 }
 
-/// A Gather gives equal expressions one value. Two SQL functions may be inlined to equal ones.
-fn repeats_volatile_call(query: Node<'_>) -> bool {
-    let mut calls = Vec::new();
-    query.all_nodes().for_each(|node| node.for_each_function(|call| calls.push(call)));
-    let volatile = calls
-        .into_iter()
-        .filter_map(Function::of)
-        .filter(|it| it.volatility == Volatility::Volatile);
-    let symbols: Vec<_> = volatile.map(|function| function.symbol.map(|symbol| symbol.0)).collect();
-    symbols.len() > 1
-        && (symbols.contains(&None) || symbols.iter().collect::<HashSet<_>>().len() < symbols.len())
+fn in_order(load: PlannedLoad<'_>) -> Option<usize> {
+    // Each process builds the inner sides of joins for itself.
+    let (to_start, in_all) = load.source.costs();
+    let scans =
+        leading_scans(load.source).filter(|_| !load.has_subplans() && to_start <= in_all / 2.0)?;
+    let count = count_for(load, &scans).min(workers::most_for_statement());
+    let is_fit_target = |table| OpenRelation::read_locked(table, has_fit_checks);
+    (count > 0 && is_fit_source(load) && load.target().is_none_or(is_fit_target)).then_some(count)
 }
 
-/// Whether it rules out workers, however it is marked.
-pub fn is_unfit(function: &Function) -> bool {
-    // The planner may put its query in its place, and we have not seen that one.
-    let hides_query = function.returns_set && function.symbol.is_none() && !function.is_built_in;
-    let checks_any_domain = function.name.0.starts_with(b"pg_input_");
-    hides_query || checks_any_domain || leads_to_catching(function)
+/// The sequential scans whose order the plan's rows follow, if that is all that they follow.
+fn leading_scans(mut plan: Plan<'_>) -> Option<Vec<Plan<'_>>> {
+    while plan.joins_row_by_row() || plan.only_projects() {
+        plan = plan.inputs()[0];
+    }
+    // A join below an Append could end before its scan has.
+    let (mut scans, mut left) = (Vec::new(), vec![plan]);
+    while let Some(plan) = left.pop() {
+        match plan.tag() {
+            T_SeqScan => scans.push(plan),
+            _ if plan.tag() == T_Append || plan.only_projects() => left.extend(plan.inputs()),
+            _ => return None,
+        }
+    }
+    Some(scans)
 }
 
-/// Whether any process could produce finished rows, in any order, and store most of them.
-pub fn suits_workers(stage: &FinalStage<'_>) -> bool {
-    stage.width().is_some_and(|width| width <= MAX_PLANNED_WIDTH)
-        && !stage.is_sorted_or_limited()
-        && !stage.has_work_after_scanning()
+/// The planner's rule: one worker at `min_parallel_table_scan_size`, and one more for each tripling,
+/// unless a table asks for a number.
+fn count_for(load: PlannedLoad<'_>, scans: &[Plan<'_>]) -> usize {
+    let (mut size, mut asked) = (0, None);
+    for place in scans.iter().filter_map(|scan| scan.scanned_table()) {
+        OpenRelation::read_locked(load.relation_at(place), |table| {
+            asked = asked.max(table.parallel_workers());
+            size += u64::from(table.block_count()) * page::PAGE_SIZE as u64;
+        });
+    }
+    let least = session::min_parallel_table_scan_size().max(page::PAGE_SIZE as u64);
+    asked.unwrap_or((size / least).checked_ilog(3).map_or(0, |log| log as usize + 1))
+}
+
+fn is_fit_source(load: PlannedLoad<'_>) -> bool {
+    let is_shared_heap = |table: Relation<'_>| {
+        table.is_stored_table() && table.format() != Format::Other && !table.is_temporary()
+    };
+    let (mut left, mut trees, mut compares_values) = (vec![load.source], Vec::new(), false);
+    while let Some(plan) = left.pop() {
+        let is_listed = matches!(
+            plan.tag(),
+            T_Append
+                | T_BitmapAnd
+                | T_BitmapHeapScan
+                | T_BitmapIndexScan
+                | T_BitmapOr
+                | T_Hash
+                | T_HashJoin
+                | T_IndexOnlyScan
+                | T_IndexScan
+                | T_Material
+                | T_Memoize
+                | T_NestLoop
+                | T_Result
+                | T_SeqScan
+                | T_SubqueryScan
+        );
+        let table = plan.scanned_table().map(|place| load.relation_at(place));
+        if !is_listed
+            || !table.is_none_or(|table| OpenRelation::read_locked(table, is_shared_heap))
+            || !plan.scanned_index().is_none_or(catalog::has_built_in_classes)
+        {
+            return false;
+        }
+        compares_values |= plan.tag() == T_Memoize;
+        trees.extend(plan.expressions().into_iter().flatten());
+        left.extend(plan.inputs());
+    }
+    // Only the top node's columns are computed once for each row, and seen by nothing else.
+    let (columns, others): (Vec<_>, Vec<_>) =
+        trees.into_iter().partition(|&it| Some(it) == load.source.target_list());
+    are_fit(columns, others, compares_values)
+}
+
+fn has_fit_checks(table: Relation<'_>) -> bool {
+    let trees =
+        [table.check_constraints(), table.generation_expressions(), table.partition_bounds()];
+    !table.has_before_row_insert_trigger() && are_fit(Vec::new(), trees.concat(), false)
+}
+
+/// Whether the expressions give the same in any process. A value of a type that is not built in may
+/// pass through them, unless anything could call that type's functions. `columns` may also draw
+/// random UUIDs.
+fn are_fit<'a>(columns: Vec<Node<'a>>, trees: Vec<Node<'a>>, mut calls_types: bool) -> bool {
+    // Asking for it can create the temporary schema, which a worker cannot.
+    if columns.iter().chain(&trees).flat_map(|tree| tree.all_nodes()).any(Node::is_current_schema) {
+        return false;
+    }
+    let mut has_other_type = false;
+    let draws_uuid = |part: &Part| matches!(part, Part::Call(it) if it.is_built_in && it.name.0 == b"gen_random_uuid");
+    let of_columns = Search::expressions(columns).filter(|part| !draws_uuid(part));
+    let are_listed = of_columns.chain(Search::expressions(trees)).all(|part| match &part {
+        Part::Value(_) => {
+            has_other_type |= !is_repeatable(&part);
+            true
+        }
+        Part::Call(function) => {
+            calls_types |= function.is_polymorphic;
+            // A worker does not get a custom setting that is back at its default.
+            is_repeatable(&part)
+                && function.parallel == Parallel::Safe
+                && function.name.0 != b"current_setting"
+        }
+        _ => {
+            calls_types |= matches!(part, Part::Node(T_MinMaxExpr | T_SubscriptingRef));
+            is_repeatable(&part)
+        }
+    });
+    are_listed && !(has_other_type && calls_types)
+}
+
+/// Whether the leader can add a table's index entries in parallel mode, which forbids much that a
+/// function or an access method of a user's may do.
+pub fn suits_parallel_mode(table: ResultRelInfo<'_>) -> bool {
+    let is_compiled = |part: Part| !matches!(part, Part::Call(Function { symbol: None, .. }));
+    table.indexes().all(|index| catalog::is_built_in(index.access_method()))
+        && Search::expressions(table.indexes().flat_map(OpenIndex::expressions))
+            .all(|it| is_repeatable(&it))
+        && volatile::called_by_methods(table).all(is_compiled)
 }
 
 /// Workers have neither the leader's local buffers nor its origin.

@@ -36,8 +36,6 @@ pub(super) enum Kind {
     IndexFunction,
     IndexOrder,
     KeySetting,
-    KeyDeferrable,
-    KeyTriggers,
     KeyLookup,
     OtherAccessMethod,
     CopySetting,
@@ -52,6 +50,10 @@ pub(super) enum Kind {
     ApplyOther,
     MergeOrder,
     KeyParent,
+    ShortRuns,
+    IndexOtherWriter,
+    ApplyDecoded,
+    IndexReader,
 }
 
 impl Kind {
@@ -96,10 +98,6 @@ impl Kind {
             Self::IndexFunction => "an index compares its keys with a function that is not in C",
             Self::IndexOrder => "an index could fail for a row before an unbatched one has seen it",
             Self::KeySetting => "bulkheap.batch_foreign_keys is off",
-            Self::KeyDeferrable => "a foreign key is deferrable",
-            Self::KeyTriggers => {
-                "an AFTER ROW trigger or a transition table needs every row queued"
-            }
             Self::KeyLookup => "a foreign key needs a cast, a period or another collation",
             Self::KeyParent => "another extension keeps the rows of a foreign key's parent",
             Self::OtherAccessMethod => "the table is not stored as heap",
@@ -117,6 +115,16 @@ impl Kind {
             Self::OtherExtension => "another extension ran the command",
             Self::ApplyOther => "logical apply batches only inserts into tables USING bulkheap",
             Self::MergeOrder => "a key or a trigger needs a MERGE's inserts and changes in order",
+            Self::ShortRuns => {
+                "rows came in short runs, and had to keep their order among other writes"
+            }
+            Self::IndexOtherWriter => {
+                "another transaction was writing to a table with a unique key"
+            }
+            Self::ApplyDecoded => {
+                "logical apply could reorder a decoded table's changes among others"
+            }
+            Self::IndexReader => "an index calls a function that could read the table",
         }
     }
 

@@ -41,14 +41,12 @@ impl Kind {
             Self::IndexConstraint => "Add the constraint after the load, or make it NOT DEFERRABLE",
             Self::IndexFunction => "Create the index after the load, or use a built-in class",
             Self::IndexOrder => "Create the unbatched index again, so that it comes last",
-            Self::KeyDeferrable => "Make the constraint NOT DEFERRABLE",
-            Self::KeyTriggers => "Use a statement trigger with no transition table, or none",
             Self::KeyLookup => "Give the columns of both tables the same type and collation",
             Self::KeyParent => "Distribute both tables, or neither",
             Self::CopyStatementTrigger => "Do the trigger's work before the COPY, and drop it",
             Self::CopyFunction => "COPY into a plain table, and INSERT from that",
             Self::Subtransaction => {
-                "Mark the function STABLE if it is, or use PL/pgSQL with no EXCEPTION block"
+                "Have it use no table, or write it in PL/pgSQL with no EXCEPTION block"
             }
             Self::IndexArbiter => "Use MERGE, if no other connection adds the same keys",
             Self::IndexNewKey => "Change and add keys in a statement of their own",
@@ -57,6 +55,12 @@ impl Kind {
             Self::OtherExtension => "Preload bulkheap on the servers that store the rows",
             Self::ApplyOther => "Convert the table with bulkheap.adopt, if it only gets inserts",
             Self::MergeOrder => "Insert the new rows in a statement of their own",
+            Self::ShortRuns => {
+                "Sort the rows by partition, and give each write a statement of its own"
+            }
+            Self::IndexOtherWriter => "Load while no other connection writes to the table",
+            Self::ApplyDecoded => "Convert all the subscription's tables with bulkheap.adopt",
+            Self::IndexReader => "Have the function compute its result from its arguments alone",
         })
     }
 }

@@ -7,6 +7,7 @@ use std::collections::HashSet;
 
 use pgrx::pg_sys::NodeTag::{self, *};
 
+use crate::memory;
 use crate::pg::Oid;
 use crate::pg::catalog::constraints::{Checked, checks_of};
 use crate::pg::catalog::{self, Function, functions, types};
@@ -57,7 +58,6 @@ pub struct Search<'a> {
     steps: Vec<Step<'a>>,
     parts: Vec<Part>,
     looked_up: HashSet<Object>,
-    enters_types: bool,
     left_out: Option<PlanState<'a>>,
 }
 
@@ -87,11 +87,6 @@ impl<'a> Search<'a> {
         Self::of(all.into_iter().map(Object::Function).map(Step::LookUp))
     }
 
-    /// Also visits all that the server could call through the type of any value.
-    pub fn entering_types(self) -> Self {
-        Self { enters_types: true, ..self }
-    }
-
     /// Leaves out a node, and its input.
     pub fn without(self, left_out: Option<PlanState<'a>>) -> Self {
         Self { left_out, ..self }
@@ -115,15 +110,12 @@ impl<'a> Search<'a> {
             Object::Type(id) => {
                 self.add(Object::Type, types::inner_types(id));
                 self.steps.extend(checks_of(Checked::Domain, id).into_iter().map(Step::Expression));
-                if self.enters_types {
-                    self.add(Object::Function, types::functions_of(id));
-                }
             }
         }
     }
 
     fn visit_plan(&mut self, plan: PlanState<'a>) {
-        let Some(expressions) = plan.expressions() else {
+        let Some(expressions) = plan.plan().expressions() else {
             return self.parts.push(Part::UnknownPlanNode);
         };
         if matches!(plan.tag(), T_ForeignScan | T_CustomScan) || plan.scans_sequence() {
@@ -145,13 +137,19 @@ impl<'a> Search<'a> {
         // Input functions and `jsonb_populate_record` check domains with no node for it.
         let makes_value = matches!(tree.tag(), T_CoerceToDomain | T_CoerceViaIO | T_FuncExpr);
         if !is_leaf {
-            tree.for_each_child(|child| self.steps.push(Step::Expression(child)));
+            // VALUES may have any number of them, and the walker must not fail.
+            let mut has_room = true;
+            tree.for_each_child(|child| {
+                has_room &= memory::try_push(&mut self.steps, Step::Expression(child))
+            });
+            memory::fail_unless(has_room, size_of_val(&self.steps[..]));
+
             tree.for_each_function(|id| self.steps.push(Step::LookUp(Object::Function(id))));
         }
         if is_leaf || makes_value {
             let result = tree.result_type();
             self.parts.push(Part::Value(result));
-            if makes_value || self.enters_types {
+            if makes_value {
                 self.steps.push(Step::LookUp(Object::Type(result)));
             }
         }

@@ -4,11 +4,12 @@
 //! rows it inserts. Only a volatile function takes a newer one. If it does that by a query, the rows
 //! are stored for it then.
 
+use super::reads_no_table::reads_no_table;
 use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use crate::pg::Relation;
 use crate::pg::access::index::OpenIndex;
-use crate::pg::catalog::{Function, Volatility};
+use crate::pg::catalog::{self, Function, Volatility, types};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 
 /// The C symbols of volatile functions that read no table.
@@ -70,6 +71,15 @@ pub fn any_reader(mut parts: impl Iterator<Item = Part>) -> Option<Reason> {
     })
 }
 
+/// Whether any could change a setting or take a lock. How a user's function is marked says nothing.
+pub fn may_have_effects(mut parts: impl Iterator<Item = Part>) -> bool {
+    parts.any(|part| match part {
+        Part::Call(function) if function.symbol.is_none() => !reads_no_table(function.oid),
+        Part::Call(function) => !is_harmless(&function),
+        part => matches!(part, Part::UnknownPlanNode),
+    })
+}
+
 /// Whether any could tell in which order things are evaluated, as a sequence can.
 pub fn tells_order(mut parts: impl Iterator<Item = Part>) -> bool {
     parts.any(|part| matches!(part, Part::Call(Function { volatility: Volatility::Volatile, .. })))
@@ -89,11 +99,27 @@ pub fn in_table(table: Relation<'_>) -> Option<Reason> {
     beyond_the_net(parts_of(table))
 }
 
-/// In its open indexes, which run while rows are being stored. Extensions often leave a support
-/// function in C volatile for no reason.
+/// What the access methods of its open indexes call. An operator class for any array, record or range
+/// goes on to the functions of the key's type.
+pub(super) fn called_by_methods(table: ResultRelInfo<'_>) -> Search<'_> {
+    let mut functions: Vec<_> = table.indexes().flat_map(OpenIndex::support_functions).collect();
+    let mut left: Vec<_> =
+        table.indexes().flat_map(|index| index.key_types(table.table())).collect();
+    while let Some(type_id) = left.pop() {
+        if !catalog::is_built_in(type_id) {
+            functions.extend(types::comparisons_of(type_id));
+            left.extend(types::inner_types(type_id));
+        }
+    }
+    Search::functions(functions)
+}
+
+/// In its open indexes, which run while rows are being stored, when none could be stored for a reader.
+/// Extensions often leave a support function in C volatile for no reason.
 pub fn in_indexes(table: ResultRelInfo<'_>) -> Option<Reason> {
-    let is_compiled = |part: &Part| matches!(part, Part::Call(Function { symbol: Some(_), .. }));
-    let expressions = Search::expressions(table.indexes().flat_map(OpenIndex::expressions));
-    let support = Search::functions(table.indexes().flat_map(OpenIndex::support_functions));
-    any_reader(expressions.chain(support).filter(|part| !is_compiled(part)))
+    (Search::expressions(table.indexes().flat_map(OpenIndex::expressions)))
+        .chain(called_by_methods(table))
+        .filter_map(Part::into_function)
+        .find(|function| function.symbol.is_none() && !reads_no_table(function.oid))
+        .map(|function| Kind::IndexReader.because_of(function.name))
 }

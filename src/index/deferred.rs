@@ -7,7 +7,7 @@ use crate::pg::access::index::{OpenIndex, Reindex};
 use crate::pg::access::xact;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::{Format, Oid, Relation, Tid, catalog};
-use crate::settings;
+use crate::{memory, settings};
 
 /// The indexes of an empty table that could be built afterwards.
 pub struct Deferrable<'q> {
@@ -49,7 +49,7 @@ impl<'q> Deferrable<'q> {
             let can_fail = index.is_unique() || index.has_variable_length();
             if estimated_rows >= MIN_ROWS_TO_MERGE && ascending.contains(&index.oid()) {
                 is_checked_later |= can_fail;
-            } else if can_be_built_later(index) && !(can_fail && is_checked_later) {
+            } else if can_be_built_later(index, result.table()) && !(can_fail && is_checked_later) {
                 index.set_ready(false);
                 indexes.push(index.oid());
             } else {
@@ -59,15 +59,17 @@ impl<'q> Deferrable<'q> {
         if indexes.is_empty() {
             return None;
         }
-        let mut indexed_rows = vec![0; result.table().block_count() as usize];
+        let mut indexed_rows = memory::filled(0, result.table().block_count() as usize);
         result.table().scan(|row| indexed_rows[row.tid().block as usize] = row.tid().offset);
         Some(Deferred { result, indexes, indexed_rows })
     }
 }
 
-/// A build runs as the table's owner with another `search_path`, so no expression may be in it.
-fn can_be_built_later(index: OpenIndex<'_>) -> bool {
+/// A build runs as the table's owner with another `search_path`, so no expression may be in it. It
+/// would also miss the compression that a value came with, if the table stores that plain.
+fn can_be_built_later(index: OpenIndex<'_>, table: Relation<'_>) -> bool {
     !index.has_other_users()
+        && !index.table_columns().into_iter().flatten().any(|column| table.stores_plain(column))
         && catalog::is_built_in(index.access_method())
         && index.is_valid()
         && index.is_ready()

@@ -4,7 +4,8 @@
 //! belongs to a row's new version with the old key. The old version's entry keeps other
 //! transactions from taking that key meanwhile.
 
-use crate::btree::{HeapTid, MAX_ROWS, PackedKeys, push_sparingly, with_packed};
+use crate::btree::{HeapTid, MAX_ROWS, PackedKeys, with_packed};
+use crate::memory;
 use crate::merge::{merge_all, packed_keys};
 use crate::pg::Tid;
 use crate::pg::access::aminsert::NewEntry;
@@ -51,7 +52,7 @@ impl<'q> Entries<'q> {
             }
             Keys::Tuples(tuples) => 2 * tuples.push_entry(&self.tree, entry)? + SORT_OVERHEAD,
         };
-        push_sparingly(&mut self.tids, HeapTid::new(entry.tid.block, entry.tid.offset));
+        memory::push(&mut self.tids, HeapTid::new(entry.tid.block, entry.tid.offset));
         self.tree.options.has_versions |= entry.is_unchanged;
         Some((size + size_of::<HeapTid>()) * 9 / 8)
     }

@@ -5,8 +5,9 @@
 
 use bitvec::vec::BitVec;
 
-use crate::btree::{HeapTid, PackedKeys, Position, SortedEntries, push_sparingly, with_packed};
-use crate::fallback::BatchedIndexes;
+use crate::btree::{HeapTid, PackedKeys, Position, SortedEntries, with_packed};
+use crate::fallback::{BatchedIndexes, Timing};
+use crate::memory::{self, Headroom};
 use crate::merge::{Rows, merge, packed_keys};
 use crate::pg::access::index::OpenIndex;
 use crate::pg::access::nbtree::Btree;
@@ -27,7 +28,10 @@ enum Method<'q> {
     /// With the table's column for each of the index's.
     Packed(Btree<'q>, PackedKeys, Vec<usize>),
     Sorted(Btree<'q>),
+    /// The server inserts each entry, after the merge.
     Stock,
+    /// The server inserts each entry, as its row is stored.
+    AtOnce,
 }
 
 pub struct Spool<'q> {
@@ -39,8 +43,7 @@ pub struct Spool<'q> {
     tids: Vec<HeapTid>,
     /// The packed indexes whose keys have come out of order in any batch.
     unordered: Vec<Oid>,
-    /// The rows come from several processes, so their order means nothing.
-    pub has_any_order: bool,
+    has_entries_at_once: bool,
 }
 
 impl<'q> Method<'q> {
@@ -54,29 +57,33 @@ impl<'q> Method<'q> {
 }
 
 impl<'q> Spool<'q> {
-    pub fn new(result: ResultRelInfo<'q>, indexes: BatchedIndexes<'q>) -> Self {
-        let method = |tree| Method::packed(tree).unwrap_or(Method::Sorted(tree));
-        let indexes: Vec<_> = indexes
-            .into_iter()
-            .map(|(index, tree)| (index, tree.map_or(Method::Stock, method)))
-            .collect();
+    /// `None` unless some index is merged.
+    pub fn new(result: ResultRelInfo<'q>, indexes: BatchedIndexes<'q>) -> Option<Self> {
+        indexes.iter().find(|(_, timing)| matches!(timing, Timing::Merged(_)))?;
+        let method = |timing| match timing {
+            Timing::Merged(tree) => Method::packed(tree).unwrap_or(Method::Sorted(tree)),
+            Timing::AfterMerge => Method::Stock,
+            Timing::AtOnce => Method::AtOnce,
+        };
+        let indexes: Vec<_> = indexes.into_iter().map(|(index, it)| (index, method(it))).collect();
         let packed_columns = indexes.iter().flat_map(|(_, method)| match method {
             Method::Packed(.., columns) => columns.iter().map(|column| column + 1).max(),
             _ => None,
         });
         let packed_columns = packed_columns.max().unwrap_or(0);
-        Self {
+        Some(Self {
             result,
+            has_entries_at_once: indexes.iter().any(|(_, method)| matches!(method, Method::AtOnce)),
             indexes,
             packed_columns,
             tids: Vec::new(),
             unordered: Vec::new(),
-            has_any_order: false,
-        }
+        })
     }
 
     pub fn batched(&self) -> impl Iterator<Item = OpenIndex<'q>> {
-        let is_batched = |(_, method): &&(_, Method<'_>)| !matches!(method, Method::Stock);
+        let is_batched =
+            |(_, it): &&(_, Method<'_>)| matches!(it, Method::Packed(..) | Method::Sorted(_));
         self.indexes.iter().filter(is_batched).map(|&(index, _)| index)
     }
 
@@ -91,7 +98,8 @@ impl<'q> Spool<'q> {
 
     /// Whether a merge could find a duplicate.
     pub fn checks_rows(&self) -> bool {
-        self.indexes.iter().any(|(index, _)| index.is_unique() || index.is_exclusion())
+        let mut late = self.indexes.iter().filter(|(_, method)| !matches!(method, Method::AtOnce));
+        late.any(|(index, _)| index.is_unique() || index.is_exclusion())
     }
 
     /// The bytes that it takes for each row, with room to grow.
@@ -116,49 +124,50 @@ impl<'q> Spool<'q> {
     }
 
     #[inline]
+    pub fn has_entries_at_once(&self) -> bool {
+        self.has_entries_at_once
+    }
+
+    /// Has the server add the entries that do not wait. None of them needs a recheck.
+    #[inline]
+    pub fn insert_entries_at_once(&self, stored: &mut Slot<'_>) {
+        self.indexes.iter().for_each(|(index, it)| index.set_ready(matches!(it, Method::AtOnce)));
+        self.result.insert_index_entries(stored);
+        self.indexes.iter().for_each(|(index, _)| index.set_ready(true));
+    }
+
+    #[inline]
     pub fn row_stored(&mut self, tid: Tid) {
-        push_sparingly(&mut self.tids, HeapTid::new(tid.block, tid.offset));
+        memory::push(&mut self.tids, HeapTid::new(tid.block, tid.offset));
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.tids.is_empty()
+    /// How many of its rows are stored.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.tids.len()
     }
 
-    /// A merge is fast only where equal keys come in the order of their TIDs.
-    fn order_by_place(&mut self) {
-        let (mut pages, mut start) = (Vec::new(), 0);
-        for page in self.tids.chunk_by(|a, b| a.block() == b.block()) {
-            pages.push(start..start + page.len());
-            start += page.len();
-        }
-        pages.sort_by_key(|page| self.tids[page.start]);
-        let mut positions = vec![0; self.tids.len()];
-        pages.iter().cloned().flatten().zip(0..).for_each(|(old, new)| positions[old] = new);
-        for (_, method) in &mut self.indexes {
-            if let Method::Packed(_, keys, _) = method {
-                keys.renumber(&positions);
-            }
-        }
-        drop(positions);
-        let mut tids = Vec::with_capacity(self.tids.len());
-        pages.into_iter().for_each(|page| tids.extend_from_slice(&self.tids[page]));
-        self.tids = tids;
-    }
-
-    /// Merges the batched indexes, with `memory` bytes to sort in. Every row must be stored.
-    pub fn merge<'a>(&'a mut self, memory: usize, lines: &'a Lines<'q>) -> Merged<'a, 'q> {
-        if self.has_any_order && !self.tids.is_sorted() {
-            self.order_by_place();
-        }
+    /// Merges the batched indexes, with `memory` bytes to sort in. Every row must be stored. With
+    /// `keeps_order`, an index that could refuse a row gets its entries in the order of their rows.
+    pub fn merge<'a>(
+        &'a mut self,
+        memory: usize,
+        lines: &'a Lines<'q>,
+        keeps_order: bool,
+    ) -> Merged<'a, 'q> {
         let (result, tids) = (self.result, std::mem::take(&mut self.tids));
         let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX };
-        let is_worth_it = tids.len() >= MIN_ROWS;
         let merge_one = |(index, method): &mut (OpenIndex<'_>, Method<'_>)| {
             if index.is_unique() {
                 index.before_unique_check();
             }
-            let mut left_out =
-                BitVec::repeat(!is_worth_it || matches!(method, Method::Stock), tids.len());
+            let is_worth_it = tids.len() >= MIN_ROWS && !(keeps_order && index.can_fail());
+            let is_left_out = match method {
+                Method::AtOnce => false,
+                Method::Stock => true,
+                _ => !is_worth_it,
+            };
+            let mut left_out = memory::bits(is_left_out, tids.len());
             match method {
                 Method::Packed(tree, keys, _) => {
                     if is_worth_it {
@@ -220,7 +229,7 @@ impl Merged<'_, '_> {
             let mut recheck = Recheck::NONE;
             if lacks_entry(position) {
                 lacking.iter().for_each(|((index, _), rows)| index.set_ready(rows[position]));
-                recheck = self.result.insert_index_entries(row);
+                recheck = self.result.insert_late_entries(row);
             }
             if let Some(after) = &mut after {
                 after(row, recheck);
@@ -242,7 +251,7 @@ fn sort_and_merge(
 ) {
     let (mut next, count) = (0, rows.tids.len() as Position);
     while next < count.min(rows.first_bad) {
-        let mut sort = Tuplesort::new(tree);
+        let (mut sort, mut headroom) = (Tuplesort::new(tree), Headroom::default());
         let unread = (next..count.min(rows.first_bad))
             .map(|position| (rows.tids[position as usize], position));
         result.table().read_own_rows(unread, |row, position| {
@@ -251,7 +260,8 @@ fn sort_and_merge(
             result.node.reset_row_memory();
             next = position + 1;
             // The rest is for the sorted copy, and for the sort's last growth.
-            next % ROWS_BETWEEN_LOOKS != 0 || sort.memory() < memory / 3
+            let has_room = |size| size < memory / 3 && headroom.allows(size);
+            next % ROWS_BETWEEN_LOOKS != 0 || Some(sort.memory()).is_some_and(has_room)
         });
         merge(&tree, &sort.sort(), rows, left_out);
     }

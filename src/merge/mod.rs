@@ -8,6 +8,7 @@ pub use keys::packed_keys;
 use crate::btree::{
     Batch, Change, HeapTid, IndexTuple, MAX_TUPLE_SIZE, Planner, Position, SortedEntries,
 };
+use crate::memory;
 use crate::page::PAGE_SIZE;
 use crate::pg::access::nbtree::{Btree, LockedLeaf};
 use crate::pg::commands::copy_lines::Lines;
@@ -141,7 +142,7 @@ pub fn merge(
 
 /// For entries that should all be able to go in.
 pub fn merge_all(tree: &Btree<'_>, entries: &impl SortedEntries, tids: &[HeapTid]) {
-    let (mut left_out, limit) = (BitVec::repeat(false, tids.len()), Position::MAX);
+    let (mut left_out, limit) = (memory::bits(false, tids.len()), Position::MAX);
     merge(
         tree,
         entries,

@@ -2,7 +2,7 @@
 
 use super::Resources;
 use crate::page::{FillFactor, Rows, Run};
-use crate::pg::{ImageTrials, InsertOptions, NewPages, Participant, Relation, Tid};
+use crate::pg::{ImageTrials, InsertOptions, NewPages, Relation, Tid};
 
 /// Fewer pages than this are left in shared buffers, where a small table is best off.
 const MIN_DIRECT_PAGES: usize = 8;
@@ -66,10 +66,8 @@ impl<'a, 'r> Appender<'a, 'r> {
 
     /// After the write, so that a reader either sees the rows or has its lock seen.
     fn count(&self, runs: &[Run<'_>]) {
-        if !self.resources.bulk_state.is_shared() {
-            self.table.check_serializable_conflict();
-            self.table.count_inserts(runs.iter().map(|run| u64::from(run.count())).sum());
-        }
+        self.table.check_serializable_conflict();
+        self.table.count_inserts(runs.iter().map(|run| u64::from(run.count())).sum());
     }
 
     /// Gives each run a new page.
@@ -83,9 +81,7 @@ impl<'a, 'r> Appender<'a, 'r> {
             let written;
             (written, runs) = runs.split_at(blocks.len());
             self.new_pages += blocks.len() as u64;
-            if let Some(&last) =
-                blocks.last().filter(|_| !matches!(state.participant, Participant::InTurns(_)))
-            {
+            if let Some(&last) = blocks.last().filter(|_| !state.is_shared()) {
                 self.count(written);
                 table.set_target_block(last);
             }

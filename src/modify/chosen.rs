@@ -16,13 +16,12 @@ impl Chosen {
     }
 
     #[inline(always)]
-    pub fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
+    pub fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         match self {
-            Self::Pages(pages) => return pages.take(target, row),
+            Self::Pages(pages) => pages.take(target, row),
             Self::Other(writer) => writer.insert(target, row),
             Self::Plugged(writer) => writer.insert(target, row),
         }
-        true
     }
 
     #[inline]

@@ -6,7 +6,8 @@ use pgrx::PgSqlErrorCode::{ERRCODE_INTERNAL_ERROR, ERRCODE_INVALID_TRANSACTION_S
 
 use super::binding::{self, Binding};
 use super::chosen::Chosen;
-use super::{FlushCallback, Target, Totals, Writer, WriterId};
+use super::{Batch, FlushCallback, Target, Totals, Writer, WriterId};
+use crate::page::Rows;
 use crate::pg::{BulkInsertState, InsertOptions, Oid, OldRow, Participant, Relation, Slot};
 use crate::settings;
 
@@ -189,6 +190,8 @@ pub(crate) struct ChosenLoad {
     writer: Chosen,
     /// Any writer but `pages` is held to storing just so many rows.
     taken: u64,
+    /// Rows that the writer gets only with the next flush.
+    held: Option<Batch>,
 }
 
 impl ChosenLoad {
@@ -199,19 +202,60 @@ impl ChosenLoad {
         resources: Rc<Resources>,
     ) -> Self {
         let mut state = State::new(table, options, resources);
-        Self { writer: writer.begin(&state.target(table, None)), state, taken: 0 }
+        Self { writer: writer.begin(&state.target(table, None)), state, taken: 0, held: None }
     }
 
-    /// Returns false for a row that needs TOAST, in one of the processes of a parallel load.
     #[inline(always)]
     pub fn insert<'a>(
         &'a mut self,
         table: Relation<'a>,
         row: &mut Slot<'_>,
         on_flush: Option<&'a mut dyn FlushCallback>,
-    ) -> bool {
+    ) {
         self.taken += 1;
-        self.writer.insert(&mut self.state.target(table, on_flush), row)
+        self.writer.insert(&mut self.state.target(table, on_flush), row);
+    }
+
+    /// The same for so many encoded rows. Returns false if its writer is not `pages`.
+    pub fn insert_encoded(&mut self, table: Relation<'_>, rows: Rows<'_>, count: u64) -> bool {
+        let Chosen::Pages(pages) = &mut self.writer else { return false };
+        self.taken += count;
+        pages.take_encoded(&mut self.state.target(table, None), rows);
+        true
+    }
+
+    /// For a worker. Returns false if the row needs TOAST, or its writer is not `pages`.
+    #[inline(always)]
+    pub fn insert_unless_large(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
+        let Chosen::Pages(pages) = &mut self.writer else { return false };
+        let is_taken = pages.take_unless_large(&mut self.state.target(table, None), row);
+        self.taken += u64::from(is_taken);
+        is_taken
+    }
+
+    /// Stores a row at once, as an INSERT would. No row may be buffered.
+    #[inline]
+    pub fn insert_singly<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        row: &mut Slot<'_>,
+        on_flush: Option<&'a mut dyn FlushCallback>,
+    ) {
+        self.taken += 1;
+        self.state.target(table, on_flush).store_plainly(row);
+    }
+
+    /// Takes a row, and stores none. Only this or a flush may follow.
+    #[inline]
+    pub fn hold(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
+        self.taken += 1;
+        let is_buffered = match &mut self.writer {
+            Chosen::Pages(pages) if self.held.is_none() => pages.try_to_buffer(row),
+            _ => false,
+        };
+        if !is_buffered {
+            self.held.get_or_insert_with(|| Batch::new(&self.state.target(table, None))).push(row);
+        }
     }
 
     /// Returns whether the writer has replaced the row.
@@ -262,7 +306,11 @@ impl ChosenLoad {
         table: Relation<'a>,
         on_flush: Option<&'a mut dyn FlushCallback>,
     ) {
-        self.writer.flush(&mut self.state.target(table, on_flush.map(|callback| callback as _)));
+        let target = &mut self.state.target(table, on_flush.map(|callback| callback as _));
+        if let Some(mut held) = self.held.take() {
+            held.rows().for_each(|mut row| self.writer.insert(target, &mut row));
+        }
+        self.writer.flush(target);
         self.check_all_stored();
     }
 
@@ -290,7 +338,7 @@ impl ChosenLoad {
     #[inline]
     pub fn memory(&self) -> usize {
         match &self.writer {
-            Chosen::Pages(pages) => pages.memory(),
+            Chosen::Pages(pages) => pages.memory() + self.held.as_ref().map_or(0, Batch::memory),
             _ if self.taken == self.state.totals.rows => 0,
             other => other.memory().max(1),
         }

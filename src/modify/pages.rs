@@ -9,7 +9,7 @@ use super::binding::{self, Binding};
 use super::chunks::Chunks;
 use super::{Target, Writer};
 use crate::page::{FillFactor, Layout, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
-use crate::pg::{Contents, Format, ImageTrials, Participant, Slot, SlotPool};
+use crate::pg::{Format, ImageTrials, Slot, SlotPool};
 
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
 /// The table must be stored as heap, and must not be a catalog.
@@ -75,40 +75,53 @@ impl Writer for Pages {
 }
 
 impl Pages {
-    /// Takes a row of the same type as all the others. Returns false if it needs TOAST and the
-    /// load is shared.
+    /// Takes a row of the same type as all the others.
     #[inline(always)]
-    pub(super) fn take(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
-        self.try_to_buffer(target, row) || self.take_large(target, row)
+    pub(super) fn take(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        if !self.take_unless_large(target, row) {
+            self.take_large(target, row);
+        }
     }
 
     #[inline(always)]
-    fn try_to_buffer(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
-        if self.layout.is_none() {
-            self.layout = row.layout();
+    pub(super) fn take_unless_large(
+        &mut self,
+        target: &mut Target<'_>,
+        row: &mut Slot<'_>,
+    ) -> bool {
+        let is_taken = self.try_to_buffer(row);
+        if is_taken && self.buffer.is_full() {
+            self.store(target, Extent::FullPages);
         }
-        let Some(layout) = &self.layout else { return false };
-        let is_buffered = match row.contents(layout) {
-            Contents::Tuple(tuple) => self.buffer.push_tuple(layout, tuple),
-            Contents::Values(values) => self.buffer.push_values(layout, &values),
-        } || push_flattened(&mut self.buffer, layout, row);
+        is_taken
+    }
+
+    pub(super) fn take_encoded(&mut self, target: &mut Target<'_>, rows: Rows<'_>) {
+        self.buffer.push_rows(rows);
         if self.buffer.is_full() {
             self.store(target, Extent::FullPages);
         }
-        is_buffered
+    }
+
+    /// Stores nothing. Returns false for a row that needs TOAST.
+    #[inline(always)]
+    pub(super) fn try_to_buffer(&mut self, row: &mut Slot<'_>) -> bool {
+        if self.layout.is_none() {
+            self.layout = row.layout();
+        }
+        self.layout.as_ref().is_some_and(
+            #[inline(always)]
+            |layout| row.encode(layout, &mut self.buffer),
+        )
     }
 
     #[cold]
-    fn take_large(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) -> bool {
-        if target.bulk_state().is_shared() {
-            return false;
-        }
+    fn take_large(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         if !self.try_to_toast(target, row) {
             // Earlier rows go first, which keeps their order.
             self.store(target, Extent::Everything);
             target.store_large_row(row);
         }
-        true
     }
 
     /// Returns false for a row that heap must store: it is too large, or belongs in free space
@@ -163,18 +176,14 @@ impl Pages {
             rows = appender.add_to_old_pages(rows, true);
             appender.append_all(rows, true);
         } else {
-            let is_guest = matches!(resources.bulk_state.participant, Participant::Guest);
-            if is_guest {
-                rows = appender.add_to_old_pages(rows, false);
-            } else if !resources.bulk_state.is_shared() {
+            if !resources.bulk_state.is_shared() {
                 rows = fill_existing_pages(target, rows, fill, pool);
             }
             let mut runs = Vec::new();
             while let Some((run, rest)) = rows.split_page(fill)
                 && (rest.size() > 0 || extent == Extent::Everything)
             {
-                // The record may come between the leader's chunks and their row.
-                runs.push(if is_guest { run.continued() } else { run });
+                runs.push(run);
                 rows = rest;
             }
             appender.append(&runs);
@@ -187,15 +196,6 @@ impl Pages {
         }
         self.buffer.keep_last(left);
     }
-}
-
-/// The second try, for a row with expanded values or a tuple older than one of its columns.
-#[cold]
-fn push_flattened(buffer: &mut RowBuffer, layout: &Layout, row: &mut Slot<'_>) -> bool {
-    let mut values = row.values(layout);
-    let flattened = values.flatten_expanded();
-    values.flattened = &flattened;
-    buffer.push_values(layout, &values)
 }
 
 /// Has heap put the first rows wherever it finds room, as appending alone would bloat a table

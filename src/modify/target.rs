@@ -49,20 +49,37 @@ impl<'a> Target<'a> {
     pub(super) fn store_row(&mut self, row: &mut Slot<'_>) {
         self.load.binding.check_subtransaction();
         self.load.totals.single_rows += 1;
-        self.table.insert_one(row, self.options(), self.bulk_state());
+        self.table.insert_one(row, self.options(), Some(self.bulk_state()));
         self.slot_written(row.reborrow());
     }
 
-    /// The same amid whole pages.
+    /// Stores a row of the table's type with no ring of buffers, which would evict pages that other
+    /// tables' rows are still to fill.
+    #[inline]
+    pub(super) fn store_plainly(&mut self, row: &mut Slot<'_>) {
+        if self.options().is_frozen() {
+            return self.store_in_batch(row);
+        }
+        self.load.binding.check_subtransaction();
+        self.table.insert_one(row, self.options(), None);
+        self.slot_written(row.reborrow());
+    }
+
+    /// Stores a row of the table's type amid whole pages.
     pub(super) fn store_large_row(&mut self, row: &mut Slot<'_>) {
         if !self.options().is_frozen() {
             return self.store_row(row);
         }
-        // Only the multi-row path keeps a page all-visible.
+        self.store_in_batch(row);
+        self.load.totals.single_rows += 1;
+    }
+
+    /// Only the multi-row path keeps a page all-visible.
+    fn store_in_batch(&mut self, row: &mut Slot<'_>) {
         let mut batch = Batch::new(self);
         batch.push(row);
         self.write_batch(&mut batch);
-        self.load.totals.single_rows += 1;
+        row.set_tid(batch.slots.first_tid());
     }
 
     /// Replaces a row through the table's access method, after any wait for its lock. Returns false,
@@ -180,6 +197,10 @@ impl Batch {
             row.materialize();
         }
         self.slots.push(row);
+    }
+
+    pub(super) fn rows(&mut self) -> impl Iterator<Item = Slot<'_>> {
+        self.slots.rows()
     }
 
     /// How many rows it holds.

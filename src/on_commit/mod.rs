@@ -3,19 +3,23 @@
 //! The server truncates every table on a private list. Just before it does, we take off the list
 //! the tables that no write has marked, and put back those that one has. The server still does
 //! the truncating, with its own checks and errors. Tables that we never saw created stay listed.
+//!
+//! Heap says what was written, whoever called it: it counts each row in the transaction's
+//! statistics. Where those may lack a table, we ask the size of each one's file instead.
 
 mod registry;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 pub use registry::Counts;
 use registry::{Gate, Registry};
 
 use crate::backend::{self, Hold};
+use crate::pg::access::pgstat;
+use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
 use crate::pg::catalog::temp_tables;
-use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Oid, Relation, ServerText};
+use crate::pg::{Oid, ServerText};
 use crate::settings;
 
 /// The session's, from its first ON COMMIT DELETE ROWS table on.
@@ -24,6 +28,8 @@ struct TempTables {
     registry: RefCell<Registry>,
     /// Apart from the registry, because invalidations arrive in the middle of catalog lookups.
     changed: RefCell<Changed>,
+    /// Since the last truncation, an abort has taken its tables out of the statistics.
+    has_lost_counts: Cell<bool>,
 }
 
 /// The name of the table that the running command creates ON COMMIT DELETE ROWS.
@@ -71,32 +77,9 @@ fn with_registry<T>(work: impl FnOnce(&mut Registry) -> T) -> Option<T> {
 }
 
 pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
-    let copy = backend::find::<TempTables>().and_then(|tables| {
-        let copied = temp_tables::with_partitions(&statement.copies_into()?);
-        copied.iter().copied().for_each(mark);
-        // A trigger or a function can attach further partitions, which changes their catalog entries.
-        (!copied.is_empty()).then(|| (tables.changed.take(), tables))
-    });
-    scopeguard::defer! {
-        if let Some((earlier, tables)) = copy {
-            mark_changed(tables.changed.replace(earlier));
-        }
-    }
     let _creating = Hold::new(Creating(statement.creates_table_emptied_on_commit().into()));
     run();
-}
-
-fn mark_changed(changed: Changed) {
-    match changed {
-        Changed::Some(relations) => relations.into_iter().for_each(|relation| {
-            mark(relation);
-            relation_changed(Some(relation));
-        }),
-        Changed::All => {
-            with_registry(Registry::mark_all);
-            relation_changed(None);
-        }
-    }
+    after_write();
 }
 
 pub fn relation_created(relation: Oid) {
@@ -105,6 +88,7 @@ pub fn relation_created(relation: Oid) {
         creating.0.borrow_mut().take_if(is_it).is_some()
     });
     if is_expected {
+        pgstat::watch_for_gaps();
         backend::of_session::<TempTables>().registry.borrow_mut().add(relation);
     } else {
         // The OID of a table that is gone may come round again.
@@ -112,26 +96,26 @@ pub fn relation_created(relation: Oid) {
     }
 }
 
-/// Marks what a query has written, whether or not it succeeds. No setting affects this.
+/// Another extension's pre-commit callback can write after ours has run.
 #[inline]
-pub fn around_query(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
-    scopeguard::defer! {
-        if backend::has::<TempTables>() {
-            query.written_tables().for_each(mark_written);
-        }
-    }
-    run();
-}
-
-#[inline]
-pub fn mark_written(table: Relation<'_>) {
-    if table.is_temporary() {
-        mark(table.oid());
+pub fn after_write() {
+    if backend::has::<Committing>() && xact::subtransaction() == TOP_SUBTRANSACTION {
+        with_registry(mark_written);
     }
 }
 
-fn mark(table: Oid) {
-    with_registry(|registry| registry.mark(table));
+/// Dead rows are truncated too.
+pub fn aborted() {
+    if let Some(tables) = backend::find::<TempTables>().filter(|_| temp_tables::were_accessed()) {
+        tables.has_lost_counts.set(true);
+    }
+}
+
+fn mark_written(registry: &mut Registry) {
+    match pgstat::all_written_tables() {
+        Some(written) => written.iter().for_each(|it| registry.mark(it.table)),
+        None => registry.mark_those_with_pages(),
+    }
 }
 
 fn gate(tables: usize) -> Gate {
@@ -151,12 +135,25 @@ pub fn pre_commit() {
             Changed::All => registry.suspect_all(),
         }
         registry.look_up_suspects();
+        if tables.has_lost_counts.take() {
+            registry.mark_those_with_pages();
+        } else {
+            mark_written(registry);
+        }
         registry.update_list(gate(registry.len()));
     }
 }
 
 pub fn committed() {
-    with_registry(|registry| registry.end_transaction(true));
+    with_registry(|registry| {
+        registry.end_transaction(true);
+        // Only such a callback that calls heap by itself leaves any. The next commit truncates them.
+        if temp_tables::were_accessed() {
+            let written = pgstat::written_tables();
+            written.iter().for_each(|it| registry.mark_if_skipped(it.table));
+        }
+        pgstat::forget_gaps();
+    });
 }
 
 /// For the view.

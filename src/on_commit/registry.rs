@@ -49,7 +49,7 @@ pub struct Registry {
     listed: BTreeSet<Key>,
     /// Those whose catalog entries must be read again. Only a commit clears a suspicion.
     suspects: BTreeSet<Key>,
-    /// The tables written since the last truncation. An abort leaves dead rows, so its bits stay.
+    /// The tables written since the last truncation.
     written: Filter,
     /// The gate under which every unlisted table was found fit to skip.
     gate: Gate,
@@ -73,8 +73,8 @@ impl Registry {
             - self.suspects.iter().filter(|key| self.tables[key] == Entry::Gone).count()
     }
 
-    /// Adds a table that the server is about to list. It counts as written, which covers the rows
-    /// of CREATE TABLE AS. If its creation is undone, the next lookup finds it gone.
+    /// Adds a table that the server is about to list. If its creation is undone, the next lookup
+    /// finds it gone.
     pub fn add(&mut self, table: Oid) {
         let key = Key::of(table);
         self.tables.insert(key, Entry::New);
@@ -90,21 +90,30 @@ impl Registry {
         self.suspects.remove(&key);
     }
 
-    #[inline]
     pub fn mark(&mut self, table: Oid) {
-        self.written.insert(Probes::of(table.to_u32()));
-        // Another extension's pre-commit callback can write after ours has run.
-        if self.commit.is_some()
-            && !std::thread::panicking()
-            && self.tables.get(&Key::of(table)).is_some_and(|&entry| entry != Entry::Gone)
-        {
-            self.set_listed(Key::of(table), true);
+        let key = Key::of(table);
+        if self.tables.get(&key).is_some_and(|&entry| entry != Entry::Gone) {
+            self.written.insert(Probes::of(table.to_u32()));
+            if self.commit.as_ref().is_some_and(|commit| commit.gate.is_some()) {
+                self.set_listed(key, true);
+            }
         }
     }
 
-    pub fn mark_all(&mut self) {
-        let all: Vec<Key> = self.tables.keys().copied().collect();
-        all.into_iter().for_each(|key| self.mark(key.oid()));
+    /// Call after a commit.
+    pub fn mark_if_skipped(&mut self, table: Oid) {
+        if !self.listed.contains(&Key::of(table)) {
+            self.mark(table);
+        }
+    }
+
+    pub fn mark_those_with_pages(&mut self) {
+        let is_written = |(key, entry): (&Key, &Entry)| match entry {
+            Entry::Known(table) => table.has_pages().then_some(key.oid()),
+            _ => None,
+        };
+        let written: Vec<_> = self.tables.iter().filter_map(is_written).collect();
+        written.into_iter().for_each(|table| self.mark(table));
     }
 
     pub fn suspect(&mut self, relations: Vec<Oid>) {

@@ -2,6 +2,7 @@
 
 use super::row::OVERRUN;
 use super::{Layout, MAX_TUPLE_SIZE, Rows, TUPLE_FIELDS_SIZE, Values};
+use crate::memory;
 
 /// Small, because a statement may have a buffer for each of thousands of partitions.
 const LEAST_GROWTH: usize = 512;
@@ -46,6 +47,14 @@ impl RowBuffer {
             && self.push(rest.len() + OVERRUN, |out| layout.copy_toasted(rest, frozen, out))
     }
 
+    /// Adds the rows of a buffer that is frozen just if this one is.
+    pub(crate) fn push_rows(&mut self, rows: Rows<'_>) {
+        self.push(rows.size(), |out| {
+            out[..rows.size()].copy_from_slice(rows.bytes());
+            Some(rows.size())
+        });
+    }
+
     #[inline(always)]
     fn push(&mut self, workspace: usize, encode: impl FnOnce(&mut [u8]) -> Option<usize>) -> bool {
         if self.used + workspace > self.bytes.len() {
@@ -58,8 +67,7 @@ impl RowBuffer {
     fn grow(&mut self, workspace: usize) {
         let size =
             (2 * self.used).min(self.expected_size).max(self.used) + workspace + LEAST_GROWTH;
-        self.bytes.reserve_exact(size - self.bytes.len());
-        self.bytes.resize(size, 0);
+        memory::resize(&mut self.bytes, size, 0);
     }
 
     /// The rows.

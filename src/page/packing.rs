@@ -49,8 +49,12 @@ impl FillFactor {
 pub struct Rows<'a>(&'a [u8]);
 
 impl<'a> Rows<'a> {
-    pub(super) fn new(bytes: &'a [u8]) -> Self {
+    pub(crate) fn new(bytes: &'a [u8]) -> Self {
         Self(bytes)
+    }
+
+    pub(crate) fn bytes(self) -> &'a [u8] {
+        self.0
     }
 
     /// Their encoded length.

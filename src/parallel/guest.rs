@@ -1,155 +1,165 @@
-//! A worker's part in a parallel INSERT: the steps up to storing a row.
+//! A worker's part in a load that keeps its order: checking and encoding the rows of ranges.
+//!
+//! Whatever goes wrong with a range, the worker hands it back, and the leader reads it in its turn.
+//! That holds for a row at fault too, so the error is the first that stock would have met.
 
-use std::rc::Rc;
+use std::ops::Range;
 
 use crate::exec::checks::check_row;
 use crate::fallback;
-use crate::modify::{ChosenLoad, Resources, Totals, WriterId, WrittenRow};
+use crate::modify::Totals;
+use crate::page::{Layout, RowBuffer};
+use crate::pg::executor::handover::{CHUNKS_PER_WORKER, Handover, OpenChunk};
 use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::notices::{OpenTables, Stretch};
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::executor::route_cache::RouteCache;
-use crate::pg::executor::write_node::{Job, Part, Written};
-use crate::pg::{InsertOptions, Participant, Slot, Tid, VarlenaColumns};
-use crate::stats::Tracker;
+use crate::pg::executor::ranges::{Position, RangeReader, RangedPlan};
+use crate::pg::executor::write_node::{Encode, Written};
+use crate::pg::sys::elog;
+use crate::pg::{Slot, VarlenaColumns};
 
-struct Guest<'q> {
+/// Few rows of a larger range would pass its filter, and the last one would keep the leader waiting.
+const MOST_BLOCKS: u32 = 256;
+/// A worker ends when it has handed back so many ranges in a row.
+const MOST_FAILURES: u32 = 12;
+
+/// The table of an INSERT.
+struct Target<'q> {
     insert: ModifyTableState<'q>,
-    router: RouteCache<'q>,
     varlenas: VarlenaColumns,
-    options: InsertOptions,
-    resources: Rc<Resources>,
-    open: &'q OpenTables,
-    /// By each table's label.
-    routes: Vec<Route<'q>>,
-    stretches: Vec<Stretch>,
-    memory: usize,
-    peak_memory: usize,
-}
-
-enum Route<'q> {
-    /// With how many of the open tables are known to be others.
-    Closed(usize),
-    Open(Box<Table<'q>>),
-}
-
-struct Table<'q> {
-    result: ResultRelInfo<'q>,
-    /// Among the open tables.
-    number: u32,
-    load: ChosenLoad,
     needs_formed_rows: bool,
 }
 
-pub fn join<'q>(
-    job: Job,
-    insert: ModifyTableState<'q>,
-    open: &'q OpenTables,
-) -> Box<dyn Part + 'q> {
-    // That only counts this worker. The leader counts its rows.
-    Tracker::join(job.progress);
-    Box::new(Guest {
-        insert,
-        router: RouteCache::new(insert),
-        varlenas: VarlenaColumns::of(insert.root().table()),
-        options: job.options,
-        resources: Resources::share(job.processes, Participant::Guest),
-        open,
-        routes: Vec::new(),
-        stretches: Vec::new(),
-        memory: 0,
-        peak_memory: 0,
-    })
+struct Current<'q> {
+    range: Range<Position>,
+    chunk: OpenChunk<'q>,
+    /// `None` once the range is to be handed back.
+    rows: Option<u64>,
 }
 
-/// A flush callback for the table of this number.
-fn noting(stretches: &mut Vec<Stretch>, table: u32) -> impl FnMut(&mut WrittenRow<'_>) {
-    move |row| {
-        let Tid { block, offset } = row.tid();
-        match stretches.last_mut() {
-            Some(last)
-                if (last.table, last.block, last.first + last.count) == (table, block, offset) =>
-            {
-                last.count += 1;
-            }
-            _ => stretches.push(Stretch { table, block, first: offset, count: 1 }),
-        }
+struct Guest<'q> {
+    target: Option<Target<'q>>,
+    handover: Handover<'q>,
+    current: Option<Current<'q>>,
+    layout: Option<Layout>,
+    /// The latest rows, which are not in the chunk yet.
+    buffer: RowBuffer,
+    buffered_rows: u32,
+    failures: u32,
+    rows: u64,
+}
+
+pub fn encode(
+    job: Encode,
+    insert: Option<ModifyTableState<'_>>,
+    plan: RangedPlan<'_>,
+    handover: Handover<'_>,
+) -> Written {
+    if plan.fingerprint() != job.fingerprint {
+        handover.leave();
+        return Written::default();
     }
+    let mut guest = Guest {
+        target: insert.map(|insert| Target {
+            insert,
+            varlenas: VarlenaColumns::of(insert.root().table()),
+            needs_formed_rows: fallback::needs_formed_rows(insert.root()),
+        }),
+        handover,
+        current: None,
+        layout: None,
+        // Small enough to stay in the processor's cache.
+        buffer: RowBuffer::new(job.chunk_size / 8, job.options.is_frozen()),
+        buffered_rows: 0,
+        failures: 0,
+        rows: 0,
+    };
+    // The leader fails at the same row, or sooner, and ends us.
+    elog::before_raising_data_error(
+        &mut guest,
+        |guest| plan.read(guest),
+        |guest| {
+            guest.leave();
+            handover.wait_for_leader();
+        },
+    );
+    guest.leave();
+    let memory = guest.buffer.memory() + CHUNKS_PER_WORKER * job.chunk_size;
+    (Totals { rows: guest.rows, ..Totals::default() }, memory)
 }
 
-impl<'q> Guest<'q> {
-    /// Returns the table's label, if the leader has opened it.
+impl Guest<'_> {
+    fn leave(&mut self) {
+        self.current.take().into_iter().for_each(|it| it.chunk.hand_over(it.range, false));
+        self.handover.leave();
+    }
+
+    /// Moves the buffer's rows to the chunk, and then any row that could not be encoded.
     #[inline(never)]
-    fn try_to_open(&mut self, result: ResultRelInfo<'q>) -> Option<usize> {
-        let label = result.label().unwrap_or_else(|| {
-            result.set_label(Some(self.routes.len()));
-            self.routes.push(Route::Closed(0));
-            self.routes.len() - 1
-        });
-        if let Route::Closed(seen) = &mut self.routes[label] {
-            let (table, resources) = (result.table(), self.resources.clone());
-            self.routes[label] = Route::Open(Box::new(Table {
-                number: self.open.find_new(table.oid(), seen)?,
-                result,
-                load: ChosenLoad::begin(WriterId::PAGES, table, self.options, resources),
-                needs_formed_rows: fallback::needs_formed_rows(result),
-            }));
+    fn empty_buffer(&mut self, plan: RangedPlan<'_>, large_row: Option<&mut Slot<'_>>) {
+        let count = std::mem::take(&mut self.buffered_rows);
+        if let Some(Current { chunk, rows, .. }) = &mut self.current {
+            let fits = chunk.push_encoded(self.buffer.rows(), count)
+                && large_row.is_none_or(|row| chunk.push_row(row));
+            *rows = rows.filter(|_| fits).map(|rows| rows + u64::from(count));
+            if !fits {
+                plan.skip_range();
+            }
         }
-        Some(label)
+        self.buffer.keep_last(0);
     }
 
-    #[cold]
-    fn flush_larger_than(&mut self, size: usize) {
-        for route in &mut self.routes {
-            if let Route::Open(table) = route
-                && table.load.memory() > size
-            {
-                self.memory -= table.load.memory();
-                let mut note = noting(&mut self.stretches, table.number);
-                table.load.flush(table.result.table(), Some(&mut note));
-            }
+    /// Aims at chunks that are half full.
+    fn size_next_range(&self, Current { range, chunk, rows }: &Current<'_>) {
+        // A table's last range ends with the next table's start.
+        let blocks = u32::try_from(range.end - range.start).unwrap_or(MOST_BLOCKS).min(MOST_BLOCKS);
+        let is_last = range.end as u32 == 0;
+        if rows.is_none() {
+            self.handover.set_range_blocks(blocks / 4);
+        } else if !is_last {
+            let fitting = blocks as usize * self.handover.chunk_size() / 2 / chunk.size().max(1);
+            self.handover
+                .set_range_blocks(fitting.min(2 * blocks.min(MOST_BLOCKS / 2) as usize) as u32);
         }
     }
 }
 
-impl Part for Guest<'_> {
-    fn take(&mut self, row: &mut Slot<'_>) -> bool {
-        self.insert.reset_row_memory();
-        let result = self.router.route(row);
-        let label = result.label().filter(|&label| matches!(self.routes[label], Route::Open(_)));
-        let Some(Route::Open(table)) =
-            label.or_else(|| self.try_to_open(result)).map(|label| &mut self.routes[label])
-        else {
-            return false;
-        };
-        let is_formed = table.needs_formed_rows || row.has_expanded_value(&self.varlenas);
-        let mut row = check_row(result, row, is_formed).expect("the table has no BEFORE trigger");
-        let memory = table.load.memory();
-        let is_taken = table.load.insert(
-            result.table(),
-            &mut row,
-            Some(&mut noting(&mut self.stretches, table.number)),
-        );
-        self.memory = self.memory + table.load.memory() - memory;
-        self.peak_memory = self.peak_memory.max(self.memory);
-        if self.memory > self.resources.memory_limit {
-            self.flush_larger_than(self.memory / self.routes.len() / 2);
+impl RangeReader for Guest<'_> {
+    fn next_range(&mut self, plan: RangedPlan<'_>) -> Option<Range<Position>> {
+        if !plan.gives_rows_in_order() {
+            return None;
         }
-        is_taken
+        self.empty_buffer(plan, None);
+        if let Some(current) = self.current.take() {
+            self.size_next_range(&current);
+            self.rows += current.rows.unwrap_or(0);
+            self.failures = if current.rows.is_some() { 0 } else { self.failures + 1 };
+            current.chunk.hand_over(current.range, current.rows.is_some());
+        }
+        let chunk =
+            (self.failures < MOST_FAILURES).then(|| self.handover.wait_for_empty_chunk())?;
+        let range = self.handover.claim(plan)?;
+        self.current = Some(Current { range: range.clone(), chunk, rows: Some(0) });
+        Some(range)
     }
 
-    fn stretches(&mut self) -> Option<&mut Vec<Stretch>> {
-        Some(&mut self.stretches)
-    }
-
-    fn end(&mut self) -> Written {
-        self.flush_larger_than(0);
-        let mut totals = Totals::default();
-        for route in &self.routes {
-            if let Route::Open(table) = route {
-                totals += table.load.totals();
+    #[inline(always)]
+    fn take(&mut self, plan: RangedPlan<'_>, row: &mut Slot<'_>) {
+        let mut checked = match &self.target {
+            Some(Target { insert, varlenas, needs_formed_rows }) => {
+                insert.reset_row_memory();
+                let is_formed = *needs_formed_rows || row.has_expanded_value(varlenas);
+                check_row(insert.root(), row, is_formed).expect("the table has no BEFORE trigger")
             }
+            None => row.reborrow(),
+        };
+        if self.layout.is_none() {
+            self.layout = checked.layout();
         }
-        (totals, self.peak_memory)
+        if !self.layout.as_ref().is_some_and(|layout| checked.encode(layout, &mut self.buffer)) {
+            return self.empty_buffer(plan, Some(row));
+        }
+        self.buffered_rows += 1;
+        if self.buffer.is_full() {
+            self.empty_buffer(plan, None);
+        }
     }
 }

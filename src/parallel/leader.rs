@@ -1,9 +1,8 @@
-//! The leader's side of a parallel load.
+//! The leader's side of filling a new table in any order.
 
-use crate::fallback;
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::write_node::{Job, Task, WriteNode};
+use crate::pg::executor::write_node::{Fill, Job, WriteNode};
 use crate::pg::{InsertOptions, Participant, Relation, Slot};
 use crate::stats::{Load, Tracker};
 
@@ -15,21 +14,6 @@ pub struct Leader<'q> {
 }
 
 impl<'q> Leader<'q> {
-    /// The query's write node, if it has one and may use it.
-    pub fn node_of(
-        query: QueryDesc<'q>,
-        table: Relation<'_>,
-        tracker: &mut Tracker,
-    ) -> Option<WriteNode<'q>> {
-        let node = WriteNode::of(query).filter(|_| {
-            fallback::may_use_workers() && WriterId::for_table(table) == Some(WriterId::PAGES)
-        })?;
-        let obstacle = fallback::for_workers(table);
-        let node = obstacle.is_none().then_some(node);
-        tracker.note(obstacle);
-        node
-    }
-
     pub fn begin(
         query: QueryDesc<'q>,
         node: WriteNode<'q>,
@@ -43,15 +27,13 @@ impl<'q> Leader<'q> {
         // The leader has a second load, for large rows.
         let processes = node.workers + 2;
         let resources = Resources::share(processes, Participant::Alone);
-        node.arm(Job {
-            task: Task::Fill {
-                table: table.oid(),
-                bypasses_buffers: resources.may_bypass_buffers(table, options),
-            },
+        node.arm(Job::Fill(Fill {
+            table: table.oid(),
             options,
+            bypasses_buffers: resources.may_bypass_buffers(table, options),
             processes,
             progress: tracker.progress.index(),
-        });
+        }));
         tracker.use_writer(WriterId::PAGES);
         let large_rows = ChosenLoad::begin(WriterId::PAGES, table, options, resources);
         Self { query, node, tracker, large_rows }
@@ -59,7 +41,7 @@ impl<'q> Leader<'q> {
 
     /// Stores a row that came up through the Gather.
     pub fn insert(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
-        self.node.alone(|| _ = self.large_rows.insert(table, row, None));
+        self.node.alone(|| self.large_rows.insert(table, row, None));
         self.tracker.count_rows(1);
     }
 

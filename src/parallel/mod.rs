@@ -1,26 +1,34 @@
-//! Workers writing their own pages, for any command that has a query.
+//! Loads with workers, in two ways.
 //!
-//! Workers cannot use heap's insert path or the toaster, so a row that needs TOAST crosses the
-//! Gather.
+//! Where stock's plan is serial, the rows must keep its order. A `guest` in each worker scans ranges
+//! of the source, and checks and encodes their rows. That has no effect outside the worker. The
+//! `host` in the leader stores the ranges in their order, and does all else that the statement does.
 //!
-//! A new table has a `leader`, and a `participant` in every process. The leader stores such a row
-//! while the others wait: before 16 heap extends a new table without the lock, and a worker's record
-//! between a row's TOAST chunks and the row would make logical decoding drop the chunks.
-//!
-//! An INSERT has a `host` in the leader, and a `guest` in each worker.
+//! Where stock's own plan for a new table ends in a Gather, the rows have no order to keep. A
+//! `participant` in every process then writes its own pages. Workers cannot use the toaster, so a row
+//! that needs it crosses the Gather, and the `leader` stores it while the others wait. Before 16 heap
+//! extends a new table without the lock, and a worker's record between a row's TOAST chunks and the
+//! row would make logical decoding drop the chunks.
 
 mod guest;
 mod host;
 mod leader;
 mod participant;
-pub mod planning;
-mod readers;
-pub mod subcommits;
 
 pub use host::Host;
 pub use leader::Leader;
-pub use readers::around_workers_part;
 
+use crate::fallback::{self, Workers};
 use crate::pg::executor::write_node::Parts;
+use crate::pg::executor::write_plan::PlannedLoad;
 
-pub const PARTS: Parts = Parts { fill: participant::participate, insert: guest::join };
+pub const PARTS: Parts = Parts { fill: participant::participate, encode: guest::encode };
+
+/// Adds the nodes for workers to a plan that may have them.
+pub fn plan(load: PlannedLoad<'_>) {
+    match fallback::workers_for(load) {
+        Some(Workers::OfPlanner) => load.write_below_gather(),
+        Some(Workers::InOrder(count)) => load.gather_in_order(count),
+        None => {}
+    }
+}

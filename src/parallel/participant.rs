@@ -1,34 +1,39 @@
-//! One process's part in filling a new table.
+//! One process's part in filling a new table in any order.
 
-use crate::exec::{Batching, Inserter};
-use crate::modify::{Resources, WriterId};
-use crate::pg::executor::write_node::{Job, Part, Written};
-use crate::pg::{Oid, OpenRelation, Participant, Slot};
+use crate::modify::{ChosenLoad, Resources, WriterId};
+use crate::pg::executor::write_node::{Fill, Part, Written};
+use crate::pg::{OpenRelation, Participant, Slot};
 use crate::stats::Tracker;
 
-/// `None` after the end.
-struct Filler(Option<(OpenRelation, Inserter<'static>)>);
+struct Filler {
+    table: OpenRelation,
+    load: ChosenLoad,
+    tracker: Tracker,
+}
 
-pub fn participate(job: Job, table: Oid, participant: Participant) -> Box<dyn Part> {
-    let table = OpenRelation::for_writing(table);
-    let batching = Batching {
-        unbatched_rows: 0,
-        resources: Some(Resources::share(job.processes, participant)),
-        ..Batching::new(WriterId::PAGES, job.options)
-    };
-    let inserter = Inserter::of_table(Tracker::join(job.progress), table.get(), batching, None);
-    Box::new(Filler(Some((table, inserter))))
+pub fn participate(job: Fill, participant: Participant) -> Box<dyn Part> {
+    let table = OpenRelation::for_writing(job.table);
+    let resources = Resources::share(job.processes, participant);
+    let load = ChosenLoad::begin(WriterId::PAGES, table.get(), job.options, resources);
+    Box::new(Filler { table, load, tracker: Tracker::join(job.progress) })
 }
 
 impl Part for Filler {
     fn take(&mut self, row: &mut Slot<'_>) -> bool {
-        self.0.as_mut().is_some_and(|(table, inserter)| inserter.insert(table.get(), row))
+        let Self { table, load, tracker } = self;
+        let is_taken = load.insert_unless_large(table.get(), row);
+        tracker.count_rows(is_taken.into());
+        if load.totals().pages != tracker.stats.totals.pages {
+            tracker.show_usage(load.totals().pages, load.memory());
+        }
+        is_taken
     }
 
-    fn end(&mut self) -> Written {
-        let (table, inserter) = self.0.take().expect("a part ends once");
-        let stats = inserter.finish().stats;
+    fn end(self: Box<Self>) -> Written {
+        let Self { table, mut load, tracker } = *self;
+        let peak_memory = tracker.stats.peak_memory.max(load.memory());
+        load.flush(table.get(), None);
         table.close();
-        (stats.totals, stats.peak_memory)
+        (load.totals(), peak_memory)
     }
 }

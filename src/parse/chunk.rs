@@ -8,6 +8,7 @@ use std::ops::Range;
 use super::{
     Date, Encoding, Eol, Extent, Field, Row, Splitter, Step, Text, TimeZone, TupleBuilder,
 };
+use crate::memory;
 
 /// Each try may read to the chunk's end.
 const MOST_FAILURES_IN_A_ROW: usize = 64;
@@ -104,15 +105,15 @@ impl Chunk {
         let rows = memory / 3 / (size_of::<Entry>() + columns * (size_of::<usize>() + 1));
         Self {
             starts: 0..0,
-            text: Vec::with_capacity(Self::most_text(memory)),
+            text: memory::with_capacity(Self::most_text(memory)),
             is_cut_short: false,
-            entries: Vec::with_capacity(rows),
+            entries: memory::with_capacity(rows),
             next: 0,
             columns,
-            datums: vec![0; rows * columns],
-            nulls: vec![false; rows * columns],
-            odd_fields: Vec::with_capacity(memory / 12 / size_of::<OddField>()),
-            space: vec![0; memory / 3].into(),
+            datums: memory::filled(0, rows * columns),
+            nulls: memory::filled(false, rows * columns),
+            odd_fields: memory::with_capacity(memory / 12 / size_of::<OddField>()),
+            space: memory::filled(0, memory / 3).into(),
         }
     }
 

@@ -142,10 +142,12 @@ impl LineSplitter {
                     Span::new(start + 1, end - 1, Form::Plain)
                 }
                 Some(csv) => {
+                    decoded.try_reserve(raw.len()).ok()?;
                     csv.unquote(raw, decoded);
                     Span::new(from, decoded.len(), Form::Decoded)
                 }
                 None => {
+                    decoded.try_reserve(raw.len()).ok()?;
                     unescape(raw, decoded)?;
                     Span::new(from, decoded.len(), Form::Decoded)
                 }
@@ -169,6 +171,18 @@ impl LineSplitter {
 }
 
 impl Dialect {
+    /// The value that its marker for a default would be, if it were none. `None` leaves such a row to
+    /// the server.
+    pub fn default_text(&self) -> Option<Vec<u8>> {
+        let (marker, mut text) = (self.default.as_ref()?, Vec::new());
+        if self.csv.is_some() {
+            return Some(marker.clone());
+        }
+        // A backslash at its end would escape the delimiter, so no field has such a marker.
+        (!marker.ends_with(b"\\")).then(|| unescape(marker, &mut text))??;
+        Some(text)
+    }
+
     #[inline(always)]
     fn marker(&self, raw: &[u8]) -> Option<Form> {
         // A marker is too short to be worth a call of `memcmp`.

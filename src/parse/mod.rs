@@ -11,6 +11,7 @@ mod lines;
 mod numeric;
 mod specials;
 mod splitter;
+pub mod sql;
 #[cfg(test)]
 mod tests;
 mod text;

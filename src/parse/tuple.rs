@@ -27,7 +27,7 @@ impl TupleSpace {
     #[inline(always)]
     pub fn begin(&mut self, columns: usize, size: usize) -> TupleBuilder<'_> {
         if self.0.len() < room_for(columns, size) {
-            self.0.resize(room_for(columns, size).next_power_of_two(), 0);
+            crate::memory::resize(&mut self.0, room_for(columns, size).next_power_of_two(), 0);
         }
         TupleBuilder::aligned(&mut self.0, columns)
     }

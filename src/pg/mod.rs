@@ -19,7 +19,7 @@ pub use access::relation::Relation;
 pub(crate) use access::relation::{Format, OpenRelation};
 pub(crate) use catalog::{ServerText, TableName};
 pub(crate) use executor::row_type::RowType;
-pub(crate) use executor::slot::{Contents, VarlenaColumns};
+pub(crate) use executor::slot::VarlenaColumns;
 pub use executor::slot::{Slot, Tid};
 pub(crate) use executor::slot_pool::SlotPool;
 pub use pgrx::pg_sys::Oid;

@@ -5,10 +5,8 @@
 
 use pgrx::prelude::*;
 
-use crate::commands::create_as;
 use crate::hooks::Bulkheap;
 use crate::pg::access::tableam;
-use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::sys::session;
 use crate::pg::{Error, Format, Oid, ServerText};
 use crate::{am, on_commit, stats};
@@ -20,15 +18,9 @@ fn handler() -> pgrx::Internal {
     Some(tableam::routine::<Bulkheap>()).into()
 }
 
-/// An event trigger. Being called is most of its job: that loads the library.
+/// Being called is its job: that loads the library.
 #[pg_extern(sql = false)]
-#[allow(unsafe_code)]
-fn load_library(fcinfo: pg_sys::FunctionCallInfo) {
-    // SAFETY: it is the running call.
-    if let Some(statement) = unsafe { UtilityStmt::of_event_trigger(fcinfo) } {
-        create_as::enter_late(statement);
-    }
-}
+fn load_library() {}
 
 #[pg_extern(sql = false)]
 fn adopt(table: Oid) -> i32 {

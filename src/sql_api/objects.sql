@@ -9,8 +9,15 @@ CREATE ACCESS METHOD bulkheap TYPE TABLE HANDLER bulkheap.handler;
 COMMENT ON ACCESS METHOD bulkheap IS 'heap with batched bulk writes';
 
 -- These commands open their table only once their query runs, too late for the library's hooks.
-CREATE FUNCTION bulkheap.load_library() RETURNS event_trigger
-    LANGUAGE c AS 'MODULE_PATHNAME', 'load_library_wrapper';
+CREATE FUNCTION bulkheap.load() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'load_library_wrapper';
+CREATE FUNCTION bulkheap.load_library() RETURNS event_trigger LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM bulkheap.load();
+EXCEPTION WHEN OTHERS THEN
+    -- A command on a plain heap table needs no library, and any other reports that it is missing.
+    RETURN;
+END
+$$;
 CREATE EVENT TRIGGER bulkheap_load_library ON ddl_command_start
     WHEN TAG IN ('CREATE TABLE AS', 'SELECT INTO', 'CREATE MATERIALIZED VIEW', 'REFRESH MATERIALIZED VIEW')
     EXECUTE FUNCTION bulkheap.load_library();

@@ -103,6 +103,8 @@ pub struct Load {
     pub stats: LoadStats,
     /// `None` for one process's part.
     account: Option<Account>,
+    /// Its entry in the progress view, while the statement's triggers check its foreign keys.
+    _progress: Option<progress::Progress>,
 }
 
 #[derive(Default)]
@@ -146,7 +148,7 @@ impl LoadStats {
 impl Load {
     /// Makes it this connection's last load, and adds it to the totals, the history and the log.
     pub fn publish(self) {
-        let Self { stats, account } = self;
+        let Self { stats, account, .. } = self;
         if session::is_apply_worker() {
             let published = backend::of_transaction::<Published>();
             *published.0.borrow_mut().entry(stats.table.qualified().0).or_default() +=

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::account::{Account, Mark};
-use super::progress::Progress;
+use super::progress::{Phase, Progress};
 use super::{Command, Load, LoadStats};
 use crate::fallback::{self, Reason};
 use crate::modify::{Totals, WriterId};
@@ -14,7 +14,8 @@ pub struct Tracker {
     pub stats: LoadStats,
     pub progress: Progress,
     account: Option<Account>,
-    batched_indexes: BTreeSet<u32>,
+    /// The indexes and the constraints that have been counted as batched.
+    batched: BTreeSet<u32>,
 }
 
 impl Tracker {
@@ -27,7 +28,7 @@ impl Tracker {
     pub fn unlisted(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
         let stats = LoadStats::new(table, command);
         let account = Some(Account::open(&stats, estimated_rows));
-        Self { stats, progress: Progress::join(None), account, batched_indexes: BTreeSet::new() }
+        Self { stats, progress: Progress::join(None), account, batched: BTreeSet::new() }
     }
 
     /// For one process's part in the parallel load that has this [entry](Progress::index).
@@ -35,7 +36,7 @@ impl Tracker {
         // The leader names the load.
         let (stats, progress) =
             (LoadStats::new(TableName::default(), Command::Insert), Progress::join(entry));
-        Self { stats, progress, account: None, batched_indexes: BTreeSet::new() }
+        Self { stats, progress, account: None, batched: BTreeSet::new() }
     }
 
     /// For a load that began earlier than its tracker.
@@ -68,11 +69,15 @@ impl Tracker {
     }
 
     pub fn count_batched_index(&mut self, index: Oid) {
-        self.stats.batched_indexes += usize::from(self.batched_indexes.insert(index.to_u32()));
+        self.stats.batched_indexes += usize::from(self.batched.insert(index.to_u32()));
     }
 
     pub fn has_batched_index(&self, index: Oid) -> bool {
-        self.batched_indexes.contains(&index.to_u32())
+        self.batched.contains(&index.to_u32())
+    }
+
+    pub fn count_batched_foreign_key(&mut self, constraint: Oid) {
+        self.stats.batched_foreign_keys += usize::from(self.batched.insert(constraint.to_u32()));
     }
 
     pub fn note_of_foreign_key(&mut self, reason: Reason) {
@@ -92,7 +97,7 @@ impl Tracker {
         self.account.iter().for_each(|account| account.0.stats.borrow_mut().writer = writer);
     }
 
-    pub fn use_threads(&mut self, count: usize) {
+    pub fn use_workers(&mut self, count: usize) {
         self.set(|stats| stats.workers = count);
         self.progress.set_workers(count);
     }
@@ -130,6 +135,14 @@ impl Tracker {
 
     /// Ends it with its figures as they stand.
     pub fn into_load(self) -> Load {
-        Load { stats: self.stats, account: self.account }
+        let checks_keys = self.stats.batched_foreign_keys > 0;
+        if checks_keys {
+            self.progress.phase().set(Phase::CheckingForeignKeys);
+        }
+        Load {
+            stats: self.stats,
+            account: self.account,
+            _progress: checks_keys.then_some(self.progress),
+        }
     }
 }

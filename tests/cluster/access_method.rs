@@ -82,6 +82,6 @@ fn an_index_build_survives_cache_rebuilds_and_errors() {
         );
         session.run("CREATE INDEX ON few (key(id)); RESET debug_discard_caches");
     }
-    assert_eq!(session.load(LOAD).command, "INSERT");
     session.check_integrity("t");
+    assert_eq!(session.load(&format!("DROP INDEX t_key_idx; {LOAD}")).command, "INSERT");
 }

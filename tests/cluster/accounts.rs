@@ -101,7 +101,8 @@ fn a_reason_names_its_cause_and_what_it_advises_lifts_it() {
     session.run(&format!(
         "CREATE TABLE parent AS {ROWS}; ALTER TABLE parent ADD PRIMARY KEY (id); {ANNOUNCE};
          CREATE FUNCTION peek() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM FROM t LIMIT 1; RETURN NEW; END';
-         CREATE FUNCTION careful(int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN $1; EXCEPTION WHEN others THEN END'"
+         CREATE FUNCTION careful(int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT min(id) FROM parent); EXCEPTION WHEN others THEN END';
+         CREATE TABLE priced (id numeric PRIMARY KEY); INSERT INTO priced SELECT id FROM parent"
     ));
     let copy = "COPY t (id) FROM PROGRAM 'seq 5000'";
     for (setup, load, column, words, remedy) in [
@@ -116,8 +117,8 @@ fn a_reason_names_its_cause_and_what_it_advises_lifts_it() {
             "ALTER TABLE t ADD CHECK (careful(id) > 0)",
             LOAD,
             "reason",
-            [": careful.", "STABLE"],
-            "ALTER FUNCTION careful STABLE",
+            [": careful.", "use no table"],
+            "CREATE OR REPLACE FUNCTION careful(int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN $1; EXCEPTION WHEN others THEN END'",
         ),
         (
             "CREATE TRIGGER first BEFORE INSERT ON t EXECUTE FUNCTION announce()",
@@ -134,19 +135,11 @@ fn a_reason_names_its_cause_and_what_it_advises_lifts_it() {
             "DROP INDEX hashed",
         ),
         (
-            "ALTER TABLE t ADD CONSTRAINT late FOREIGN KEY (id) REFERENCES parent DEFERRABLE",
+            "ALTER TABLE t ADD CONSTRAINT cast_ FOREIGN KEY (id) REFERENCES priced",
             LOAD,
             "foreign_key_reason",
-            [": late.", "NOT DEFERRABLE"],
-            "ALTER TABLE t ALTER CONSTRAINT late NOT DEFERRABLE",
-        ),
-        (
-            "ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES parent;
-             CREATE TRIGGER audit AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION announce()",
-            copy,
-            "foreign_key_reason",
-            [": audit.", "statement trigger"],
-            "CREATE OR REPLACE TRIGGER audit AFTER INSERT ON t EXECUTE FUNCTION announce()",
+            [": cast_.", "same type"],
+            "ALTER TABLE t ALTER id TYPE numeric",
         ),
     ] {
         session.run(&format!("DROP TABLE IF EXISTS t; {TABLE}; {setup}"));
@@ -214,8 +207,8 @@ fn a_reason_is_the_one_that_decided() {
         ("UPDATE parent SET id = id".into(), "not covered by bulkheap.tables: parent."),
         ("DELETE FROM parent".into(), "DELETE is not batched"),
         (merge("DELETE".to_owned()), "DELETE is not batched"),
-        (merge(format!("DELETE {insert}")), "in order: t_pkey."),
-        (format!("{trigger}; {}", merge(format!("UPDATE SET k = 2 {insert}"))), "in order: late."),
+        (merge(format!("DELETE {insert}")), "short runs"),
+        (format!("{trigger}; {}", merge(format!("UPDATE SET k = 2 {insert}"))), "short runs"),
     ] {
         if has_merge || !sql.contains("MERGE") {
             session.run(&format!("BEGIN; SET LOCAL enable_hashjoin = off; {sql}; ROLLBACK"));

@@ -27,13 +27,14 @@ impl Server {
 
     /// Streams any transaction of more than a few hundred rows, if the subscriber asks.
     fn publisher() -> Self {
-        let mut server = Self::new(Cluster::start(&["logical_decoding_work_mem = 64kB"]), "heap");
+        let mut server =
+            Self::new(Cluster::start(&[LOGICAL, "logical_decoding_work_mem = 64kB"]), "heap");
         server.session.run(MIXED);
         server
     }
 
     fn subscriber() -> Self {
-        Self::new(Cluster::preloaded(&["bulkheap.min_rows = 0"]), "bulkheap")
+        Self::new(Cluster::preloaded(&[LOGICAL, "bulkheap.min_rows = 0"]), "bulkheap")
     }
 
     fn subscribe(&mut self, publisher: &Self, options: &str) {
@@ -61,7 +62,7 @@ impl Server {
     }
 
     fn batched_rows(&mut self) -> i64 {
-        self.rows_with_reason("IS NULL OR reason LIKE '%TOAST%'")
+        self.rows_with_reason("IS NULL OR reason ~ 'TOAST|short runs'")
     }
 }
 
@@ -79,7 +80,7 @@ fn later_changes_and_a_third_server_see_every_row() {
         format!("{LOAD}; TRUNCATE t; {LOAD}; TRUNCATE t; INSERT INTO t TABLE mixed"),
         "DO $$ BEGIN FOR n IN 1..2000 LOOP
              INSERT INTO t VALUES (n); INSERT INTO u VALUES (n); INSERT INTO keyed VALUES (n); INSERT INTO parted VALUES (n);
-         END LOOP; END $$"
+         END LOOP; INSERT INTO u SELECT generate_series(1, 5000); END $$"
             .to_owned(),
     ] {
         let before = second.batched_rows();
@@ -247,4 +248,34 @@ fn changes_that_are_not_batched_are_reported() {
             "keyed|LOGICAL APPLY|1000"
         ]
     );
+}
+
+#[test]
+fn a_subscribers_decoder_sees_the_publishers_order() {
+    let changes = "SELECT count(*), md5(string_agg(data, ',')) FROM pg_logical_slot_get_changes('slot', NULL, NULL)
+                   WHERE data LIKE 'table public.%'";
+    for (conversion, reason) in
+        [("", "short runs"), ("SELECT bulkheap.release('keyed')", "could reorder")]
+    {
+        let (mut publisher, mut subscriber) = (Server::publisher(), Server::subscriber());
+        subscriber.session.run(conversion);
+        subscriber.subscribe(&publisher, "streaming = off");
+        subscriber.assert_follows(&mut publisher);
+        [&mut publisher, &mut subscriber]
+            .into_iter()
+            .for_each(|server| _ = server.session.run(CREATE_SLOT));
+        publisher.session.run(
+            "DO $$ BEGIN FOR n IN 1..60 LOOP
+                 INSERT INTO t SELECT generate_series(1, n); INSERT INTO keyed VALUES (n);
+                 INSERT INTO u SELECT generate_series(1, 40); UPDATE keyed SET v = 'new' WHERE id = n;
+                 INSERT INTO t SELECT generate_series(1, 40); INSERT INTO parted SELECT generate_series(1, 9);
+                 INSERT INTO u SELECT generate_series(1, 40); DELETE FROM keyed WHERE id = n - 1;
+             END LOOP; END $$",
+        );
+        subscriber.assert_follows(&mut publisher);
+        // The worker commits without waiting for its WAL.
+        subscriber.session.run("CHECKPOINT");
+        assert_eq!(subscriber.session.text(changes), publisher.session.text(changes));
+        assert!(subscriber.rows_with_reason(&format!("~ '{reason}'")) > 4000, "{reason}");
+    }
 }

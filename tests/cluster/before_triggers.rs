@@ -164,3 +164,19 @@ fn a_trigger_sees_the_rows_that_the_statement_has_for_a_foreign_table() {
     twin.run("WITH new AS (INSERT INTO t SELECT generate_series(1, 200) RETURNING id) INSERT INTO remote TABLE new");
     assert_eq!(twin.run("SELECT count(*) FROM t WHERE v::int = id - 1"), ["200"]);
 }
+
+#[test]
+fn a_when_clause_sees_them_however_the_function_that_changes_them_is_marked() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{TABLE}; {ANNOUNCE}; CREATE FUNCTION hidden(n int) RETURNS text IMMUTABLE LANGUAGE plpgsql
+             AS $$ BEGIN RETURN set_config('test.id', n::text, true); END $$;
+         CREATE TRIGGER after AFTER INSERT ON t FOR EACH ROW
+             WHEN (current_setting('test.id') = '300') EXECUTE FUNCTION announce()"
+    ));
+    twin.falls_back(
+        "INSERT INTO t SELECT n, hidden(n) FROM generate_series(1, 500) AS n",
+        "current_setting",
+    );
+}

@@ -107,7 +107,8 @@ fn the_servers_settings_bound_them() {
 
 #[test]
 fn they_count_against_other_loads_and_end_with_their_own() {
-    let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'", "max_parallel_workers = 3"]);
+    let cluster =
+        Cluster::start(&["session_preload_libraries = bulkheap", ALL, "max_parallel_workers = 3"]);
     let mut watcher = cluster.with_extension();
     watcher.run(&format!(
         "{SOURCE}; CREATE TABLE t (LIKE source); COPY source TO PROGRAM 'cat > input'; {}",
@@ -122,10 +123,7 @@ fn they_count_against_other_loads_and_end_with_their_own() {
         let failure = scope(|threads| {
             let load = threads.spawn(|| session.failure(&format!("{}; {stalling}", workers(2))));
             wait_until_blocked(&mut watcher, pid);
-            assert_eq!(
-                (watcher.number("SELECT workers FROM bulkheap.progress"), threads_of_backend()),
-                (2, 3)
-            );
+            assert_eq!(threads_of_backend(), 3);
             assert_eq!(watcher.load("BEGIN; COPY t FROM 'input'; ROLLBACK").workers, 1);
             watcher.run(&format!("SELECT pg_{stop}_backend({pid})"));
             load.join().unwrap()
@@ -135,4 +133,6 @@ fn they_count_against_other_loads_and_end_with_their_own() {
         harness::wait_until("the threads end", || threads_of_backend() <= 1);
     }
     assert_eq!(watcher.number("SELECT count(*) FROM t"), 0);
+    assert_eq!(watcher.load("BEGIN; COPY t FROM 'input'").workers, 2);
+    assert_eq!(watcher.number("SELECT count(*) FROM pg_locks WHERE locktype = 'userlock'"), 0);
 }

@@ -127,7 +127,8 @@ fn loads_in(session: &mut Session) -> BTreeMap<u64, String> {
 
 #[test]
 fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
-    let mut primary = Cluster::start(&["shared_buffers = 16MB", "restart_after_crash = off"]);
+    let mut primary =
+        Cluster::start(&[LOGICAL, "shared_buffers = 16MB", "restart_after_crash = off"]);
     let mut session = primary.with_extension();
     session.run(&format!(
         "{MIXED}; CREATE TABLE source AS SELECT n AS id, coalesce(v, 'small') AS v

@@ -100,7 +100,7 @@ fn replay_on_standby(settings: &[&str]) {
 
 #[test]
 fn logical_decoding_sees_every_row_and_toast_value() {
-    let cluster = Cluster::start(&["wal_compression = on"]);
+    let cluster = Cluster::start(&[LOGICAL, "wal_compression = on"]);
     let mut session = cluster.with_extension();
     session.run(MIXED);
     session.run(CREATE_SLOT);
@@ -118,20 +118,23 @@ fn logical_decoding_sees_every_row_and_toast_value() {
 
 #[test]
 fn records_carry_the_replication_origin() {
-    let cluster = Cluster::start(&[]);
+    let cluster = Cluster::start(&[LOGICAL]);
     let mut session = cluster.with_extension();
     session.run(CREATE_SLOT);
     session.run(&format!("CREATE TABLE s AS {ROWS}; {}", workers(2)));
     session.run(
         "SELECT pg_replication_origin_create('o'); SELECT pg_replication_origin_session_setup('o')",
     );
-    assert_eq!(session.load("CREATE TABLE t USING bulkheap AS TABLE s").workers, 0);
+    assert_eq!(session.load("CREATE TABLE t USING bulkheap AS TABLE s").workers, 2);
+    let load =
+        session.load(&format!("{GATHER}; DROP TABLE t; CREATE TABLE t USING bulkheap AS TABLE s"));
+    assert!(load.workers == 0 && load.reason.contains("origin"), "{load:?}");
     let count = |local| {
         format!(
             "SELECT count(*) FROM pg_logical_slot_peek_changes('slot', NULL, NULL, 'only-local', '{local}') WHERE data LIKE 'table public.t:%'"
         )
     };
-    assert_eq!([session.number(&count("on")), session.number(&count("off"))], [0, 5000]);
+    assert_eq!([session.number(&count("on")), session.number(&count("off"))], [0, 10_000]);
 }
 
 #[test]

@@ -24,7 +24,8 @@ fn the_forecast_is_what_then_happens() {
     let upsert = "INSERT INTO t SELECT id * 2 FROM s ON CONFLICT (id) DO NOTHING";
     let merge = "MERGE INTO t USING s ON t.id = s.id * 2 WHEN MATCHED THEN UPDATE SET v = '' WHEN NOT MATCHED THEN INSERT VALUES (-s.id)";
     let key = "ALTER TABLE t ADD PRIMARY KEY (id)";
-    let foreign_key = "ALTER TABLE t ADD k int DEFAULT 1 CONSTRAINT late REFERENCES s DEFERRABLE";
+    let foreign_key = "DROP TABLE IF EXISTS priced; CREATE TABLE priced (id numeric PRIMARY KEY); INSERT INTO priced VALUES (1), (2);
+        ALTER TABLE t ADD k int DEFAULT 1 CONSTRAINT cast_ REFERENCES priced";
     for table in [TABLE, &hash_partitions(2)] {
         for (setup, sql, words) in [
             ("", insert, "t: batched\n  Writer: pages"),
@@ -64,12 +65,8 @@ fn the_forecast_is_what_then_happens() {
                 "Index Reason: a unique",
             ),
             (key, upsert, "Index Reason: an index is an arbiter"),
-            (foreign_key, insert, "Foreign Key Reason: a foreign key is deferrable: late"),
-            (
-                foreign_key,
-                "UPDATE t SET k = 2",
-                "Foreign Key Reason: a foreign key is deferrable: late",
-            ),
+            (foreign_key, insert, "Foreign Key Reason: a foreign key needs a cast"),
+            (foreign_key, "UPDATE t SET k = 2", "Foreign Key Reason: a foreign key needs a cast"),
             ("", merge, "t: batched"),
             (
                 "CREATE TRIGGER a AFTER INSERT ON t FOR EACH ROW WHEN (pg_column_size(NEW) < 0) EXECUTE FUNCTION announce()",
@@ -101,15 +98,14 @@ fn every_format_has_the_figures() {
     let cluster = Cluster::preloaded(&[ALL]);
     let mut session = cluster.with_extension();
     session.run(&format!(
-        "{KEYED}; {ANNOUNCE}; CREATE TRIGGER a BEFORE INSERT ON t FOR EACH ROW WHEN (false) EXECUTE FUNCTION announce();
+        "{KEYED}; CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM FROM t; RETURN NEW; END';
+         CREATE TRIGGER a BEFORE INSERT ON t FOR EACH ROW WHEN (false) EXECUTE FUNCTION look();
          CREATE FUNCTION plan(sql text) RETURNS SETOF json LANGUAGE plpgsql AS 'BEGIN RETURN QUERY EXECUTE sql; END'"
     ));
     let load = "INSERT INTO t SELECT generate_series(5001, 9000)";
     let plan = session.text(&format!("EXPLAIN {load}"));
     assert!(
-        plan.ends_with(
-            "Bulkheap on t: batched\n  Writer: pages\n  Unless: announce uses the table"
-        ),
+        plan.ends_with("Bulkheap on t: batched\n  Writer: pages\n  Unless: look uses the table"),
         "{plan}"
     );
     for (format, words) in [
@@ -170,17 +166,9 @@ fn a_forecast_waits_for_no_lock_keeps_none_and_runs_no_code() {
         hash_partitions(3)
     ));
     let locks = "SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid() AND relation::regclass::text ~ '^(t_[0-2]|parent)'";
-    for (lock, is_shown) in [
-        ("", true),
-        ("LOCK t_1", true),
-        ("ALTER INDEX t_0_pkey SET TABLESPACE pg_default", true),
-        ("LOCK parent", false),
-    ] {
+    for lock in ["", "LOCK t_1", "ALTER INDEX t_0_pkey SET TABLESPACE pg_default", "LOCK parent"] {
         other.run(&format!("BEGIN; {lock}"));
-        assert_eq!(
-            session.text(&format!("BEGIN; EXPLAIN {LOAD}")).contains("t: batched"),
-            is_shown
-        );
+        assert!(session.text(&format!("BEGIN; EXPLAIN {LOAD}")).contains("t: batched"), "{lock}");
         assert_eq!(
             session.text(&format!("SELECT ({locks}), pg_current_xact_id_if_assigned(); COMMIT")),
             "0|NULL"

@@ -60,6 +60,10 @@ pub fn workers(count: u32) -> String {
     )
 }
 
+/// Makes stock's own plan end in a Gather, given [`workers`].
+pub const GATHER: &str = "SET parallel_tuple_cost = 0";
+
+pub const LOGICAL: &str = "wal_level = logical";
 pub const CREATE_SLOT: &str =
     "SELECT FROM pg_create_logical_replication_slot('slot', 'test_decoding')";
 

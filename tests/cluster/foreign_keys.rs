@@ -12,13 +12,20 @@ const CHILD: &str = "CREATE TABLE t (id int, parent int REFERENCES parent)";
 const CHILDREN: &str = "SELECT n, nullif(n % 600, 0) FROM generate_series(1, 5000) AS n";
 const LOCKED: &str = "SELECT count(*), md5(string_agg(p::text, ',' ORDER BY p::text)) FROM parent AS p WHERE xmax <> 0";
 
-/// Loads on both sides, and returns how many of our rows had a foreign key's trigger run.
+/// Loads on both sides, and returns how often ours has searched the indexes of `parent`. Stock does
+/// so for each row.
 #[track_caller]
-fn triggers_in(twin: &mut Twin, load: &str) -> i64 {
-    twin.stock.run(load);
-    let plan = twin.ours.run(&format!("EXPLAIN ANALYZE {load}"));
-    let calls = plan.iter().filter(|line| line.starts_with("Trigger for constraint"));
-    calls.map(|line| line.rsplit('=').next().unwrap().parse::<i64>().unwrap()).max().unwrap_or(0)
+fn searches_in(twin: &mut Twin, parent: &str, load: &str) -> i64 {
+    let count = format!(
+        "SELECT sum(pg_stat_get_xact_numscans(indexrelid)) FROM pg_index
+         WHERE indrelid IN (SELECT '{parent}'::regclass UNION SELECT relid FROM pg_partition_tree('{parent}'))"
+    );
+    twin.run("BEGIN");
+    let before = twin.ours.number(&count);
+    twin.run(&format!("{load}; SET CONSTRAINTS ALL IMMEDIATE"));
+    let after = twin.ours.number(&count);
+    twin.run("COMMIT");
+    after - before
 }
 
 #[test]
@@ -48,7 +55,7 @@ fn the_same_parents_are_locked_whatever_the_keys_type() {
                 "INSERT INTO t SELECT k, {value} FROM generate_series(1, 2000) AS k, LATERAL (SELECT CASE k WHEN 1500 THEN {last} ELSE k % 600 + 1 END) AS key (n)"
             )
         };
-        assert_eq!(triggers_in(&mut twin, &load(650)), 1, "{parent} and {child}");
+        assert!(searches_in(&mut twin, "parent", &load(650)) < 700, "{parent} and {child}");
         assert_eq!(twin.ours.last_load().batched_foreign_keys, 1);
         twin.run(LOCKED);
         twin.fails(&load(701), "23503");
@@ -72,8 +79,7 @@ fn several_keys_of_several_columns_match_as_declared() {
             "INSERT INTO t SELECT n, (n % 7)::text, n, (n % 7)::text FROM generate_series(1, 400) AS n UNION ALL VALUES ({last})"
         )
     };
-    assert_eq!(triggers_in(&mut twin, &load("999, NULL, NULL::int, NULL")), 2);
-    assert_eq!(twin.was_batched().batched_foreign_keys, 2);
+    assert_eq!(twin.load(&load("999, NULL, NULL::int, NULL")).batched_foreign_keys, 2);
     for bad in ["1, '2', 1, '1'", "1, '1', 1, NULL", "999, '1', 998, '1'"] {
         twin.fails(&load(bad), "23503");
     }
@@ -97,9 +103,12 @@ fn a_partitioned_parent_is_searched_in_the_right_partition() {
          {}; ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES parent",
         hash_partitions(2)
     ));
-    assert_eq!(
-        triggers_in(&mut twin, "INSERT INTO t SELECT n % 900 FROM generate_series(1, 5000) AS n"),
-        1
+    assert!(
+        searches_in(
+            &mut twin,
+            "parent",
+            "INSERT INTO t SELECT n % 900 FROM generate_series(1, 5000) AS n"
+        ) < 1000
     );
     assert_eq!(twin.was_batched().batched_foreign_keys, 2);
     twin.run(LOCKED);
@@ -116,12 +125,12 @@ fn a_row_may_refer_to_any_other_of_its_statement() {
     let cluster = Cluster::start(&[]);
     let mut twin = Twin::new(&cluster, Way::ALL);
     twin.run("CREATE TABLE t (id int PRIMARY KEY, parent int REFERENCES t)");
-    assert_eq!(
-        triggers_in(
+    assert!(
+        searches_in(
             &mut twin,
+            "t",
             "INSERT INTO t SELECT n, (n + 1) / 2 FROM generate_series(1, 6000) AS n"
-        ),
-        1
+        ) < 3100
     );
     twin.load("INSERT INTO t SELECT -n, n - 6001 FROM generate_series(1, 6000) AS n");
     twin.fails("INSERT INTO t SELECT n, n + 1 FROM generate_series(7000, 9000) AS n", "23503");
@@ -154,11 +163,6 @@ fn keys_that_could_tell_go_to_their_triggers() {
              AS 'BEGIN INSERT INTO parent VALUES (coalesce(new.parent, 1)) ON CONFLICT DO NOTHING; RETURN NULL; END'"
     ));
     for (change, reason) in [
-        ("ALTER TABLE t ALTER CONSTRAINT t_parent_fkey DEFERRABLE", "deferrable: t_parent_fkey"),
-        (
-            "CREATE TRIGGER adopt AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION adopt()",
-            "queued: adopt",
-        ),
         (
             "ALTER TABLE t ADD CONSTRAINT cast_ FOREIGN KEY (parent) REFERENCES priced",
             "collation: cast_",
@@ -173,10 +177,9 @@ fn keys_that_could_tell_go_to_their_triggers() {
         ),
     ] {
         twin.run(&format!("{CHILD}; {change}"));
-        assert_eq!(triggers_in(&mut twin, &format!("INSERT INTO t {CHILDREN}")), 5000);
-        let load = twin.was_batched();
+        let load = twin.load(&format!("INSERT INTO t {CHILDREN}"));
         let (cause, _remedy) = load.foreign_key_reason.split_once(". ").unwrap();
-        assert!(load.batched_foreign_keys == 0 && cause.ends_with(reason), "{load:?}");
+        assert!(load.batched_foreign_keys == 1 && cause.ends_with(reason), "{load:?}");
         twin.run("DROP TABLE t");
     }
 
@@ -192,7 +195,7 @@ fn keys_that_could_tell_go_to_their_triggers() {
     );
     let load =
         twin.load(&format!("INSERT INTO t {CHILDREN} UNION ALL VALUES (-1, 2000), (1, 2000)"));
-    assert!(load.foreign_key_reason.contains("AFTER ROW"), "{load:?}");
+    assert_eq!(load.batched_foreign_keys, 2, "{load:?}");
 
     twin.ours.run("SET bulkheap.batch_foreign_keys = off");
     assert!(twin.load(&format!("INSERT INTO t {CHILDREN}")).foreign_key_reason.ends_with("is off"));
@@ -276,4 +279,140 @@ fn an_old_snapshot_finds_no_parent_that_the_trigger_would_not() {
     let failure =
         loader.failure("INSERT INTO t SELECT n, 1 + n / 200 * 2 FROM generate_series(1, 300) AS n");
     assert_eq!(failure.code, "23503");
+}
+
+#[test]
+fn every_command_batches_a_key_beside_triggers_and_at_commit() {
+    let cluster = Cluster::start(&[]);
+    let copy = format!("COPY ({CHILDREN}) TO PROGRAM 'cat > rows'; COPY t FROM 'rows'");
+    for way in [Way::USING, Way::ALL] {
+        let twin = &mut Twin::new(&cluster, way);
+        twin.run(&format!("{PARENT}; {ANNOUNCE}"));
+        for change in [
+            "ALTER TABLE t ALTER CONSTRAINT t_parent_fkey DEFERRABLE",
+            "ALTER TABLE t ALTER CONSTRAINT t_parent_fkey DEFERRABLE INITIALLY DEFERRED",
+            "CREATE TRIGGER a AFTER INSERT ON t REFERENCING NEW TABLE AS new EXECUTE FUNCTION announce()",
+            "CREATE TRIGGER a AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id = 70) EXECUTE FUNCTION announce()",
+        ] {
+            twin.run(&format!("{CHILD}; {change}"));
+            for load in [
+                &format!("INSERT INTO t {CHILDREN}"),
+                &copy,
+                &format!(
+                    "WITH new AS (INSERT INTO t {CHILDREN} RETURNING id) SELECT count(*) FROM new"
+                ),
+                "UPDATE t SET parent = parent + 1",
+            ] {
+                let searches = searches_in(twin, "parent", load);
+                assert!(searches < 1300, "{searches} for {change}; {load}");
+                assert_eq!(twin.ours.last_load().batched_foreign_keys, 1);
+                twin.run(LOCKED);
+            }
+            twin.run("DROP TABLE t");
+        }
+    }
+}
+
+#[test]
+fn a_deferred_key_is_checked_against_the_parents_as_they_are_then() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{PARENT}; {CHILD}; ALTER TABLE t ALTER CONSTRAINT t_parent_fkey DEFERRABLE INITIALLY DEFERRED;
+         CREATE FUNCTION remove() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN DELETE FROM parent WHERE id = NEW.parent; RETURN NULL; END';
+         CREATE CONSTRAINT TRIGGER remove AFTER INSERT ON t INITIALLY DEFERRED FOR EACH ROW
+             WHEN (NEW.id < 0) EXECUTE FUNCTION remove();
+         CREATE PROCEDURE twice() LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO t {CHILDREN}; COMMIT; INSERT INTO t {CHILDREN} UNION ALL VALUES (1, 2000); COMMIT;
+         END $$"
+    ));
+    let load = format!("BEGIN; INSERT INTO t {CHILDREN} UNION ALL VALUES (1, 2000)");
+    let add = "INSERT INTO parent VALUES (2000)";
+    for (steps, code) in [
+        ("COMMIT".to_owned(), Some("23503")),
+        (format!("{add}; COMMIT"), None),
+        ("DELETE FROM t WHERE parent = 2000; COMMIT".into(), None),
+        ("UPDATE t SET parent = 1 WHERE parent = 2000; COMMIT".into(), None),
+        ("GRANT ALL ON t, parent TO alice; ANALYZE t; COMMIT".into(), Some("23503")),
+        ("PREPARE TRANSACTION 'never'".into(), Some("23503")),
+        (
+            format!("SAVEPOINT s; {add}; SET CONSTRAINTS ALL IMMEDIATE; ROLLBACK TO s; COMMIT"),
+            Some("23503"),
+        ),
+        (
+            format!(
+                "{add}; SET CONSTRAINTS ALL IMMEDIATE; DELETE FROM parent WHERE id = 7; COMMIT"
+            ),
+            Some("23503"),
+        ),
+        // A trigger removes a parent between two rows that name it.
+        (
+            format!("{add}; INSERT INTO t VALUES (-1, 7); INSERT INTO t {CHILDREN}; COMMIT"),
+            Some("23503"),
+        ),
+    ] {
+        assert_eq!(twin.load(&load).batched_foreign_keys, 1);
+        assert_eq!(twin.same(&steps).result.err().map(|it| it.code).as_deref(), code, "{steps}");
+        twin.run("ROLLBACK");
+        twin.same_rows("t");
+        twin.run("TRUNCATE t; DELETE FROM parent WHERE id = 2000");
+    }
+    twin.fails("CALL twice()", "23503");
+    twin.same_rows("t");
+}
+
+#[test]
+fn lookups_of_range_keys_keep_no_memory() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(
+        "CREATE TABLE parent (id int4range PRIMARY KEY); CREATE TABLE t (parent int4range REFERENCES parent);
+         INSERT INTO parent SELECT int4range(n, n + 1) FROM generate_series(1, 60000) AS n;
+         CREATE FUNCTION measure() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             PERFORM set_config('test.memory', sum(total_bytes)::text, false) FROM pg_backend_memory_contexts; RETURN NULL;
+         END $$;
+         CREATE TRIGGER measure AFTER INSERT ON t EXECUTE FUNCTION measure()",
+    );
+    assert_eq!(twin.load("INSERT INTO t TABLE parent").batched_foreign_keys, 1);
+    let [stock, ours] =
+        [&mut twin.stock, &mut twin.ours].map(|session| session.number("SHOW test.memory"));
+    assert!(ours < stock + (2 << 20), "{ours} for {stock}");
+}
+
+#[test]
+fn a_parent_that_is_rolled_back_excuses_no_later_row() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{PARENT}; {CHILD}; CREATE FUNCTION dry_run() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO parent VALUES (2000); INSERT INTO t SELECT -n, 2000 FROM generate_series(1, 500) AS n;
+             RAISE no_data_found;
+         EXCEPTION WHEN no_data_found THEN RETURN NULL; END $$;
+         CREATE TRIGGER z AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id = 499) EXECUTE FUNCTION dry_run()"
+    ));
+    let load = |last| {
+        format!(
+            "INSERT INTO t SELECT n, CASE n WHEN 500 THEN {last} ELSE 1 END FROM generate_series(1, 500) AS n"
+        )
+    };
+    assert_eq!(twin.load(&load(2)).batched_foreign_keys, 1);
+    twin.fails(&load(2000), "23503");
+}
+
+#[test]
+fn a_row_that_keeps_its_key_is_not_checked_after_a_batched_update() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{PARENT}; CREATE TABLE t (id int, parent int, k int) PARTITION BY LIST (k);
+         CREATE TABLE t0 PARTITION OF t FOR VALUES IN (0); CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1);
+         INSERT INTO t SELECT n, CASE n WHEN 0 THEN -1 ELSE 1 END, n % 2 FROM generate_series(0, 2000) AS n;
+         ALTER TABLE t0 ADD FOREIGN KEY (parent) REFERENCES parent INITIALLY DEFERRED NOT VALID;
+         CREATE FUNCTION zero() RETURNS int STABLE LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT min(id) - 1 FROM parent); END'"
+    ));
+    twin.run("BEGIN; UPDATE t SET parent = 2 WHERE id > 0");
+    assert_eq!(twin.ours.last_load().batched_foreign_keys, 1);
+    // Pruning runs a query while this one starts.
+    twin.run("UPDATE t SET id = id WHERE k = zero() AND id = 0; COMMIT");
 }

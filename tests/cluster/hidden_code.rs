@@ -17,7 +17,7 @@ fn hide(condition: &str, action: &str) -> String {
     )
 }
 
-/// The same from a subtransaction, of which nothing warns, since an immutable function starts it.
+/// The same from a subtransaction that an immutable function starts.
 fn hide_caught(condition: &str, action: &str, caught: &str) -> String {
     let handler = format!("RETURN 0; EXCEPTION WHEN {caught} THEN RETURN -1; END $$");
     hide(condition, action).replace("RETURN 0; END $$", &handler)
@@ -165,9 +165,9 @@ fn rows_are_stored_as_their_statement_and_not_as_the_reader() {
         twin.run(&format!(
             "{}; ALTER FUNCTION act SECURITY DEFINER SET search_path = pg_catalog;
              CREATE TABLE t (id int UNIQUE, v text); GRANT INSERT ON t TO alice;
-             CREATE FUNCTION inner_key(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN n; END';
-             CREATE FUNCTION key(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
-                 AS $$ BEGIN ASSERT current_user = 'alice'; EXECUTE 'SELECT inner_key(1)'; RETURN n; END $$;
+             CREATE FUNCTION key(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+                 ASSERT current_user = 'alice' AND current_setting('search_path') <> 'pg_catalog'; RETURN n;
+             END $$;
              CREATE INDEX ON t (key(id)); SET ROLE alice",
             hide("n = 4000", COUNT)
         ));
@@ -217,9 +217,9 @@ fn code_that_cannot_see_the_rows_leaves_the_load_batched() {
         twin.run(&format!(
             "{TABLE}; CREATE TABLE other (id int);
              CREATE FUNCTION old_count(n int) RETURNS int STABLE LANGUAGE plpgsql AS
-                 'BEGIN RETURN CASE n % 500 WHEN 0 THEN (SELECT count(*) FROM t) END; EXCEPTION WHEN others THEN RETURN -1; END';
+                 'BEGIN RETURN CASE n % 500 WHEN 0 THEN (SELECT count(*) FROM t) END; END';
              {}",
-            hide_caught("n % 500 = 0", "INSERT INTO other VALUES (n); COPY other FROM PROGRAM 'seq 3'", "others")
+            hide("n % 500 = 0", "INSERT INTO other VALUES (n); COPY other FROM PROGRAM 'seq 3'")
         ));
         for value in ["hidden(n)", "old_count(n)"] {
             let load = twin.load(&format!(
@@ -232,36 +232,26 @@ fn code_that_cannot_see_the_rows_leaves_the_load_batched() {
 }
 
 #[test]
-fn where_the_rows_cannot_be_stored_the_load_fails() {
+fn a_reader_in_a_subtransaction_or_an_index_sees_the_rows_so_far() {
     let cluster = Cluster::start(&[]);
     for way in [Way::USING, Way::ALL] {
         let twin = &mut Twin::new(&cluster, way);
-        let assert_refused = |twin: &mut Twin, load: &str| {
-            let failure = twin.ours.failure(load);
-            assert!(failure.code == "55006" && failure.hint.is_some(), "{failure:?}");
-            twin.same_rows("t");
-        };
-        // A volatile function's subtransaction is seen coming.
         twin.run(&format!("{TABLE}; {}", hide("n = 5000", CAUGHT_COUNT)));
-        assert!(twin.load(HIDING_LOAD).reason.contains("subtransaction"));
-        // Any other is not, and here the reader even swallows the error.
+        assert!(twin.load(HIDING_LOAD).reason.contains("subtransaction: act"));
         twin.run(&hide_caught("n = 5000", COUNT, "others"));
-        assert_refused(twin, HIDING_LOAD);
-        assert_refused(
-            twin,
-            "DROP TABLE t; CREATE TABLE t AS SELECT hidden(n) FROM generate_series(1, 5000) AS n",
+        twin.falls_back(HIDING_LOAD, "subtransaction: hidden");
+        twin.same_rows("t");
+        twin.falls_back(
+            "DROP TABLE t; CREATE TABLE t AS SELECT n AS id, hidden(n)::text AS v FROM generate_series(1, 5000) AS n",
+            "subtransaction: hidden",
         );
-        // While a batch is being stored.
-        twin.run(&format!("{}; CREATE INDEX ON t (hidden(id))", hide("n = 4000", COUNT)));
-        assert_refused(twin, LOAD);
-        // Either is seen in time if it comes with the first row.
-        twin.run(&hide_caught(
-            "true",
-            &format!("{COUNT}; RAISE NOTICE '%', seen; seen := 0"),
-            "others",
+        twin.same_rows("t");
+        let notice = format!("{COUNT}; RAISE NOTICE '%', seen; seen := 0");
+        twin.run(&format!(
+            "TRUNCATE t; {}; CREATE INDEX ON t (hidden(id))",
+            hide("n = 4000", &notice)
         ));
-        twin.run("INSERT INTO t SELECT generate_series(1, 200)");
-        assert!(twin.ours.last_load().reason.contains(USED));
+        twin.falls_back(LOAD, "an index calls a function that could read the table: hidden");
     }
 }
 
@@ -318,15 +308,14 @@ fn triggers_are_queued_under_the_roles_of_their_rows() {
 }
 
 #[test]
-fn a_subtransaction_may_use_other_tables() {
+fn hidden_code_may_use_other_tables() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::ALL);
     twin.run(&format!("{TABLE}; CREATE TABLE other AS {ROWS}; {}", workers(2)));
     for action in
         ["CREATE INDEX ON other (id)", "ANALYZE other", "seen := (SELECT count(*) FROM other)"]
     {
-        let action = format!("CREATE TEMP TABLE x (); DROP TABLE x; {action}");
-        twin.run(&hide_caught("n = 2500", &action, "division_by_zero"));
+        twin.run(&hide("n = 2500", &format!("CREATE TEMP TABLE x (); DROP TABLE x; {action}")));
         assert_eq!(twin.load(HIDING_LOAD).reason, "");
     }
     twin.same_rows("t");

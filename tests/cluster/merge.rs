@@ -7,9 +7,9 @@ use crate::fixtures::*;
 const UPDATE: &str = "WHEN MATCHED THEN UPDATE SET v = t.v || n";
 const INSERT: &str = "WHEN NOT MATCHED THEN INSERT VALUES (n, n % 90, 'new')";
 
-/// Every second source row has a match in [`KEYED`] once its keys are doubled.
+/// Every second source row has a match in [`KEYED`] once its keys are doubled. The last have none.
 fn merge(clauses: &str) -> String {
-    format!("{IN_ORDER} MERGE INTO t USING generate_series(1, 10000) AS n ON id = n {clauses}")
+    format!("{IN_ORDER} MERGE INTO t USING generate_series(1, 14000) AS n ON id = n {clauses}")
 }
 
 fn each_way_with_merge(test: impl Fn(&mut Twin)) {
@@ -26,13 +26,14 @@ fn inserted_rows_go_through_the_writer() {
     each_way_with_merge(|twin| {
         twin.run("CREATE SEQUENCE s; BEGIN; SAVEPOINT s");
         let mut statements = vec![
-            (format!("{UPDATE} {INSERT}"), 2),
-            (format!("WHEN MATCHED AND k < 50 THEN DO NOTHING {UPDATE} WHEN NOT MATCHED AND n % 3 = 0 THEN DO NOTHING {INSERT}"), 2),
-            ("WHEN MATCHED THEN UPDATE SET k = nextval('s') WHEN NOT MATCHED THEN INSERT VALUES (n, nextval('s'))".into(), 2),
+            // Its inserts alternate with updates at first, so the unique key is claimed at once.
+            (format!("{UPDATE} {INSERT}"), 1),
+            (format!("WHEN MATCHED AND k < 50 THEN DO NOTHING {UPDATE} WHEN NOT MATCHED AND n % 3 = 0 THEN DO NOTHING {INSERT}"), 1),
+            ("WHEN MATCHED THEN UPDATE SET k = nextval('s') WHEN NOT MATCHED THEN INSERT VALUES (n, nextval('s'))".into(), 1),
             (INSERT.into(), 2),
         ];
         if twin.ours.major_version() >= 17 {
-            statements.push((format!("AND n > 100 {UPDATE} WHEN NOT MATCHED BY SOURCE THEN UPDATE SET k = 0 WHEN NOT MATCHED AND n > 100 THEN INSERT VALUES (n)"), 2));
+            statements.push((format!("AND n > 100 {UPDATE} WHEN NOT MATCHED BY SOURCE THEN UPDATE SET k = 0 WHEN NOT MATCHED AND n > 100 THEN INSERT VALUES (n)"), 1));
         }
         for (clauses, indexes) in statements {
             let load = twin.load(&merge(&clauses));
@@ -89,7 +90,7 @@ fn triggers_fire_in_stocks_order() {
     each_way_with_merge(|twin| {
         twin.run(&format!("{ANNOUNCE}; BEGIN; SAVEPOINT s"));
         for (trigger, is_batched) in [
-            ("BEFORE INSERT ON t FOR EACH ROW WHEN (NEW.id % 101 = 0)", true),
+            ("BEFORE INSERT ON t FOR EACH ROW WHEN (NEW.id % 101 = 0)", false),
             ("AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id % 101 = 0)", false),
             ("AFTER INSERT ON t REFERENCING NEW TABLE AS new", true),
             ("AFTER INSERT OR UPDATE ON t FOR EACH ROW WHEN (NEW.id % 101 = 0)", false),
@@ -121,7 +122,7 @@ fn partitions_children_and_foreign_keys_are_stocks() {
             "23503",
         );
         let load = twin.load(&merge(&format!("{UPDATE} {INSERT}")));
-        assert_eq!((load.batched_indexes, load.batched_foreign_keys), (4, 2));
+        assert_eq!((load.batched_indexes, load.batched_foreign_keys), (2, 2));
         twin.run(&merge("WHEN MATCHED AND n % 3 = 0 THEN UPDATE SET id = -id WHEN MATCHED THEN UPDATE SET k = 5"));
         twin.same_rows("t");
 
@@ -143,8 +144,9 @@ fn a_function_sees_the_rows_inserted_so_far() {
             "CREATE FUNCTION seen(due bool) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
             IF due THEN RETURN (SELECT count(*) FROM t WHERE k = -1); END IF; RETURN 0; END $$",
         );
-        let insert = "WHEN NOT MATCHED THEN INSERT VALUES (n, -1, seen(n % 3000 = 2999))";
-        let load = twin.load(&merge(&format!("{UPDATE} {insert}")));
+        let insert =
+            "WHEN NOT MATCHED THEN INSERT VALUES (-n, -1, seen(n > 12000 AND n % 900 = 0))";
+        let load = twin.load(&merge(&format!("AND n % 2000 = 0 {UPDATE} {insert}")));
         assert!(twin.way.writer != "pages" || load.reason.contains("used the table"), "{load:?}");
         twin.same_rows("t");
     });

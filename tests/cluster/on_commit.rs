@@ -226,3 +226,28 @@ fn another_table_with_the_oid_of_a_lost_one_is_left_alone() {
     session.run("SET bulkheap.on_commit_threshold = -1; TABLE a");
     assert_eq!(session.text("TABLE kept; SELECT tracked FROM bulkheap.on_commit"), "1\n2");
 }
+
+#[test]
+fn rows_that_machine_code_writes_are_removed() {
+    let cluster = Cluster::start(&[]);
+    for way in [Way::ALL, Way::USING] {
+        let twin = &mut Twin::new(&cluster, way);
+        twin.run(SCHEMA);
+        twin.run(
+            "CREATE FUNCTION insert_into_heap(regclass) RETURNS void LANGUAGE c AS 'probe', 'insert_into_heap_wrapper';
+             CREATE FUNCTION copy_from(regclass, text) RETURNS void LANGUAGE c AS 'probe', 'copy_from_program_wrapper'",
+        );
+        for write in [
+            "SELECT insert_into_heap('t3')",
+            "SELECT copy_from('t3', 'seq 500 | sed s/$/\\\\tv/')",
+            "BEGIN; SAVEPOINT s; SELECT insert_into_heap('t3'); ROLLBACK TO s; SELECT insert_into_heap('t4'); COMMIT",
+            "SET LOCAL track_counts = off; SELECT insert_into_heap('t3')",
+            "BEGIN; SET LOCAL track_counts = off; SELECT insert_into_heap('t3'); RESET track_counts; COMMIT",
+        ] {
+            twin.run(write);
+            assert_eq!(twin.run("SELECT rows_in('t3') + rows_in('t4')"), ["0"], "{write}");
+            twin.run(CONTENTS);
+        }
+        assert!(twin.ours.number("SELECT skipped FROM bulkheap.on_commit") > 0);
+    }
+}

@@ -1,4 +1,4 @@
-//! Workers writing their own pages.
+//! New tables with workers: in the order of a serial plan, or in any below a Gather of stock's.
 
 use std::thread::scope;
 
@@ -21,9 +21,10 @@ fn plan(session: &mut Session, sql: &str) -> String {
 
 #[test]
 fn one_to_four_workers_write_every_row_once() {
-    let cluster = Cluster::start(&[]);
-    for way in [Way::USING, Way::ALL] {
+    let cluster = Cluster::start(&[LOGICAL]);
+    for (way, plan) in [(Way::USING, GATHER), (Way::ALL, "")] {
         let twin = &mut start(&cluster, way);
+        twin.run(plan);
         twin.ours.run(CREATE_SLOT);
         for count in 1..=4 {
             twin.run(&workers(count));
@@ -32,7 +33,11 @@ fn one_to_four_workers_write_every_row_once() {
             twin.run("RELEASE s; SELECT pg_stat_get_xact_tuples_inserted('t'::regclass); COMMIT");
             assert_decoded(&mut twin.ours);
             twin.run("ALTER TABLE t ADD PRIMARY KEY (id); SET enable_seqscan = off; SELECT count(id) FROM t; RESET enable_seqscan");
-            twin.same_rows("t");
+            if plan == GATHER {
+                twin.same_rows("t")
+            } else {
+                twin.same_pages("t")
+            }
             twin.run("DROP TABLE t; BEGIN; SAVEPOINT s; CREATE TABLE t AS TABLE mixed; ROLLBACK TO s; COMMIT");
         }
         twin.ours.run("SELECT pg_drop_replication_slot('slot')");
@@ -46,18 +51,16 @@ fn every_command_and_setting_stays_correct() {
     let twin = &mut start(&cluster, Way::USING);
     twin.run("PREPARE rows AS TABLE mixed");
     let table = |query: &str| format!("CREATE TABLE t AS {query}");
+    let gathered = |query: &str| format!("SET LOCAL parallel_tuple_cost = 0; {}", table(query));
     for (sql, has_workers) in [
         ("SELECT * INTO t FROM mixed".to_owned(), true),
         ("CREATE UNLOGGED TABLE t TABLESPACE elsewhere AS TABLE mixed".to_owned(), true),
-        (
-            table(
-                "SELECT id, id AS again, 7 AS constant, noise(id % 9, 5) FROM mixed WHERE id % 3 = 0",
-            ),
-            true,
-        ),
-        (table("SELECT a.id, b.v FROM mixed AS a JOIN mixed AS b USING (id)"), true),
-        (table("SELECT id, (SELECT min(id) FROM mixed) FROM mixed"), true),
-        (table("SELECT generate_series(1, id % 3) FROM mixed"), true),
+        (table("SELECT id, id AS again, 7 AS constant, md5(v) FROM mixed WHERE id > 500"), true),
+        (table("SELECT id, v, a FROM mixed JOIN (VALUES (1), (2)) AS few (a) ON true"), false),
+        (table("SELECT id, (SELECT min(id) FROM mixed) FROM mixed"), false),
+        (gathered("SELECT id, id AS again, 7 AS constant, noise(id % 9, 5) FROM mixed"), true),
+        (gathered("SELECT id, (SELECT min(id) FROM mixed) FROM mixed"), true),
+        (gathered("SELECT generate_series(1, id % 3) FROM mixed"), true),
         (table("TABLE mixed UNION ALL TABLE mixed"), true),
         (format!("SET LOCAL parallel_leader_participation = off; {}", table("TABLE mixed")), true),
         (format!("SET LOCAL transaction_isolation = serializable; {}", table("TABLE mixed")), true),
@@ -79,9 +82,10 @@ fn every_command_and_setting_stays_correct() {
         (format!("SET LOCAL max_parallel_workers = 0; {}", table("TABLE mixed")), false),
         (format!("SET LOCAL bulkheap.parallel = off; {}", table("TABLE mixed")), false),
         (format!("SET LOCAL temp_file_limit = 100; {}", table("TABLE mixed")), true),
-        (format!("SET LOCAL search_path = pg_temp, public; {}", table("TABLE mixed")), false),
-        ("CREATE TEMP TABLE t AS TABLE mixed".to_owned(), false),
-        (format!("SET LOCAL parallel_tuple_cost = 0; {}", table("EXECUTE rows")), false),
+        (format!("SET LOCAL search_path = pg_temp, public; {}", table("TABLE mixed")), true),
+        ("CREATE TEMP TABLE t AS TABLE mixed".to_owned(), true),
+        ("SET LOCAL parallel_tuple_cost = 0; CREATE TEMP TABLE t AS TABLE mixed".to_owned(), false),
+        (table("EXECUTE rows"), false),
         (table("SELECT id FROM mixed WHERE id < 5000 LIMIT 6000"), false),
         (table("SELECT id % 1000 AS id, count(*) FROM mixed GROUP BY 1"), false),
         (table("SELECT id, txid_current() > 0 AS unsafe FROM mixed"), false),
@@ -102,6 +106,7 @@ fn every_command_and_setting_stays_correct() {
 fn a_worker_that_reads_the_new_table_loses_no_page() {
     let cluster = Cluster::start(&[]);
     let twin = &mut start(&cluster, Way::USING);
+    twin.run(GATHER);
     twin.run(
         "CREATE FUNCTION peek(n int) RETURNS int STABLE PARALLEL SAFE LANGUAGE plpgsql
          AS 'BEGIN RETURN CASE n % 200 WHEN 0 THEN (SELECT count(*) FROM t) END; END'",
@@ -130,7 +135,9 @@ fn hidden_code_that_reads_the_last_block_loses_no_page() {
     let load =
         "CREATE TABLE t AS SELECT n, to_json(tag)::text, repeat('.', 900) AS pad FROM source";
     twin.stock.run(load);
-    for (settings, workers) in [("on", 2), ("on", 2), ("off; SET parallel_tuple_cost = 0", 0)] {
+    for (settings, workers) in
+        [("on", 0), ("on; SET parallel_tuple_cost = 0", 2), ("on", 2), ("off", 0)]
+    {
         let session = &mut twin.ours;
         assert_eq!(
             session.load(&format!("SET bulkheap.parallel = {settings}; {load}")).workers,
@@ -143,28 +150,33 @@ fn hidden_code_that_reads_the_last_block_loses_no_page() {
 
 #[test]
 fn large_rows_need_no_temporary_file() {
-    let cluster = Cluster::start(&["temp_file_limit = 0", "max_parallel_maintenance_workers = 0"]);
+    let cluster =
+        Cluster::start(&[LOGICAL, "temp_file_limit = 0", "max_parallel_maintenance_workers = 0"]);
     let twin = &mut start(&cluster, Way::ALL);
     twin.ours.run(&format!("SET bulkheap.buffer_size = '1MB'; {CREATE_SLOT}"));
-    let load = twin.load(
-        "CREATE TABLE t AS SELECT id, repeat('x', CASE id % 200 WHEN 0 THEN 200000 ELSE id % 50 END) AS v FROM mixed",
-    );
-    assert!(load.workers == 2 && load.reason.is_empty(), "{load:?}");
-    twin.run("SET temp_file_limit = -1");
-    assert_decoded(&mut twin.ours);
-    twin.same_rows("t");
+    for plan in ["", GATHER] {
+        let load = twin.load(&format!(
+            "{plan}; CREATE TABLE t AS SELECT id, repeat('x', CASE id % 200 WHEN 0 THEN 200000 ELSE id % 50 END) AS v FROM mixed",
+        ));
+        assert!(load.workers == 2 && load.reason.is_empty(), "{load:?}");
+        twin.run("SET temp_file_limit = -1");
+        assert_decoded(&mut twin.ours);
+        twin.same_rows("t");
+        twin.run("DROP TABLE t; RESET temp_file_limit");
+    }
 }
 
 #[test]
 fn default_settings_choose_it_for_a_large_table_and_for_nothing_else() {
     let cluster = Cluster::start(&[]);
     let mut session = cluster.with_extension();
-    session.run("CREATE TABLE big AS SELECT generate_series(1, 500000) AS id, 1.5::float8 AS v; ANALYZE big");
+    session.run("CREATE TABLE big AS SELECT generate_series(1, 500000) AS id, 1.5::float8 AS v");
+    session.run("CREATE TABLE few AS SELECT generate_series(0, 99) AS k; ANALYZE");
     let select = plan(&mut cluster.connect(), "TABLE big");
     for query in [
         "TABLE big",
         "SELECT * FROM big WHERE id % 2 = 0",
-        "SELECT big.* FROM big JOIN big AS other USING (id)",
+        "SELECT big.* FROM big JOIN few ON k = id % 100",
     ] {
         // As a connection's first statement.
         let load = cluster
@@ -202,7 +214,7 @@ fn an_error_a_cancel_or_a_lost_worker_leaves_nothing_behind() {
         "SELECT pid FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND leader_pid IS NOT NULL";
     for count in 1..=4 {
         // With no help from the leader, the planner sees no gain in a single worker.
-        session.run(&format!("{}; SET max_parallel_workers = {count}", workers(4)));
+        session.run(&format!("{}; {GATHER}; SET max_parallel_workers = {count}", workers(4)));
         assert_eq!(
             session.failure("CREATE TABLE t AS SELECT 1 / (id - 90000) FROM mixed").code,
             "22012"
@@ -243,8 +255,9 @@ fn any_number_of_workers_survives_an_immediate_stop() {
     for level in [&["wal_level = replica"][..], &["wal_level = minimal", "max_wal_senders = 0"]] {
         let mut cluster = Cluster::start(level);
         let twin = &mut start(&cluster, Way::USING);
-        for count in 1..=4 {
-            twin.ours.load(&format!("{}; CREATE TABLE t{count} AS TABLE mixed", workers(count)));
+        for (count, plan) in [(1, ""), (2, ""), (3, GATHER), (4, GATHER)] {
+            twin.ours
+                .load(&format!("{}; {plan}; CREATE TABLE t{count} AS TABLE mixed", workers(count)));
         }
         cluster.crash_and_recover();
         let mut session = cluster.connect_to(&twin.database);

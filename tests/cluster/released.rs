@@ -1,18 +1,44 @@
 //! Databases that an earlier release has made.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use harness::{Cluster, Installation, Session};
 
 use crate::fixtures::*;
 
-/// Installs the script of 0.1.0 under a version of its own, with this library in it.
-fn install_first_release(version: &str, library: &str) {
-    let script = include_str!("../../sql/bulkheap--0.1.0.sql").replace("MODULE_PATHNAME", library);
+const SCRIPTS: [(&str, &str); 2] = [
+    ("0.1.0", include_str!("../../sql/bulkheap--0.1.0.sql")),
+    ("0.2.0", include_str!("../../sql/bulkheap--0.1.0--0.2.0.sql")),
+];
+
+/// Installs the script of a release under a version of its own, with this library in it.
+fn install_release(release: &str, version: &str, library: &str) {
+    let scripts = SCRIPTS.iter().filter(|(own, _)| *own <= release).map(|(_, script)| *script);
+    write_script(version, &scripts.collect::<String>().replace("MODULE_PATHNAME", library));
+    write_script(&format!("{version}--{release}"), "");
+}
+
+fn write_script(versions: &str, script: &str) {
     let extensions = Path::new(&Installation::current().config("--sharedir")).join("extension");
-    fs::write(extensions.join(format!("bulkheap--{version}.sql")), script).unwrap();
-    fs::write(extensions.join(format!("bulkheap--{version}--0.1.0.sql")), "").unwrap();
+    fs::write(extensions.join(format!("bulkheap--{versions}.sql")), script).unwrap();
+}
+
+/// A running server that has a copy of this file as the library `linked`, and that copy's path.
+fn with_linked_library(file: impl AsRef<Path>, settings: &[&str]) -> (Cluster, PathBuf) {
+    let mut cluster = Cluster::create(Installation::current(), settings);
+    let library = cluster.directory().join("linked.so");
+    cluster.configure(&[&format!(
+        "dynamic_library_path = '{}:$libdir'",
+        cluster.directory().display()
+    )]);
+    fs::copy(file, &library).unwrap();
+    cluster.resume();
+    (cluster, library)
+}
+
+fn todays_library() -> PathBuf {
+    Path::new(&Installation::current().config("--pkglibdir")).join("bulkheap.so")
 }
 
 /// Every member of the extension, with its definition, privileges and comment.
@@ -30,7 +56,7 @@ fn objects(session: &mut Session) -> Vec<String> {
 
 #[test]
 fn the_first_release_and_its_upgrade_scripts_give_todays_objects() {
-    install_first_release("released", "MODULE_PATHNAME");
+    install_release("0.1.0", "released", "MODULE_PATHNAME");
     let cluster = Cluster::start(&[]);
     let mut session = cluster.with_extension();
     let fresh = objects(&mut session);
@@ -50,38 +76,51 @@ fn the_first_release_and_its_upgrade_scripts_give_todays_objects() {
 }
 
 #[test]
-fn what_the_first_releases_library_has_made_works_before_and_after_the_update() {
-    let released =
-        std::env::var("RELEASED_LIBRARY").expect("RELEASED_LIBRARY is set, as scripts/test does");
-    install_first_release("linked", "linked");
-    let mut cluster =
-        Cluster::create(Installation::current(), &["shared_preload_libraries = linked"]);
-    let library = cluster.directory().join("linked.so");
-    cluster.configure(&[&format!(
-        "dynamic_library_path = '{}:$libdir'",
-        cluster.directory().display()
-    )]);
-    fs::copy(released, &library).unwrap();
-    cluster.resume();
+fn a_plain_table_never_needs_the_library() {
+    write_script(
+        "lost",
+        &include_str!("../../src/sql_api/objects.sql").replace("MODULE_PATHNAME", "linked"),
+    );
+    let (cluster, library) = with_linked_library(todays_library(), &[]);
+    cluster.connect().run("CREATE EXTENSION bulkheap VERSION lost");
+    cluster.connect().load(&format!("CREATE TABLE ours USING bulkheap AS {ROWS}"));
+    fs::remove_file(library).unwrap();
+    let mut session = cluster.connect();
+    let outcome = session.outcome(&format!(
+        "CREATE TABLE t AS {ROWS}; SELECT * INTO u FROM t; CREATE MATERIALIZED VIEW m AS TABLE u; REFRESH MATERIALIZED VIEW m"
+    ));
+    assert!(outcome.result.is_ok() && outcome.notices.is_empty(), "{outcome:?}");
+    assert_eq!(session.failure("CREATE TABLE more USING bulkheap AS TABLE t").code, "58P01");
+}
+
+#[test]
+fn what_each_releases_library_has_made_works_before_and_after_the_update() {
+    SCRIPTS.iter().for_each(|(release, _)| update_from(release));
+}
+
+fn update_from(release: &str) {
+    let released = std::env::var("RELEASED_LIBRARIES")
+        .expect("RELEASED_LIBRARIES is set, as scripts/test does");
+    install_release(release, &format!("linked-{release}"), "linked");
+    let (mut cluster, library) = with_linked_library(
+        format!("{released}/{release}.so"),
+        &["shared_preload_libraries = linked"],
+    );
     let mut session = cluster.connect();
     session.run(&format!(
-        "CREATE EXTENSION bulkheap VERSION linked; CREATE EXTENSION amcheck; {MIXED};
+        "CREATE EXTENSION bulkheap VERSION 'linked-{release}'; CREATE EXTENSION amcheck; {MIXED};
          CREATE VIEW own_load AS TABLE bulkheap.last_load; CREATE VIEW own_stats AS TABLE bulkheap.stats;
          CREATE VIEW own_progress AS TABLE bulkheap.progress; CREATE VIEW own_commits AS TABLE bulkheap.on_commit;
          ALTER DATABASE postgres SET bulkheap.\"freeze\" = on; {TABLE} USING bulkheap; CREATE INDEX ON t (id);
          INSERT INTO t TABLE mixed; CREATE MATERIALIZED VIEW m USING bulkheap AS TABLE t"
     ));
-    assert_eq!(
-        session.text("SELECT writer FROM own_load; SELECT current_setting('bulkheap.copy', true)"),
-        "pages\nNULL"
-    );
+    assert_eq!(session.text("SELECT writer FROM own_load"), "pages");
     let digest = session.digest("mixed");
 
     // The new library also recovers what the old one has logged.
     cluster.stop_immediately();
     fs::remove_file(&library).unwrap();
-    let today = Path::new(&Installation::current().config("--pkglibdir")).join("bulkheap.so");
-    std::os::unix::fs::symlink(today, library).unwrap();
+    std::os::unix::fs::symlink(todays_library(), library).unwrap();
     cluster.resume();
     for update in ["", "ALTER EXTENSION bulkheap UPDATE"] {
         let mut session = cluster.connect();

@@ -67,7 +67,7 @@ fn a_rewrite_into_bulkheap_is_batched() {
 }
 
 #[test]
-fn a_load_in_a_subtransaction_leaves_the_rewrites_rows_alone() {
+fn no_row_is_held_beside_a_function_that_may_use_tables_in_a_subtransaction() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way { min_rows: Some(0), ..Way::USING });
     twin.load(
@@ -78,7 +78,8 @@ fn a_load_in_a_subtransaction_leaves_the_rewrites_rows_alone() {
          EXCEPTION WHEN division_by_zero THEN RETURN 0; END $$;
          CREATE TABLE t AS SELECT n, repeat('x', 100) AS pad FROM generate_series(1, 450) AS n",
     );
-    assert_eq!(twin.load("ALTER TABLE t ALTER n TYPE int8 USING convert(n)").reason, "");
+    let load = twin.load("ALTER TABLE t ALTER n TYPE int8 USING convert(n)");
+    assert!(load.reason.contains("subtransaction: convert"), "{load:?}");
     twin.same_pages("t");
     twin.same_rows("side");
 }
@@ -90,8 +91,8 @@ fn a_plain_heap_table_stays_one_whatever_its_rewrite_calls() {
     twin.run(&format!(
         "{}; {LOAD}; CREATE TABLE other AS {ROWS}; CREATE TABLE third AS {ROWS}; CREATE INDEX key ON other (id); CREATE MATERIALIZED VIEW m AS TABLE other;
          CREATE FUNCTION busy(n int, action text) RETURNS int8 LANGUAGE plpgsql AS $$ BEGIN
-             IF n % 1000 = 0 THEN EXECUTE action; PERFORM 1 / (n - 2000); END IF; RETURN n;
-         EXCEPTION WHEN division_by_zero THEN RETURN n; END $$",
+             IF n > 3000 AND n % 500 = 0 THEN EXECUTE action; END IF; RETURN n;
+         END $$",
         hash_partitions(2)
     ));
     for action in [
@@ -102,7 +103,7 @@ fn a_plain_heap_table_stays_one_whatever_its_rewrite_calls() {
     ] {
         let load =
             twin.load(&format!("ALTER TABLE t ALTER v TYPE text USING busy(id, '{action}')"));
-        assert_eq!((load.command.as_str(), load.reason.as_str()), ("ALTER TABLE", ""));
+        assert_eq!(load.command, "ALTER TABLE");
         ["t_0", "t_1", "other", "third", "m"].iter().for_each(|table| twin.same_pages(table));
     }
     twin.run(

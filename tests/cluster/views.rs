@@ -20,7 +20,7 @@ fn progress_shows_a_running_load_to_those_who_may_see_it() {
     for (load, expected) in [
         (format!("INSERT INTO t {rows}"), "t|INSERT|loading|t|t|200000|0"),
         (
-            format!("{}; CREATE TABLE \"New\" USING bulkheap AS {rows}", workers(2)),
+            format!("{}; {GATHER}; CREATE TABLE \"New\" USING bulkheap AS {rows}", workers(2)),
             "New|CREATE TABLE AS|loading|t|t|200000|2",
         ),
     ] {

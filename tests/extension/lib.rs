@@ -1,5 +1,6 @@
 //! An extension for the tests that must run inside a server. They declare its functions.
 
+mod heap_writes;
 mod misuse;
 mod redirect;
 mod released;

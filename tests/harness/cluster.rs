@@ -19,7 +19,6 @@ const BASE_SETTINGS: &[&str] = &[
     "unix_socket_directories = ''",
     "fsync = off",
     "autovacuum = off",
-    "wal_level = logical",
     "wal_retrieve_retry_interval = 50ms",
     "max_prepared_transactions = 10",
     "max_worker_processes = 16",

@@ -17,9 +17,11 @@ pub use unbatched::around_other_hooks;
 
 use crate::backend::{self, Hold};
 use crate::fallback::{self, Reason};
+use crate::keys::lent;
 use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::commands::copy_trap::{Trap, UtilityCall};
 use crate::pg::executor::insert_target::InsertTarget;
+use crate::pg::executor::triggers::Events;
 use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::{Format, Relation, ServerText};
 use crate::settings;
@@ -53,6 +55,9 @@ pub fn around_utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut d
     scopeguard::defer_on_unwind!(drop(take_traps()));
     run();
     take_traps().iter().rev().for_each(|set| set.0.end());
+    if statement.is_copy() {
+        lent::take_back(false);
+    }
     copy.finish();
 }
 
@@ -74,7 +79,13 @@ pub fn write_permitted(table: Relation<'_>) {
         .or_else(|| fallback::for_statement_trigger(table));
     match obstacle {
         Some(reason) => copy.unbatched.decline(table, reason),
-        None => drop(backend::keep(Set(Trap::set(table, call, take), copy))),
+        None => {
+            // The server copies the table's triggers before we have control.
+            if table.may_have_triggers() && fallback::for_any_key(table).is_none() {
+                lent::add(table.oid(), Events::INSERT, false);
+            }
+            backend::keep(Set(Trap::set(table, call, take), copy));
+        }
     }
 }
 

@@ -8,8 +8,9 @@ use crate::pg::commands::copy_reader::CopyReader;
 use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::sys::session;
+use crate::pg::sys::workers::ThreadPlaces;
 use crate::settings;
-use crate::stats::{self, Load};
+use crate::stats::Load;
 
 /// For its rows, its TOAST values and its waiting triggers.
 const MEMORY_FOR_ONE_TABLE: usize = 4 << 20;
@@ -29,6 +30,7 @@ pub fn load<'q>(
             let mut reader =
                 CopyReader::new(copy, insert, errors.clone(), settings::COPY_VECTORS.get());
             let least_size = session::min_parallel_table_scan_size();
+            let mut places = ThreadPlaces::default();
             while let Some(mut row) = reader.next() {
                 if !inserter.insert(table, &mut row) {
                     insert.route(&mut row).insert_single_row(&mut row, options, Some(errors));
@@ -37,9 +39,10 @@ pub fn load<'q>(
                     inserter.count_line(errors.current_length());
                 }
                 if reader.size_for_threads().is_some_and(|size| size >= least_size) {
-                    start_threads(&mut reader, &mut inserter, insert.routes_rows());
+                    places = start_threads(&mut reader, &mut inserter, insert.routes_rows());
                 }
             }
+            places.keep(0);
             let mut load = inserter.finish();
             load.stats.totals.rows = insert.counted_rows().unwrap_or(0);
             load.stats.parsed_rows = reader.parsed_rows;
@@ -49,13 +52,19 @@ pub fn load<'q>(
 }
 
 #[cold]
-fn start_threads(reader: &mut CopyReader<'_>, inserter: &mut Inserter<'_>, has_partitions: bool) {
-    let at_work = stats::running_loads().iter().flatten().map(|load| load.workers as usize).sum();
-    let count = fallback::threads_for_copy(at_work);
+fn start_threads(
+    reader: &mut CopyReader<'_>,
+    inserter: &mut Inserter<'_>,
+    has_partitions: bool,
+) -> ThreadPlaces {
+    let mut places = ThreadPlaces::take(fallback::threads_for_copy());
     let all = settings::buffer_size();
     let spare = if has_partitions { 0 } else { all.saturating_sub(MEMORY_FOR_ONE_TABLE) };
-    if let Some(threads) = reader.start_threads(count, spare.max(all / 4)) {
-        inserter.tracker.use_threads(threads.count());
+    let threads = reader.start_threads(places.count(), spare.max(all / 4));
+    places.keep(threads.map_or(0, |threads| threads.count()));
+    if let Some(threads) = threads {
+        inserter.tracker.use_workers(threads.count());
         inserter.set_memory_aside(threads.memory());
     }
+    places
 }

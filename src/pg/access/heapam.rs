@@ -66,14 +66,18 @@ impl Relation<'_> {
         self,
         row: &mut Slot<'_>,
         options: InsertOptions,
-        bulk_state: &BulkInsertState,
+        bulk_state: Option<&BulkInsertState>,
     ) {
         let insert = self.storing_routine().tuple_insert.expect("a required callback");
         let (table, row) = (self.as_ptr(), row.as_ptr());
         // SAFETY: the table is open for writing, and the slot holds a row of its type.
-        bulk_state.lend(|state| unsafe {
-            guarded(|| insert(table, row, options.command, options.flags, state));
-        });
+        let insert = |state| unsafe {
+            guarded(|| insert(table, row, options.command, options.flags, state))
+        };
+        match bulk_state {
+            Some(bulk_state) => bulk_state.lend(insert),
+            None => insert(null_mut()),
+        }
     }
 
     /// `table_tuple_update`. `None`, with nothing stored, if the old row has changed meanwhile.
@@ -248,7 +252,10 @@ impl Relation<'_> {
     }
 
     /// Finds the existing page that heap would choose for a tuple that wants `space`, makes it
-    /// heap's target, and returns it with its free space. Follows `RelationGetBufferForTuple`.
+    /// heap's target, and returns it with its free space. Follows `RelationGetBufferForTuple`
+    /// in its order: the target, the free space map, the last block. That function also locks the
+    /// page and its visibility map, and extends the table. Those are needless for an answer that is
+    /// only a hint: whoever stores the row locks the page and looks again.
     pub(crate) fn find_room(
         self,
         space: usize,

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
-use crate::pg::nodes::tree::Node;
+use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 use crate::pg::{Relation, ServerText};
@@ -62,6 +62,12 @@ impl<'q> OpenIndex<'q> {
         columns.iter().map(|&number| usize::try_from(number - 1).ok()).collect()
     }
 
+    /// The table's columns, from 0, whose values its tuples hold in whatever form they come.
+    pub fn copied_columns(self) -> Vec<usize> {
+        let keys = if self.is_btree() { 0 } else { self.info().ii_NumIndexKeyAttrs as usize };
+        self.table_columns().into_iter().skip(keys).flatten().collect()
+    }
+
     /// The table's columns, from 0 and in order, that decide a row's key and whether it has an
     /// entry. `None` if the whole row does.
     pub fn key_columns(self) -> Option<Vec<usize>> {
@@ -100,6 +106,20 @@ impl<'q> OpenIndex<'q> {
         !self.info().ii_ExclusionOps.is_null()
     }
 
+    /// Whether an entry makes other writers of its key wait, and may wait for them. A deferrable
+    /// constraint does both only when its trigger fires.
+    pub fn claims_keys(self) -> bool {
+        (self.is_unique() || self.is_exclusion()) && !self.is_deferrable()
+    }
+
+    /// Whether it could refuse a row.
+    pub fn can_fail(self) -> bool {
+        self.is_unique()
+            || self.is_exclusion()
+            || self.has_variable_length()
+            || self.expressions().next().is_some()
+    }
+
     pub fn has_variable_length(self) -> bool {
         // SAFETY: an open index has a descriptor, which this wrapper does not release.
         let columns = unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) };
@@ -124,13 +144,27 @@ impl<'q> OpenIndex<'q> {
         trees.into_iter().filter_map(|tree| unsafe { Node::from_raw(tree) })
     }
 
-    /// With 0 for those that its operator classes lack.
+    /// Those of the table's columns and of the expressions that it holds.
+    pub fn key_types(self, table: Relation<'_>) -> Vec<Oid> {
+        let all = table.columns();
+        let columns = self.table_columns().into_iter().flatten().filter_map(|it| all.get(it));
+        // SAFETY: the list holds expressions.
+        let computed =
+            unsafe { nodes::pointers(self.info().ii_Expressions).map(|it| pg_sys::exprType(it)) };
+        columns.map(|column| column.atttypid).chain(computed).collect()
+    }
+
+    /// With those of an exclusion constraint's operators, and 0 for those that its classes lack.
     pub fn support_functions(self) -> Vec<Oid> {
         // SAFETY: an open index lists so many functions.
         unsafe {
             let count =
                 self.info().ii_NumIndexKeyAttrs * i32::from((*self.data().rd_indam).amsupport);
-            (0..count as usize).map(|n| *self.data().rd_support.add(n)).collect()
+            let operators = if self.is_exclusion() { self.info().ii_NumIndexKeyAttrs } else { 0 };
+            (0..count as usize)
+                .map(|n| *self.data().rd_support.add(n))
+                .chain((0..operators as usize).map(|n| *self.info().ii_ExclusionProcs.add(n)))
+                .collect()
         }
     }
 }

@@ -12,6 +12,7 @@ use pgrx::pg_sys::{self, Buffer, Oid};
 use crate::btree::{self, HeapTid, IndexTuple, LeafImage, LeafPage, Opaque, Options, Split};
 use crate::page::PAGE_SIZE;
 use crate::pg::access::index::OpenIndex;
+use crate::pg::access::late_claims;
 use crate::pg::storage::wal;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
@@ -42,17 +43,22 @@ fn raw_tuple(tuple: IndexTuple<'_>) -> pg_sys::IndexTuple {
     tuple.0.as_ptr().cast_mut().cast()
 }
 
+/// `_bt_metaversion`: whether the TID is the last key, and whether equal keys have equal bytes.
+///
+/// # Safety
+/// `index` is an open B-tree.
+pub(super) unsafe fn version_of(index: pg_sys::Relation) -> (bool, bool) {
+    let (mut has_tid_key, mut has_equal_images) = (false, false);
+    // SAFETY: it fills in both flags.
+    unsafe { guarded(|| raw::_bt_metaversion(index, &mut has_tid_key, &mut has_equal_images)) };
+    (has_tid_key, has_equal_images)
+}
+
 impl<'q> Btree<'q> {
     pub fn of(index: OpenIndex<'q>, table: Relation<'q>) -> Option<Self> {
-        let (mut has_tid_key, mut has_equal_images) = (false, false);
-        if index.is_btree() {
-            // SAFETY: it is an open B-tree.
-            unsafe {
-                guarded(|| {
-                    raw::_bt_metaversion(index.relation, &mut has_tid_key, &mut has_equal_images)
-                })
-            }
-        }
+        // SAFETY: it is an open B-tree.
+        let (has_tid_key, has_equal_images) =
+            index.is_btree().then(|| unsafe { version_of(index.relation) })?;
         has_tid_key.then(|| {
             // SAFETY: those are a B-tree's options, or there are none.
             let set = unsafe { index.data().rd_options.cast::<raw::BTOptions>().as_ref() };
@@ -92,14 +98,27 @@ impl<'q> Btree<'q> {
         Comparison { index: self.index, columns: functions.zip(self.orders()).collect() }
     }
 
-    /// Has the server insert a tuple, with its wait or error for a duplicate.
+    /// Has the server insert a tuple. A unique key is a [late claim](late_claims).
     pub fn insert(&self, tuple: IndexTuple<'_>) {
         use pg_sys::IndexUniqueCheck::{UNIQUE_CHECK_NO, UNIQUE_CHECK_YES};
-        let check = if self.options.is_unique { UNIQUE_CHECK_YES } else { UNIQUE_CHECK_NO };
+        const MOST: usize = pg_sys::INDEX_MAX_KEYS as usize;
         let (index, tuple, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
         let is_unchanged = self.options.has_versions;
         // SAFETY: the tuple is of this index, and its row is in the table.
-        unsafe { guarded(|| raw::_bt_doinsert(index, tuple, check, is_unchanged, table)) };
+        let insert = |check| unsafe {
+            guarded(|| raw::_bt_doinsert(index, tuple, check, is_unchanged, table))
+        };
+        if !self.options.is_unique {
+            insert(UNIQUE_CHECK_NO);
+        } else if late_claims::unless_deadlocked(|| insert(UNIQUE_CHECK_YES)).is_none() {
+            let (mut values, mut nulls) = ([pg_sys::Datum::null(); MOST], [false; MOST]);
+            let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
+            // SAFETY: no index has more columns.
+            unsafe {
+                pg_sys::index_deform_tuple(tuple, self.index.data().rd_att, values, nulls);
+                late_claims::lose(self.table, self.index, values, nulls);
+            }
+        }
     }
 
     /// Whether a row that an entry points at is live, with no transaction left to wait for.

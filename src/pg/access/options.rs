@@ -53,12 +53,6 @@ impl InsertOptions {
             || snapshot.curcid > self.command
     }
 
-    /// Whether a STABLE function that is called now would see the rows.
-    pub(crate) fn is_seen_by_active_snapshot(self) -> bool {
-        // SAFETY: a snapshot is valid while it is active.
-        unsafe { !pg_sys::ActiveSnapshotSet() || self.is_seen_by(&*pg_sys::GetActiveSnapshot()) }
-    }
-
     /// Whether the rows are at once visible to every transaction.
     #[inline]
     pub fn is_frozen(self) -> bool {

@@ -10,6 +10,7 @@ use crate::pg::access::tableam;
 use crate::pg::access::xact;
 use crate::pg::catalog::{self, ServerText, TableName};
 use crate::pg::nodes::{self, tree::Node};
+use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{session, version};
 
 /// A table that someone holds open and locked for `'a`.
@@ -70,6 +71,18 @@ impl Relation<'_> {
         self.columns().iter().map(|column| column.atttypid).collect()
     }
 
+    /// Whether a column, from 0, is of variable length.
+    pub(crate) fn has_varlenas_in(self, column: usize) -> bool {
+        self.columns().get(column).is_some_and(|it| it.attlen == -1)
+    }
+
+    /// Whether it is such a column, and never compressed.
+    pub(crate) fn stores_plain(self, column: usize) -> bool {
+        let is_plain =
+            |it: &pg_sys::FormData_pg_attribute| it.attstorage as u8 == pg_sys::TYPSTORAGE_PLAIN;
+        self.has_varlenas_in(column) && self.columns().get(column).is_some_and(is_plain)
+    }
+
     pub(crate) fn check_constraints<'n>(self) -> Vec<Node<'n>> {
         // SAFETY: everything is copied before a catalog lookup can rebuild the cache entry.
         unsafe {
@@ -93,6 +106,23 @@ impl Relation<'_> {
             };
             defaults.iter().filter(is_generated).filter_map(|it| Node::parse(it.adbin)).collect()
         }
+    }
+
+    /// Those of a partition, with its ancestors'.
+    pub(crate) fn partition_bounds<'n>(self) -> Vec<Node<'n>> {
+        // SAFETY: it returns a copy.
+        let read =
+            || unsafe { Node::from_raw(guarded(|| raw::RelationGetPartitionQual(self.as_ptr()))) };
+        Vec::from_iter(self.is_partition().then(read).flatten())
+    }
+
+    /// Locks the tables above a partition as a query does, unless that takes a wait.
+    pub(crate) fn try_to_lock_ancestors(self) -> bool {
+        let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
+        // SAFETY: it accepts any OID.
+        catalog::ancestors_of(self.oid())
+            .into_iter()
+            .all(|it| unsafe { pg_sys::ConditionalLockRelationOid(it, lock) })
     }
 
     /// The table's OID.
@@ -206,18 +236,9 @@ impl Relation<'_> {
         FillFactor::new(self.options().map_or(100, |options| options.fillfactor as usize))
     }
 
-    pub(crate) fn may_have_children(self) -> bool {
-        self.class().relhassubclass
-    }
-
-    /// Whether it asks for workers, whatever its size.
-    pub(in crate::pg) fn has_parallel_workers(self) -> bool {
-        self.options().is_some_and(|options| options.parallel_workers > 0)
-    }
-
-    /// Whether heap counts on being the only one to add pages to it.
-    pub(crate) fn is_extended_without_lock(self) -> bool {
-        version::EXTENDS_NEW_TABLES_WITHOUT_LOCK && self.was_created_in_this_transaction()
+    /// How many it asks for, whatever its size.
+    pub(crate) fn parallel_workers(self) -> Option<usize> {
+        self.options()?.parallel_workers.try_into().ok()
     }
 
     pub(crate) fn toast_table(self) -> Option<Oid> {
@@ -234,6 +255,13 @@ impl Relation<'_> {
         self.class().relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT
             && (session::wal_level() >= pg_sys::WalLevel::WAL_LEVEL_REPLICA
                 || !self.has_new_storage())
+    }
+
+    /// `RelationIsLogicallyLogged`, but for a rewrite's new heap, whose rows a decoder skips.
+    pub(crate) fn is_decoded(self) -> bool {
+        session::wal_level() >= pg_sys::WalLevel::WAL_LEVEL_LOGICAL
+            && self.needs_wal()
+            && self.replaces().is_none()
     }
 
     pub(crate) fn block_count(self) -> u32 {
@@ -255,13 +283,6 @@ impl Relation<'_> {
     #[inline]
     pub(crate) fn may_have_triggers(self) -> bool {
         self.class().relhastriggers
-    }
-
-    /// Citus marks its tables with an internal TRUNCATE trigger, which PostgreSQL never makes. Their
-    /// own storage may still hold the rows from before they were distributed.
-    pub(crate) fn is_read_elsewhere(self) -> bool {
-        (self.triggers().iter())
-            .any(|it| it.tgisinternal && it.tgtype as u32 & pg_sys::TRIGGER_TYPE_TRUNCATE != 0)
     }
 
     fn insert_trigger_where(self, is_it: impl Fn(&pg_sys::Trigger) -> bool) -> Option<ServerText> {
@@ -340,9 +361,9 @@ impl OpenRelation {
         value
     }
 
-    /// For one that this transaction is creating.
+    /// For one that this transaction has locked, or is creating. `None` if it has been dropped.
     pub fn unlocked(relation: Oid) -> Option<Self> {
-        // SAFETY: nobody else can see it.
+        // SAFETY: nobody else can drop it.
         let relation = unsafe { pg_sys::RelationIdGetRelation(relation) };
         (!relation.is_null()).then_some(Self(relation))
     }

@@ -1,6 +1,17 @@
 //! Making a large row fit as heap would, without storing the values that it moves out of line.
+//!
+//! | What `heap_toast_insert_or_update` and `toast_save_datum` do | Here |
+//! |---|---|
+//! | Fetch values that are out of line in another table | Kept, by the server's helper |
+//! | Compress and move out the largest values, in four rounds | Kept |
+//! | Compare with the old version of an updated row | Needless: only new rows come here |
+//! | Keep a value's id while CLUSTER copies a table | Left to heap |
+//! | Draw an id that the TOAST table lacks | Kept. The counter cannot come round while chunks wait |
+//! | Store the chunks and their entries in every ready index | The caller does, with its batch |
+//! | Free what has been replaced | Needless: it is all in one context |
 
 use std::ffi::c_int;
+use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::slice;
 
@@ -10,22 +21,25 @@ use crate::page::{self, ExternalValue, TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE};
 use crate::pg::access::index::OpenIndex;
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{OpenRelation, Relation, Slot, Tid, nodes};
+use crate::pg::{OpenRelation, Relation, Slot, Tid, VarlenaColumns, nodes};
 
 const PGLZ: u8 = b'p';
+/// The server compresses a larger value. We would have to zero as much memory, and so occupy it.
+const MOST_COMPRESSED: i32 = 4 << 20;
 const ROW_EXCLUSIVE: pg_sys::LOCKMODE = pg_sys::RowExclusiveLock as pg_sys::LOCKMODE;
 
 /// A row as heap would store it.
-pub struct Toasted {
+pub struct Toasted<'r> {
     _memory: OwnedContext,
+    row: PhantomData<&'r ()>,
     tuple: pg_sys::HeapTuple,
     values: Vec<(Oid, *const [u8])>,
 }
 
-impl Toasted {
+impl Toasted<'_> {
     /// Without its transaction fields and TID.
     pub fn tuple(&self) -> &[u8] {
-        // SAFETY: it lies in our memory.
+        // SAFETY: it lies in our memory, or the row's.
         unsafe {
             let pg_sys::HeapTupleData { t_data, t_len, .. } = *self.tuple;
             &slice::from_raw_parts(t_data.cast(), t_len as usize)[TUPLE_FIELDS_SIZE..]
@@ -34,7 +48,7 @@ impl Toasted {
 
     /// What its pointers stand for: each value's id, and the bytes of its chunks.
     pub fn values(&self) -> impl ExactSizeIterator<Item = (Oid, &[u8])> {
-        // SAFETY: each lies in our memory.
+        // SAFETY: as above.
         self.values.iter().map(|&(id, bytes)| (id, unsafe { &*bytes }))
     }
 }
@@ -86,6 +100,7 @@ impl Toaster<'_> {
             let is_set = info.compression != 0;
             if (if is_set { info.compression } else { raw::default_toast_compression as u8 })
                 != PGLZ
+                || info.size > MOST_COMPRESSED
             {
                 return guarded(|| raw::toast_tuple_try_compression(&mut self.context, column));
             }
@@ -161,7 +176,7 @@ fn new_value_id(toast: Oid) -> Oid {
 
 impl Relation<'_> {
     /// `None` for a row that heap would store as it is, or for a table that CLUSTER is filling.
-    pub(crate) fn toast(self, row: &mut Slot<'_>) -> Option<Toasted> {
+    pub(crate) fn toast<'r>(self, row: &'r mut Slot<'_>) -> Option<Toasted<'r>> {
         let (memory, count) = (OwnedContext::new(c"bulkheap toast"), self.columns().len());
         let (mut datums, mut nulls) = (vec![Datum::null(); count], vec![false; count]);
         let blank = raw::ToastAttrInfo { old_value: null_mut(), size: 0, flags: 0, compression: 0 };
@@ -177,11 +192,13 @@ impl Relation<'_> {
         };
         let mut toaster = Toaster { table: self, context, values: Vec::new() };
         // As heap does, which lets an expanded value have a short header.
-        row.materialize();
+        if row.has_expanded_value(&VarlenaColumns::of(self)) {
+            row.materialize();
+        }
         // SAFETY: the row is of the table's type, and each array has an entry for each column.
         let tuple = memory.enter(|| unsafe {
             let slot = row.as_ptr();
-            let tuple = guarded(|| (*(*slot).tts_ops).copy_heap_tuple.unwrap_unchecked()(slot));
+            let tuple = pg_sys::ExecFetchSlotHeapTuple(slot, false, null_mut());
             let flags = u32::from((*(*tuple).t_data).t_infomask);
             let is_large = (*tuple).t_len as usize > page::TOAST_THRESHOLD
                 || flags & pg_sys::HEAP_HASEXTERNAL != 0;
@@ -200,7 +217,7 @@ impl Relation<'_> {
             }
             Some(pg_sys::heap_form_tuple(self.data().rd_att, context.values, context.nulls))
         })?;
-        Some(Toasted { _memory: memory, tuple, values: toaster.values })
+        Some(Toasted { _memory: memory, row: PhantomData, tuple, values: toaster.values })
     }
 
     /// Runs `work` on each index of a TOAST table that takes entries. REINDEX can add a second.

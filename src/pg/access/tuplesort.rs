@@ -5,6 +5,7 @@ use std::cmp::Ordering;
 use pgrx::pg_sys::{self, Datum};
 
 use crate::btree::{HeapTid, IndexTuple, MAX_TUPLE_SIZE, Position, SortedEntries};
+use crate::memory;
 use crate::pg::access::aminsert::NewEntry;
 use crate::pg::access::nbtree::{Btree, Comparison};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
@@ -81,8 +82,8 @@ impl IndexTuples {
             let size = usize::from((*tuple).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
             std::slice::from_raw_parts(tuple.cast(), size / 8)
         };
-        self.starts.push(self.words.len() as u32);
-        self.words.extend_from_slice(words);
+        memory::push(&mut self.starts, self.words.len() as u32);
+        memory::extend(&mut self.words, words);
     }
 
     /// Adds an entry's tuple, and returns its size. `None` if the B-tree would refuse it.

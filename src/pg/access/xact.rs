@@ -3,6 +3,7 @@
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, errcodes::PgSqlErrorCode};
 
+use crate::pg::sys::raw::guarded;
 use crate::pg::sys::version;
 
 /// The id of the outermost subtransaction, which is the transaction itself.
@@ -69,11 +70,22 @@ pub fn start_next_command() {
     }
 }
 
-/// Changes whenever this transaction has written anything.
+/// Starts the next command, if this transaction has written in the current one, and returns its id.
+/// Not for parallel mode.
+#[inline]
 pub fn fresh_command() -> u32 {
-    start_next_command();
-    // SAFETY: only reads a variable.
-    unsafe { pg_sys::GetCurrentCommandId(false) }
+    // Under one guard, as this is asked for every check of a foreign key.
+    unsafe extern "C-unwind" {
+        fn CommandCounterIncrement();
+        fn GetCurrentCommandId(is_used: bool) -> pg_sys::CommandId;
+    }
+    // SAFETY: callers are in a transaction.
+    unsafe {
+        guarded(|| {
+            CommandCounterIncrement();
+            GetCurrentCommandId(false)
+        })
+    }
 }
 
 /// Runs `work` with a snapshot set, as storing a TOAST value requires.
@@ -118,9 +130,10 @@ pub fn succeeds_in_subtransaction(work: impl FnOnce()) -> bool {
     }
 }
 
-pub fn is_in_parallel_mode() -> bool {
+/// Whether the current subtransaction has written anything.
+pub fn has_id() -> bool {
     // SAFETY: reads the transaction's state.
-    unsafe { pg_sys::IsInParallelMode() }
+    unsafe { pg_sys::GetCurrentTransactionIdIfAny() != pg_sys::InvalidTransactionId }
 }
 
 fn isolation_level() -> u32 {

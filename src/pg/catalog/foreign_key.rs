@@ -1,11 +1,12 @@
-//! A foreign key's row in `pg_constraint`.
+//! A foreign key, as the catalogs describe it. Its parent is not locked.
 
 use std::ffi::CStr;
 
 use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
-use super::{ServerText, read_row};
+use super::{ServerText, class_of, read_row};
+use crate::pg::{Relation, Slot};
 
 pub(super) const PG_CONSTRAINT: u32 = 2606;
 
@@ -15,29 +16,70 @@ pub struct ForeignKey {
     /// The parent's unique index.
     pub index: Oid,
     pub is_match_full: bool,
-    pub columns: Vec<KeyPair>,
+    pub is_partitioned: bool,
+    /// In the index's order.
+    pub columns: Vec<KeyColumn>,
 }
 
-#[derive(Clone, Copy)]
-pub struct KeyPair {
-    /// Attribute numbers.
-    pub child: i16,
-    pub parent: i16,
-    /// Takes the parent's value, and then the child's.
-    pub operator: Oid,
+/// A column of the parent's index, and the child's column that is looked up in it.
+pub struct KeyColumn {
+    /// From 0.
+    pub child: usize,
+    length: i16,
+    is_by_value: bool,
+    pub child_type: Oid,
+    pub parent_type: Oid,
+    /// The index's function that compares the parent's value with the child's. `None` unless the
+    /// index alone can answer: it is a B-tree with the column's collation, and needs no cast.
+    pub comparison: Option<Oid>,
+}
+
+/// A key column of an index.
+struct IndexColumn {
+    number: i16,
+    class: Oid,
+    collation: Oid,
+}
+
+fn columns_of(index: Oid) -> Option<Vec<IndexColumn>> {
+    let cache = SysCacheIdentifier::INDEXRELID;
+    // SAFETY: the row is a pg_index row. Each of these vectors has an entry for each key column.
+    read_row(cache, index, |row| unsafe {
+        let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_index>(row);
+        let count = form.indnkeyatts as usize;
+        let [classes, collations] =
+            [pg_sys::Anum_pg_index_indclass, pg_sys::Anum_pg_index_indcollation].map(|column| {
+                let vector = pg_sys::SysCacheGetAttr(cache as i32, row, column as i16, &mut false);
+                (*vector.cast_mut_ptr::<pg_sys::oidvector>()).values.as_slice(count)
+            });
+        let numbers = form.indkey.values.as_slice(count);
+        let describe =
+            |n| IndexColumn { number: numbers[n], class: classes[n], collation: collations[n] };
+        (0..count).map(describe).collect()
+    })
+}
+
+/// The B-tree function that agrees with `operator` on a value of `child_type`, if there is one.
+fn comparison_for(column: &IndexColumn, operator: Oid, child_type: Oid) -> Option<Oid> {
+    const BTORDER_PROC: i16 = 1;
+    let (mut left, mut right) = (Oid::INVALID, Oid::INVALID);
+    // SAFETY: catalog lookups, for objects that the constraint depends on.
+    unsafe {
+        let family = pg_sys::get_opclass_family(column.class);
+        pg_sys::op_input_types(operator, &mut left, &mut right);
+        let is_fit = pg_sys::get_op_opfamily_strategy(operator, family)
+            == pg_sys::BTEqualStrategyNumber as i32
+            && left == pg_sys::get_opclass_input_type(column.class)
+            && pg_sys::IsBinaryCoercible(child_type, right);
+        Some(pg_sys::get_opfamily_proc(family, left, right, BTORDER_PROC))
+            .filter(|&function| is_fit && function != Oid::INVALID)
+    }
 }
 
 impl ForeignKey {
-    /// `constraint` must be a foreign key's. Locks the parent as the trigger would, which keeps
-    /// REINDEX CONCURRENTLY from dropping the index that is named.
-    pub fn lock(constraint: Oid) -> Option<Self> {
-        let parent = Self::read(constraint)?.parent;
-        // SAFETY: it accepts any OID.
-        unsafe { pg_sys::LockRelationOid(parent, pg_sys::RowShareLock as pg_sys::LOCKMODE) };
-        Self::read(constraint)
-    }
-
-    pub(in crate::pg) fn read(constraint: Oid) -> Option<Self> {
+    /// `constraint` must be a foreign key of `child`. `None` if REINDEX CONCURRENTLY has just
+    /// replaced the parent's index.
+    pub fn of(constraint: Oid, child: Relation<'_>) -> Option<Self> {
         let cache = SysCacheIdentifier::CONSTROID;
         // SAFETY: none of these columns is null for a foreign key, and each is read as its type.
         read_row(cache, constraint, |row| unsafe {
@@ -45,21 +87,67 @@ impl ForeignKey {
                 let number = pg_sys::get_attnum(PG_CONSTRAINT.into(), name.as_ptr());
                 pg_sys::SysCacheGetAttr(cache as i32, row, number, &mut false)
             };
-            let oid = |name| Oid::from(column(name).value() as u32);
-            let [child, parent] =
-                [c"conkey", c"confkey"].map(|name| Vec::<i16>::from_datum(column(name), false));
+            let [parent, index] =
+                [c"confrelid", c"conindid"].map(|name| Oid::from(column(name).value() as u32));
+            let children = Vec::<i16>::from_datum(column(c"conkey"), false)?;
+            let parents = Vec::<i16>::from_datum(column(c"confkey"), false)?;
             let operators = Vec::<Oid>::from_datum(column(c"conpfeqop"), false)?;
-            let pairs = child?.into_iter().zip(parent?).zip(operators);
+            let class = class_of(index)?;
+            let describe = |indexed: IndexColumn| {
+                let place = parents.iter().position(|&number| number == indexed.number)?;
+                let number = children[place] as usize - 1;
+                let own = *child.columns().get(number)?;
+                let (mut parent_type, mut collation) = (Oid::INVALID, Oid::INVALID);
+                let (kind, modifier) = (&mut parent_type, &mut 0);
+                pg_sys::get_atttypetypmodcoll(
+                    parent,
+                    indexed.number,
+                    kind,
+                    modifier,
+                    &mut collation,
+                );
+                let is_plain =
+                    class.relam == pg_sys::BTREE_AM_OID && collation == indexed.collation;
+                Some(KeyColumn {
+                    child: number,
+                    length: own.attlen,
+                    is_by_value: own.attbyval,
+                    child_type: pg_sys::getBaseType(own.atttypid),
+                    parent_type: pg_sys::getBaseType(parent_type),
+                    comparison: is_plain
+                        .then(|| comparison_for(&indexed, operators[place], own.atttypid))
+                        .flatten(),
+                })
+            };
             Some(Self {
                 name: ServerText::from_ptr(column(c"conname").cast_mut_ptr()),
-                parent: oid(c"confrelid"),
-                index: oid(c"conindid"),
+                parent,
+                index,
                 is_match_full: column(c"confmatchtype").value() as u8
                     == pg_sys::FKCONSTR_MATCH_FULL,
-                columns: pairs
-                    .map(|((child, parent), operator)| KeyPair { child, parent, operator })
-                    .collect(),
+                is_partitioned: class.relkind as u8 == pg_sys::RELKIND_PARTITIONED_INDEX,
+                columns: columns_of(index)?.into_iter().map(describe).collect::<Option<_>>()?,
             })
         })?
+    }
+
+    /// Adds a child row's key to `bytes`, which are the same only for equal keys. Returns how many
+    /// of its columns are null.
+    #[inline]
+    pub fn read(&self, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> usize {
+        let mut nulls = 0;
+        for column in &self.columns {
+            match row.first_columns(column.child + 1).datum(column.child) {
+                None => nulls += 1,
+                Some(datum) if column.is_by_value => bytes.extend_from_slice(&datum.to_le_bytes()),
+                // SAFETY: the row is of the child's type, so the datum points at so many bytes.
+                Some(datum) => bytes.extend_from_slice(unsafe {
+                    let size = usize::try_from(column.length)
+                        .unwrap_or_else(|_| pgrx::varsize_any(datum as _));
+                    std::slice::from_raw_parts(datum as *const u8, size)
+                }),
+            }
+        }
+        nulls
     }
 }

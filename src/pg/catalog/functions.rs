@@ -1,5 +1,7 @@
 //! `pg_proc` and `pg_aggregate`.
 
+use std::ptr::null_mut;
+
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::{ServerText, is_built_in, read_row};
@@ -38,8 +40,6 @@ pub struct Function {
     /// It takes values of any type, and may call that type's functions and casts.
     pub is_polymorphic: bool,
     pub parallel: Parallel,
-    pub is_aggregate: bool,
-    pub returns_set: bool,
     /// Those of its arguments, and of its result.
     pub types: Vec<Oid>,
 }
@@ -75,8 +75,6 @@ impl Function {
                     pg_sys::PROPARALLEL_RESTRICTED => Parallel::Restricted,
                     _ => Parallel::Unsafe,
                 },
-                is_aggregate: form.prokind as u8 == pg_sys::PROKIND_AGGREGATE,
-                returns_set: form.proretset,
                 types: [arguments, &[form.prorettype]].concat(),
             }
         })
@@ -114,39 +112,47 @@ pub fn argument_count(function: Oid) -> usize {
     unsafe { pg_sys::get_func_nargs(function) as usize }
 }
 
-/// One version of a function in a procedural language. A procedure is none.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Procedural {
-    pub oid: Oid,
-    pub is_volatile: bool,
-    language: Oid,
-    version: (pg_sys::TransactionId, Tid),
+pub enum Language {
+    Compiled,
+    Sql,
+    PlPgSql,
+    Other,
 }
 
+const SQL_LANGUAGE: u32 = 14;
+
+pub fn language_of(function: Oid) -> Language {
+    // SAFETY: the row is a pg_proc row. The name is a fresh string, or null.
+    let read = |row| unsafe {
+        let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row);
+        let name = || ServerText::from_allocated(pg_sys::get_language_name(form.prolang, true));
+        match form.prolang.to_u32() {
+            _ if is_compiled(form) => Language::Compiled,
+            SQL_LANGUAGE => Language::Sql,
+            _ if name().0 == b"plpgsql" => Language::PlPgSql,
+            _ => Language::Other,
+        }
+    };
+    read_row(SysCacheIdentifier::PROCOID, function, read).unwrap_or(Language::Other)
+}
+
+/// One version of a function in a procedural language. A procedure is none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Procedural(pg_sys::TransactionId, Tid);
+
 impl Procedural {
-    pub fn of(oid: Oid) -> Option<Self> {
-        const SQL_LANGUAGE: u32 = 14;
+    pub fn of(function: Oid) -> Option<Self> {
         // SAFETY: the row is a pg_proc row.
-        read_row(SysCacheIdentifier::PROCOID, oid, |row| unsafe {
+        read_row(SysCacheIdentifier::PROCOID, function, |row| unsafe {
             let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row);
             let is_one = !is_compiled(form)
                 && form.prolang.to_u32() != SQL_LANGUAGE
                 && form.prokind as u8 != pg_sys::PROKIND_PROCEDURE;
-            is_one.then(|| Self {
-                oid,
-                is_volatile: form.provolatile as u8 == pg_sys::PROVOLATILE_VOLATILE,
-                language: form.prolang,
-                version: ((*(*row).t_data).t_choice.t_heap.t_xmin, Tid::from_raw((*row).t_self)),
+            is_one.then(|| {
+                Self((*(*row).t_data).t_choice.t_heap.t_xmin, Tid::from_raw((*row).t_self))
             })
         })?
-    }
-
-    /// `None` in any other language.
-    pub fn plpgsql_source(self) -> Option<ServerText> {
-        // SAFETY: it returns a fresh string, or null.
-        let language =
-            unsafe { ServerText::from_allocated(pg_sys::get_language_name(self.language, true)) };
-        (language.0 == b"plpgsql").then(|| source_of(self.oid))?
     }
 }
 
@@ -174,21 +180,17 @@ pub fn parsed_body<'a>(function: Oid) -> Option<Node<'a>> {
 
 /// All that have this name, in any schema.
 pub fn named(name: &[u8]) -> Vec<Oid> {
-    let mut key = [0; pg_sys::NAMEDATALEN as usize];
-    key.iter_mut()
-        .zip(name)
-        .take(pg_sys::NAMEDATALEN as usize - 1)
-        .for_each(|(to, from)| *to = *from);
-    let cache = SysCacheIdentifier::PROCNAMEARGSNSP as i32;
-    // SAFETY: the cache's first key is a name. Its rows are those of `pg_proc`, until we release them.
-    unsafe {
-        let list = pg_sys::SearchSysCacheList(cache, 1, key.as_ptr().into(), 0.into(), 0.into());
-        let oid = |&member: &*mut pg_sys::CatCTup| {
-            (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(&raw mut (*member).tuple))
-                .oid
-        };
-        let all = (*list).members.as_slice((*list).n_members as usize).iter().map(oid).collect();
-        pg_sys::ReleaseCatCacheList(list);
-        all
-    }
+    super::objects_named(SysCacheIdentifier::PROCNAMEARGSNSP, name)
+}
+
+/// Those of its result, and of its arguments of every mode.
+pub fn all_types(function: Oid) -> Vec<Oid> {
+    let (mut types, mut names, mut modes) = (null_mut(), null_mut(), null_mut());
+    // SAFETY: the row is a pg_proc row. It returns a fresh array of so many types.
+    let read = |row| unsafe {
+        let count = pg_sys::get_func_arg_info(row, &mut types, &mut names, &mut modes);
+        let result = (*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row)).prorettype;
+        (0..count as usize).map(|n| *types.add(n)).chain([result]).collect()
+    };
+    read_row(SysCacheIdentifier::PROCOID, function, read).unwrap_or_default()
 }

@@ -4,18 +4,19 @@ pub mod class;
 pub mod constraints;
 pub mod foreign_key;
 pub mod functions;
-pub mod insert_parts;
 pub mod partitions;
 pub mod temp_tables;
 mod text;
-mod triggers;
+pub mod triggers;
 pub mod types;
+pub mod unnamed_calls;
 
 pub use functions::{Function, Parallel, Volatility};
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 pub use text::ServerText;
 
 use crate::pg::nodes::tree::Node;
+use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw;
 use crate::pg::{Format, nodes};
 
@@ -63,27 +64,36 @@ pub(in crate::pg) fn read_row<T>(
 
 /// Visits each row of a catalog whose `column` is `key`, through an index that starts with that.
 pub(in crate::pg) fn scan(
-    (catalog, index): (Oid, u32),
+    catalog: (Oid, u32),
     (column, key): (u32, Oid),
+    visit: impl FnMut(pg_sys::HeapTuple, pg_sys::TupleDesc),
+) {
+    scan_where(catalog, column, (pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ, key), visit);
+}
+
+/// The same for another comparison. With 0 for the index, it reads the whole catalog.
+fn scan_where(
+    (catalog, index): (Oid, u32),
+    column: u32,
+    (strategy, function, key): (u32, u32, Oid),
     mut visit: impl FnMut(pg_sys::HeapTuple, pg_sys::TupleDesc),
 ) {
-    let (lock, equal) =
-        (pg_sys::AccessShareLock as pg_sys::LOCKMODE, pg_sys::BTEqualStrategyNumber as u16);
-    let mut scan_key = pg_sys::ScanKeyData::default();
+    let (lock, mut scan_key) =
+        (pg_sys::AccessShareLock as pg_sys::LOCKMODE, pg_sys::ScanKeyData::default());
     // SAFETY: callers name a catalog, one of its indexes, and an OID column.
     unsafe {
         pg_sys::ScanKeyInit(
             &mut scan_key,
             column as i16,
-            equal,
-            pg_sys::F_OIDEQ.into(),
+            strategy as u16,
+            function.into(),
             key.into(),
         );
         let table = pg_sys::table_open(catalog, lock);
         let scan = pg_sys::systable_beginscan(
             table,
             index.into(),
-            true,
+            index != 0,
             std::ptr::null_mut(),
             1,
             &mut scan_key,
@@ -127,6 +137,18 @@ pub(in crate::pg) fn index_expressions(index: Oid) -> [*mut pg_sys::List; 2] {
     [columns.cast(), unsafe { pg_sys::make_ands_implicit(predicate.cast()) }]
 }
 
+/// Whether each operator class of an index is built in.
+pub fn has_built_in_classes(index: Oid) -> bool {
+    let (cache, column) = (SysCacheIdentifier::INDEXRELID, pg_sys::Anum_pg_index_indclass as i16);
+    // SAFETY: the column is a vector of OIDs, and never null.
+    let read = |row| unsafe {
+        let classes = pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut false);
+        let classes = &*classes.cast_mut_ptr::<pg_sys::oidvector>();
+        classes.values.as_slice(classes.dim1 as usize).iter().all(|&class| is_built_in(class))
+    };
+    read_row(cache, index, read) == Some(true)
+}
+
 /// The fixed part of a relation's `pg_class` row.
 pub(in crate::pg) fn class_of(relation: Oid) -> Option<pg_sys::FormData_pg_class> {
     // SAFETY: that is what the row begins with.
@@ -166,4 +188,56 @@ pub fn ancestors_of(relation: Oid) -> Vec<Oid> {
 
 pub fn is_partition(relation: Oid) -> bool {
     class_of(relation).is_some_and(|class| class.relispartition)
+}
+
+/// Of any kind, reserved or not. `word` is in lower case.
+pub fn is_keyword(word: &[u8]) -> bool {
+    let word = ServerText(word.into()).to_c_string();
+    // SAFETY: it only reads the string and the server's constant list.
+    unsafe { raw::ScanKeywordLookup(word.as_ptr(), &raw const raw::ScanKeywords) >= 0 }
+}
+
+/// Runs lookups whose trees are not kept, and frees those.
+pub fn in_own_memory<T>(look_up: impl FnOnce() -> T) -> T {
+    OwnedContext::new(c"bulkheap lookups").enter(look_up)
+}
+
+/// The formats of the tables that this apply worker's subscription writes to, partitions too.
+pub fn subscribed_formats() -> Vec<Format> {
+    const PG_SUBSCRIPTION_REL: u32 = 6102;
+    let (mut formats, no_lock) = (Vec::new(), pg_sys::NoLock as pg_sys::LOCKMODE);
+    // SAFETY: the subscription is null or the worker's. A row begins with its OID and a table's.
+    unsafe {
+        let Some(&subscription) = raw::MySubscription.as_ref() else { return formats };
+        scan((PG_SUBSCRIPTION_REL.into(), 0), (1, subscription), |row, _| {
+            let [_, table] = *pg_sys::heap_tuple_get_struct::<[Oid; 2]>(row);
+            let members =
+                raw::guarded(|| raw::find_all_inheritors(table, no_lock, std::ptr::null_mut()));
+            let classes = nodes::oids(members).into_iter().filter_map(class_of);
+            let stored =
+                classes.filter(|class| class.relkind as u8 != pg_sys::RELKIND_PARTITIONED_TABLE);
+            formats.extend(stored.map(|class| format_of(&class)));
+        });
+    }
+    formats
+}
+
+/// For a cache whose first key is a name, and whose rows begin with their OID.
+fn objects_named(cache: SysCacheIdentifier::Type, name: &[u8]) -> Vec<Oid> {
+    let mut key = [0; pg_sys::NAMEDATALEN as usize];
+    key.iter_mut()
+        .zip(name)
+        .take(pg_sys::NAMEDATALEN as usize - 1)
+        .for_each(|(to, from)| *to = *from);
+    // SAFETY: see above. The rows last until we release them.
+    unsafe {
+        let list =
+            pg_sys::SearchSysCacheList(cache as i32, 1, key.as_ptr().into(), 0.into(), 0.into());
+        let oid = |&member: &*mut pg_sys::CatCTup| {
+            *pg_sys::heap_tuple_get_struct::<Oid>(&raw mut (*member).tuple)
+        };
+        let all = (*list).members.as_slice((*list).n_members as usize).iter().map(oid).collect();
+        pg_sys::ReleaseCatCacheList(list);
+        all
+    }
 }

@@ -1,11 +1,9 @@
 //! This backend's temporary tables, and the server's list of those to truncate at commit.
 
-use std::ffi::CString;
-
 use pgrx::pg_sys::{self, Oid};
 
-use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{Format, Relation, ServerText, catalog, nodes};
+use crate::pg::sys::version;
+use crate::pg::{Format, Relation, ServerText, catalog};
 
 /// What decides whether a table may be left off the server's list.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -13,6 +11,20 @@ pub struct TempTable {
     pub format: Format,
     /// Both ends of a foreign key have triggers.
     pub has_triggers: bool,
+    tablespace: Oid,
+    file: Oid,
+}
+
+impl TempTable {
+    /// True also for a table of a third access method, which may keep its rows anywhere.
+    pub fn has_pages(self) -> bool {
+        // SAFETY: the table exists, and its catalog row names this file.
+        self.format == Format::Other
+            || unsafe {
+                let file = version::open_temporary_file(self.tablespace, self.file);
+                pg_sys::smgrnblocks(file, pg_sys::ForkNumber::MAIN_FORKNUM) > 0
+            }
+    }
 }
 
 /// Whether a table that this backend created is still there.
@@ -27,7 +39,12 @@ pub fn describe(table: Oid) -> Option<TempTable> {
     let is_ours =
         |class: &pg_sys::FormData_pg_class| unsafe { pg_sys::isTempNamespace(class.relnamespace) };
     let class = catalog::class_of(table).filter(is_ours)?;
-    Some(TempTable { format: catalog::format_of(&class), has_triggers: class.relhastriggers })
+    Some(TempTable {
+        format: catalog::format_of(&class),
+        has_triggers: class.relhastriggers,
+        tablespace: class.reltablespace,
+        file: class.relfilenode,
+    })
 }
 
 /// The name of a relation that is being created, if it is a temporary table with storage.
@@ -39,26 +56,6 @@ pub fn name_of_new(relation: Oid) -> Option<ServerText> {
         let name = (table.is_temporary() && table.is_plain_table()).then(|| table.name());
         pg_sys::RelationClose(entry);
         name
-    }
-}
-
-/// This backend's temporary table of that name, and its partitions.
-pub fn with_partitions(name: &ServerText) -> Vec<Oid> {
-    let (mut schema, mut toast_schema) = (Oid::INVALID, Oid::INVALID);
-    let name = CString::new(name.0.clone()).expect("a name has no zero byte");
-    // SAFETY: catalog lookups. Nobody else changes our temporary tables, so they need no lock.
-    unsafe {
-        pg_sys::GetTempNamespaceState(&mut schema, &mut toast_schema);
-        match pg_sys::get_relname_relid(name.as_ptr(), schema) {
-            Oid::INVALID => Vec::new(),
-            table => nodes::oids(guarded(|| {
-                raw::find_all_inheritors(
-                    table,
-                    pg_sys::NoLock as pg_sys::LOCKMODE,
-                    std::ptr::null_mut(),
-                )
-            })),
-        }
     }
 }
 

@@ -7,16 +7,28 @@ use crate::pg::nodes::tree::Node;
 
 pub(super) struct RowTrigger<'a> {
     pub name: ServerText,
-    pub function: Oid,
     pub is_before: bool,
-    pub is_disabled: bool,
     /// It lasts as long as the current memory.
     pub when_clause: Option<Node<'a>>,
 }
 
+const BY_TABLE: u32 = 2701;
+
+/// PostgreSQL itself never makes one.
+pub fn has_internal_truncate_trigger(table: Oid) -> bool {
+    let (key, mut is_found) = ((pg_sys::Anum_pg_trigger_tgrelid, table), false);
+    scan((pg_sys::TriggerRelationId, BY_TABLE), key, |row, _| {
+        // SAFETY: that is what the row begins with.
+        let trigger =
+            unsafe { &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row) };
+        is_found |=
+            trigger.tgisinternal && trigger.tgtype as u32 & pg_sys::TRIGGER_TYPE_TRUNCATE != 0;
+    });
+    is_found
+}
+
 /// In the order of their names.
 pub(super) fn row_insert_triggers<'a>(table: Oid) -> Vec<RowTrigger<'a>> {
-    const BY_TABLE: u32 = 2701;
     let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
     let (key, mut triggers) = ((pg_sys::Anum_pg_trigger_tgrelid, table), Vec::new());
     // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
@@ -26,9 +38,7 @@ pub(super) fn row_insert_triggers<'a>(table: Oid) -> Vec<RowTrigger<'a>> {
         if flags & kind == kind {
             triggers.push(RowTrigger {
                 name: ServerText::from(&trigger.tgname),
-                function: trigger.tgfoid,
                 is_before: flags & pg_sys::TRIGGER_TYPE_BEFORE != 0,
-                is_disabled: trigger.tgenabled as u8 == pg_sys::TRIGGER_DISABLED,
                 when_clause: tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual),
             });
         }

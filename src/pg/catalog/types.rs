@@ -29,20 +29,29 @@ pub fn inner_types(type_id: Oid) -> Vec<Oid> {
     }
 }
 
-/// The functions that the server finds through a type: its I/O, its default operator classes, and
-/// the cast that `to_json` uses. One that it lacks is 0.
-pub fn functions_of(type_id: Oid) -> Vec<Oid> {
-    let Some(form) = type_of(type_id) else { return Vec::new() };
+/// The functions by which an index compares a type's values. One that it lacks is 0, as in the next.
+pub fn comparisons_of(type_id: Oid) -> [Oid; 4] {
     let wanted =
         pg_sys::TYPECACHE_CMP_PROC | pg_sys::TYPECACHE_HASH_PROC | pg_sys::TYPECACHE_RANGE_INFO;
+    // SAFETY: a missing type is an error. A type cache entry is never freed.
+    let cached = unsafe { &*pg_sys::lookup_type_cache(type_id, wanted as i32) };
+    [
+        cached.cmp_proc,
+        cached.hash_proc,
+        cached.rng_cmp_proc_finfo.fn_oid,
+        cached.rng_subdiff_finfo.fn_oid,
+    ]
+}
+
+/// All that the server finds through a type: those, its input and output, and the cast that `to_json`
+/// uses.
+pub fn functions_of(type_id: Oid) -> Vec<Oid> {
+    // A shell type has none.
+    let Some(form) = type_of(type_id).filter(|form| form.typisdefined) else { return Vec::new() };
     let (mut cast, explicit) = (Oid::INVALID, pg_sys::CoercionContext::COERCION_EXPLICIT);
-    // SAFETY: lookups for a type that exists. A type cache entry is never freed.
-    let cached = unsafe {
-        pg_sys::find_coercion_pathway(pg_sys::JSONOID, type_id, explicit, &mut cast);
-        &*pg_sys::lookup_type_cache(type_id, wanted as i32)
-    };
-    let of_range = cached.rng_cmp_proc_finfo.fn_oid;
-    vec![form.typinput, form.typoutput, cached.cmp_proc, cached.hash_proc, of_range, cast]
+    // SAFETY: a lookup for a type that exists.
+    unsafe { pg_sys::find_coercion_pathway(pg_sys::JSONOID, type_id, explicit, &mut cast) };
+    [&[form.typinput, form.typoutput, cast][..], &comparisons_of(type_id)].concat()
 }
 
 /// Whether all of a type's functions are the server's: it is built in or an enum, or an array of
@@ -58,4 +67,13 @@ pub fn has_built_in_functions(mut type_id: Oid) -> bool {
         };
     }
     ![pg_sys::RECORDOID, pg_sys::RECORDARRAYOID].contains(&type_id)
+}
+
+pub fn is_pseudo(type_id: Oid) -> bool {
+    type_of(type_id).is_some_and(|form| form.typtype as u8 == pg_sys::TYPTYPE_PSEUDO)
+}
+
+/// All that have this name, in any schema.
+pub fn named(name: &[u8]) -> Vec<Oid> {
+    super::objects_named(SysCacheIdentifier::TYPENAMENSP, name)
 }

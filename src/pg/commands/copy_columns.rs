@@ -132,6 +132,10 @@ impl CopyFromState<'_> {
 const DAYS: usize = 4096;
 
 /// The session's time zone, with the server's answers kept.
+///
+/// For a time with no offset, `DecodeDateTime` asks `DetermineTimeZoneOffset`, which depends only on
+/// the zone and the time. So the zone is compared for each value, and a day's answer is kept only if it
+/// holds at both its ends. The check of the result's range is kept by the parser.
 #[derive(Default)]
 pub struct SessionZone {
     zone: *mut pg_sys::pg_tz,

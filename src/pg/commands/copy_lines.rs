@@ -13,6 +13,7 @@ use std::slice;
 use pgrx::pg_sys;
 
 use super::copy_state::CopyFromState;
+use crate::memory;
 use crate::pg::sys::raw;
 
 /// The server shows 100 bytes of a line, and looks at the character after them.
@@ -145,16 +146,10 @@ impl<'a> Lines<'a> {
     /// Adds the line that an error would name now.
     #[inline]
     pub fn push(&mut self) {
-        fn push<T>(queue: &mut VecDeque<T>, item: T) {
-            if queue.len() == queue.capacity() {
-                queue.reserve_exact(queue.len() / 8 + 32);
-            }
-            queue.push_back(item);
-        }
         if let Some(context) = &self.context {
-            push(&mut self.numbers, context.number());
+            memory::push_back(&mut self.numbers, context.number());
             if context.shows_text {
-                push(&mut self.texts, context.excerpt());
+                memory::push_back(&mut self.texts, context.excerpt());
             }
         }
     }
@@ -172,6 +167,20 @@ impl<'a> Lines<'a> {
 
     /// Makes errors name the current line again.
     #[inline]
+    pub fn blame_current(&self) {
+        self.context.iter().for_each(|context| context.earlier.set(None));
+    }
+
+    /// As [`ErrorContext::as_in_batch`].
+    pub fn as_in_batch(&self, work: impl FnOnce()) {
+        match &self.context {
+            Some(context) => context.as_in_batch(work),
+            None => work(),
+        }
+    }
+
+    /// Drops the oldest line, and makes errors name the current one again.
+    #[inline]
     pub fn forget_first(&mut self) {
         if let Some(context) = &self.context {
             context.earlier.set(None);
@@ -180,9 +189,9 @@ impl<'a> Lines<'a> {
         }
     }
 
-    /// The same, and frees its memory.
+    /// Drops every line, and makes errors name the current one again.
     pub fn forget(&mut self) {
-        self.context.iter().for_each(|context| context.earlier.set(None));
+        self.blame_current();
         *self = Self::new(self.context.take());
     }
 }

@@ -39,6 +39,8 @@ struct OddFields<'a> {
     /// Its memory is not the statement's per-tuple memory, which is reset as earlier rows are stored.
     context: *mut pg_sys::ExprContext,
     dialect: Option<Dialect>,
+    /// What an error shows of a field that asks for its default.
+    default_text: Option<Vec<u8>>,
 }
 
 impl<'a> RowMaker<'a> {
@@ -73,7 +75,12 @@ impl<'a> RowMaker<'a> {
             overhead: columns.iter().map(overhead).sum(),
             steps: columns.iter().map(step).collect(),
             columns,
-            odd_fields: OddFields { copy, context, dialect: copy.dialect() },
+            odd_fields: OddFields {
+                copy,
+                context,
+                dialect: copy.dialect(),
+                default_text: copy.dialect().and_then(|it| it.default_text()),
+            },
         }
     }
 
@@ -241,6 +248,7 @@ unsafe fn store_tuple(slot: *mut pg_sys::HeapTupleTableSlot, tuple: &mut [u8]) {
     unsafe {
         let header = &raw mut (*slot).tupdata;
         ((*header).t_len, (*header).t_data) = (tuple.len() as u32, tuple.as_mut_ptr().cast());
+        (*header).t_self = (*slot).base.tts_tid;
         (*slot).tuple = header;
     }
 }
@@ -290,8 +298,7 @@ impl OddFields<'_> {
 
     #[inline(always)]
     fn draw_default(&self, column: &Column, tuple: &mut TupleBuilder<'_>) -> Option<(Datum, bool)> {
-        let (marker, default) =
-            (tuple.terminated(self.dialect.as_ref()?.default.as_ref()?), column.default?);
+        let (marker, default) = (tuple.terminated(self.default_text.as_ref()?), column.default?);
         // SAFETY: a default refers to no column.
         Some(self.copy.in_column(column, marker, || unsafe { evaluate(default, self.context) }))
     }

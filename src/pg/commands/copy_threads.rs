@@ -12,6 +12,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use super::copy_state::CopyFromState;
+use crate::memory::can_spare;
 use crate::parse::{Chunk, ChunkParser, ParsedRow};
 
 /// Those in flight, over all threads. They bridge the time that a thread waits for a core, and keep
@@ -23,6 +24,8 @@ const AMPLE_MEMORY: usize = 384 * 1024;
 const CHUNK_MEMORY: std::ops::RangeInclusive<usize> = 16 * 1024..=512 * 1024;
 /// With no chunk in flight, so much is parsed by the reader before we look for more.
 const PAUSE: u64 = 4096;
+/// Parsing does not recurse.
+const STACK_SIZE: usize = 512 * 1024;
 
 /// Where input can be seen before the server has read it.
 pub enum Preview {
@@ -87,7 +90,8 @@ impl Thread {
                 }
             }
         };
-        let builder = std::thread::Builder::new().name("bulkheap parser".into());
+        let builder =
+            std::thread::Builder::new().name("bulkheap parser".into()).stack_size(STACK_SIZE);
         let handle = without_signals(|| builder.spawn(work)).ok()?;
         Some(Self { jobs, results, handle })
     }
@@ -106,7 +110,12 @@ impl<'a> Threads<'a> {
         // The current chunk takes one more share of the memory, and a client's messages the rest.
         let shares = chunks + 1 + if let Preview::Client = preview { chunks / 2 } else { 0 };
         let chunk_memory = (memory / shares).min(*CHUNK_MEMORY.end());
-        let count = if CHUNK_MEMORY.contains(&chunk_memory) { count } else { 0 };
+        let count =
+            if CHUNK_MEMORY.contains(&chunk_memory) && can_spare(2 * memory + count * STACK_SIZE) {
+                count
+            } else {
+                0
+            };
         let threads: Vec<_> =
             (0..count).map_while(|_| Thread::start(parser.clone(), &preview)).collect();
         let chunk = || Chunk::new(chunk_memory, parser.unlisted.len());

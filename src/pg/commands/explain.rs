@@ -18,7 +18,8 @@ pub fn install(print: fn(PlanId, &ExplainState)) {
     static PRINT: OnceLock<fn(PlanId, &ExplainState)> = OnceLock::new();
     PRINT.get_or_init(|| print);
     version::install_explain_hooks(|plan, state| {
-        PRINT.wait()(PlanId(plan as usize), &ExplainState(state))
+        // SAFETY: it is the plan that has been printed.
+        PRINT.wait()(unsafe { PlanId::of(plan) }, &ExplainState(state))
     });
 }
 

@@ -8,7 +8,7 @@ use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::executor::receiver::Receiver;
 use crate::pg::nodes::utility;
 use crate::pg::sys::raw::{self, called_by_server, guarded};
-use crate::pg::{InsertOptions, Relation, ServerText, Slot};
+use crate::pg::{Format, InsertOptions, Relation, ServerText, Slot, catalog};
 
 #[repr(C)]
 struct Wrapper<B, R> {
@@ -36,7 +36,7 @@ where
             rStartup: Some(start::<B, R>),
             receiveSlot: Some(receive::<B, R>),
             rShutdown: Some(shut_down::<B, R>),
-            rDestroy: None,
+            rDestroy: Some(destroy),
             // The real kind would invite a later hook to read this as the server's struct.
             mydest: CommandDest::DestNone,
         };
@@ -46,6 +46,17 @@ where
         run();
     }
 }
+
+/// Whether a query is running [with our receiver](run_with_receiver), which hides its own.
+pub fn is_filling_table(query: QueryDesc<'_>) -> bool {
+    // SAFETY: the destination is valid, or null.
+    let own = unsafe { query.data().dest.as_ref() }.and_then(|receiver| receiver.rDestroy);
+    own.is_some_and(|own| std::ptr::fn_addr_eq(own, destroy as unsafe extern "C-unwind" fn(_)))
+}
+
+/// The wrapper is on the stack, and gone before its query's receiver is destroyed.
+#[inline(never)]
+extern "C-unwind" fn destroy(_: *mut DestReceiver) {}
 
 /// The name and access method of the table that a query would create and fill.
 pub fn planned_table(query: QueryDesc<'_>) -> Option<(ServerText, ServerText)> {
@@ -58,6 +69,19 @@ pub fn planned_table(query: QueryDesc<'_>) -> Option<(ServerText, ServerText)> {
         let name = ServerText::from_ptr((*into.rel).relname);
         (!into.skipData).then(|| (name, utility::access_method_of(into)))
     }
+}
+
+/// The format of the table that a query would [fill](QueryDesc::fills_table).
+pub fn planned_format(query: QueryDesc<'_>) -> Option<Format> {
+    let receiver = query.data().dest;
+    // SAFETY: `is_servers_own` confirms which struct it is.
+    unsafe {
+        if receiver.as_ref()?.mydest == CommandDest::DestTransientRel && is_servers_own(receiver) {
+            let table = (*receiver.cast::<raw::TransientReceiver>()).oid;
+            return catalog::class_of(table).as_ref().map(catalog::format_of);
+        }
+    }
+    planned_table(query).map(|(_, access_method)| catalog::format_named(&access_method))
 }
 
 /// Whether the receiver is the struct that we mirror, and not another extension's wrapper.

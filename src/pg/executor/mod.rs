@@ -1,16 +1,18 @@
 //! Running queries, and their rows.
 
 pub mod caller;
+pub mod crew;
 pub mod dest;
 pub mod expression;
+pub mod handover;
 pub mod insert_target;
+pub mod key_triggers;
 pub mod modify_input;
 pub mod modify_table;
-pub mod notices;
 pub mod on_conflict;
-pub mod parallel_mode;
 mod preview;
 pub mod query_desc;
+pub mod ranges;
 pub mod receiver;
 pub mod result_rel_info;
 pub mod route_cache;
@@ -23,3 +25,4 @@ pub mod test_rows;
 pub mod triggers;
 pub mod update;
 pub mod write_node;
+pub mod write_plan;

@@ -148,6 +148,11 @@ impl<'q> ModifyTableState<'q> {
         input.type_ == NodeTag::T_Result && input.lefttree.is_null()
     }
 
+    /// False for a COPY's, whose triggers the server fires in an executor state of its own.
+    pub fn fires_own_triggers(self) -> bool {
+        !self.state().ps.plan.is_null()
+    }
+
     pub fn has_returning(self) -> bool {
         !self.state().ps.plan.is_null() && !self.plan().returningLists.is_null()
     }

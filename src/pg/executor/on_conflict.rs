@@ -1,6 +1,11 @@
 //! The steps of ON CONFLICT, for a key that no other transaction is working on.
 //!
 //! As in `update`, a step that meets anything else leaves the whole row to the server.
+//!
+//! [`Arbiters::probe`] stands in for `ExecCheckIndexConstraints`. It keeps the order of the arbiters,
+//! their predicates, the rule for nulls and the dirty snapshot. It never waits, and answers `Busy`.
+//! It needs no recheck of a lossy match and no error for a deferrable arbiter, since it opens only
+//! immediate B-trees. A dirty snapshot takes no predicate lock.
 
 use std::ptr::null_mut;
 use std::slice;
@@ -43,7 +48,7 @@ struct Scan<'q> {
     scan: pg_sys::IndexScanDesc,
     keys: Vec<pg_sys::ScanKeyData>,
     /// Answers for most keys, so that the scan only fetches their rows.
-    search: Option<KeySearch<'q>>,
+    search: Option<KeySearch>,
 }
 
 impl<'q> ResultRelInfo<'q> {
@@ -94,7 +99,8 @@ impl<'q> Arbiters<'q> {
                 };
                 let count = info.ii_NumIndexKeyAttrs;
                 let scan = version::begin_index_scan(table, index.relation, snapshot, count);
-                let search = Btree::of(index, result.table()).map(|tree| KeySearch::new(tree));
+                let search =
+                    Btree::of(index, result.table()).map(|_| KeySearch::new(index.relation, []));
                 Scan { index, scan, keys: (0..count as usize).map(key).collect(), search }
             };
             let scans = indexes.into_iter().map(begin).collect();
@@ -230,12 +236,14 @@ impl Scan<'_> {
                 pg_sys::index_fetch_heap(scan, found)
             };
             let search = self.search.as_mut().filter(|_| !has_null);
-            let (is_found, is_scanned) = match search.map(|search| search.find(values, fetch)) {
+            let (is_found, is_scanned) = match search
+                .map(|it| it.find(index.relation, (*scan).heapRelation, values, 1, fetch))
+            {
                 Some(Found::Nothing) => {
                     version::count_index_scan(index.relation, 0);
                     return Probe::Free;
                 }
-                Some(Found::Entry(true)) => {
+                Some(Found::Accepted) => {
                     version::count_index_scan(index.relation, 1);
                     (true, false)
                 }

@@ -4,7 +4,6 @@
 
 use pgrx::pg_sys::{self, LOCKMODE, Oid};
 
-use crate::pg::catalog::foreign_key::ForeignKey;
 use crate::pg::catalog::{self, partitions};
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
@@ -37,16 +36,11 @@ fn try_lock(relation: Oid, mode: u32) -> bool {
 }
 
 impl ResultRelInfo<'_> {
-    /// `look` finds the table's indexes open, and may lock its foreign keys' parents.
+    /// `look` finds the table's indexes open.
     pub fn preview(self, look: impl FnOnce(Self)) {
         briefly(|| {
-            let triggers: Vec<_> = self.after_row_triggers(self.node.events()).collect();
-            let keys = triggers.iter().filter_map(|trigger| ForeignKey::read(trigger.foreign_key?));
-            let mut parents = keys.flat_map(|key| [key.parent, key.index]);
             let indexes = self.table().index_list();
-            if indexes.iter().all(|&it| try_lock(it, pg_sys::RowExclusiveLock))
-                && parents.all(|it| try_lock(it, pg_sys::RowShareLock))
-            {
+            if indexes.iter().all(|&it| try_lock(it, pg_sys::RowExclusiveLock)) {
                 if !self.info().ri_IndexRelationDescs.is_null() {
                     return look(self);
                 }

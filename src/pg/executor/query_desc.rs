@@ -8,7 +8,7 @@ use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::nodes::tree::PlanState;
 use crate::pg::sys::raw::guarded;
 use crate::pg::sys::version;
-use crate::pg::{InsertOptions, Relation, ServerText, nodes};
+use crate::pg::{InsertOptions, ServerText, nodes};
 
 /// A query, for the length of an executor hook. The one before its start may ask only what it
 /// reads and writes.
@@ -52,19 +52,15 @@ impl<'a> QueryDesc<'a> {
     /// False until it has started.
     pub fn may_use_workers(self) -> bool {
         // SAFETY: a query has a plan.
-        let is_needed = unsafe { (*self.data().plannedstmt).parallelModeNeeded };
-        !self.data().planstate.is_null()
-            && (is_needed
-                || (self.data().operation == pg_sys::CmdType::CMD_INSERT
-                    && !self.gathers().is_empty()))
+        self.plan().is_some() && unsafe { (*self.data().plannedstmt).parallelModeNeeded }
     }
 
     /// Whether its rows fill a new table or a materialized view's new storage.
     #[inline]
     pub fn fills_table(self) -> bool {
-        // SAFETY: a running query has a destination.
-        let destination = unsafe { (*self.data().dest).mydest };
-        matches!(destination, CommandDest::DestIntoRel | CommandDest::DestTransientRel)
+        // SAFETY: the destination is valid, or null until the query runs.
+        let destination = unsafe { self.data().dest.as_ref() }.map(|it| it.mydest);
+        matches!(destination, Some(CommandDest::DestIntoRel | CommandDest::DestTransientRel))
     }
 
     #[inline]
@@ -72,6 +68,35 @@ impl<'a> QueryDesc<'a> {
         self.data().operation != pg_sys::CmdType::CMD_SELECT
             || self.fills_table()
             || self.has_modifying_cte()
+    }
+
+    /// False only for a plain SELECT, INSERT or DELETE.
+    #[inline]
+    pub fn may_update(self) -> bool {
+        use pg_sys::CmdType::{CMD_DELETE, CMD_INSERT, CMD_SELECT};
+        // SAFETY: a query has a plan, and the cast follows its tag.
+        let is_plain_insert = || unsafe {
+            let top = (*self.data().plannedstmt).planTree;
+            nodes::cast::<_, pg_sys::ModifyTable>(top, pg_sys::NodeTag::T_ModifyTable).is_some_and(
+                |it| (*it).onConflictAction != pg_sys::OnConflictAction::ONCONFLICT_UPDATE,
+            )
+        };
+        self.has_modifying_cte()
+            || match self.data().operation {
+                CMD_SELECT | CMD_DELETE => false,
+                CMD_INSERT => !is_plain_insert(),
+                _ => true,
+            }
+    }
+
+    /// Whether it has a clause such as FOR UPDATE.
+    pub fn locks_rows(self) -> bool {
+        use pg_sys::RowMarkType::ROW_MARK_KEYSHARE;
+        // SAFETY: the list holds row marks. The kinds up to that one take a lock.
+        unsafe {
+            nodes::pointers::<pg_sys::PlanRowMark>((*self.data().plannedstmt).rowMarks)
+                .any(|mark| (*mark).markType <= ROW_MARK_KEYSHARE)
+        }
     }
 
     /// Whether its snapshot shows rows that this transaction inserts with these options.
@@ -94,17 +119,6 @@ impl<'a> QueryDesc<'a> {
     pub fn estimated_rows(self) -> f64 {
         // SAFETY: a query has a plan.
         unsafe { (*(*self.data().plannedstmt).planTree).plan_rows }
-    }
-
-    /// The tables that it has opened for writing so far, partitions included.
-    pub fn written_tables(self) -> impl Iterator<Item = Relation<'a>> {
-        // SAFETY: both lists hold result relations, which stay open until the query ends.
-        unsafe {
-            let estate = self.data().estate;
-            nodes::pointers::<pg_sys::ResultRelInfo>((*estate).es_opened_result_relations)
-                .chain(nodes::pointers((*estate).es_tuple_routing_result_relations))
-                .map(|table| Relation::from_raw((*table).ri_RelationDesc))
-        }
     }
 
     /// The node at the top of its plan, if it is a statement that writes.
@@ -147,7 +161,8 @@ impl<'a> QueryDesc<'a> {
     }
 
     pub fn plan_id(self) -> PlanId {
-        PlanId(self.data().plannedstmt as usize)
+        // SAFETY: a query has a plan.
+        unsafe { PlanId::of(self.data().plannedstmt) }
     }
 
     /// Whether it runs for EXPLAIN ANALYZE, or for an extension that counts in the same way.
@@ -156,7 +171,7 @@ impl<'a> QueryDesc<'a> {
     }
 
     /// The tables that its range table has locked for writing.
-    pub(super) fn planned_targets(self) -> impl Iterator<Item = Oid> {
+    fn planned_targets(self) -> impl Iterator<Item = Oid> {
         // SAFETY: the range table holds entries.
         unsafe {
             nodes::pointers::<pg_sys::RangeTblEntry>((*self.data().plannedstmt).rtable)
@@ -187,7 +202,18 @@ impl<'a> QueryDesc<'a> {
 
 /// Tells a plan from the backend's others, while it lasts.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct PlanId(pub(in crate::pg) usize);
+pub struct PlanId(usize);
+
+impl PlanId {
+    /// It is the same for a copy that has the write node.
+    ///
+    /// # Safety
+    /// `plan` is valid.
+    pub(in crate::pg) unsafe fn of(plan: *mut pg_sys::PlannedStmt) -> Self {
+        // SAFETY: the caller's.
+        Self(unsafe { (*plan).rtable } as usize)
+    }
+}
 
 pub struct CustomWrite {
     pub operation: Operation,

@@ -26,6 +26,16 @@ pub struct Recheck(pub(super) *mut pg_sys::List);
 
 impl Recheck {
     pub const NONE: Self = Self(null_mut());
+
+    pub fn append(&mut self, more: Self) {
+        if !more.0.is_null() {
+            // SAFETY: both are lists of OIDs, and ours. The second is copied.
+            unsafe {
+                self.0 = pg_sys::list_concat(self.0, more.0);
+                pg_sys::list_free(more.0);
+            }
+        }
+    }
 }
 
 impl<'q> ResultRelInfo<'q> {
@@ -102,13 +112,6 @@ impl<'q> ResultRelInfo<'q> {
         unsafe { Node::from_raw(self.info().ri_returningList) }
     }
 
-    pub fn partition_bounds(self) -> Option<Node<'q>> {
-        let table = self.table().as_ptr();
-        // SAFETY: it returns a copy.
-        let read = || unsafe { Node::from_raw(guarded(|| raw::RelationGetPartitionQual(table))) };
-        self.table().is_partition().then(read)?
-    }
-
     pub fn open_indexes(self) {
         if self.table().may_have_indexes() && self.info().ri_IndexRelationDescs.is_null() {
             // SAFETY: they are not open yet. The query closes them when it ends.
@@ -137,11 +140,17 @@ impl<'q> ResultRelInfo<'q> {
 
     /// Whether anything is left to do for a row once it is stored.
     pub fn has_work_after_storing(self) -> bool {
-        self.indexes().any(OpenIndex::is_ready) || self.has_work_after_indexes()
+        self.has_ready_index() || self.queues_triggers() || self.has_view_options()
     }
 
-    pub fn has_work_after_indexes(self) -> bool {
-        self.has_after_row_trigger() || self.node.has_transition_table() || self.has_view_options()
+    #[inline]
+    pub fn has_ready_index(self) -> bool {
+        self.indexes().any(OpenIndex::is_ready)
+    }
+
+    /// For each new row. A transition table counts.
+    pub fn queues_triggers(self) -> bool {
+        self.has_after_row_trigger() || self.node.has_transition_table()
     }
 
     pub fn has_view_options(self) -> bool {
@@ -169,6 +178,9 @@ impl<'q> ResultRelInfo<'q> {
                     slot,
                     self.info().ri_PartitionTupleSlot,
                 );
+                if !self.node.fires_own_triggers() {
+                    Slot::from_raw(slot).lengthen_plain_headers();
+                }
             }
             (*slot).tts_tableOid = self.table().oid();
             Slot::from_raw(slot)

@@ -1,5 +1,14 @@
 //! Remembering which partition a key belongs in. Dates and small numbers come again and again, and
 //! the server searches the bounds for each row.
+//!
+//! | What `ExecFindPartition` does for a row | For a known key |
+//! |---|---|
+//! | Checks the root's own bounds, if it is a partition | Kept: they are on other columns |
+//! | Computes the key, and searches the bounds | Needless: a statement keeps one description of them |
+//! | Opens the partition, and checks that it takes inserts | Needless: the key's first row has |
+//! | Goes on through each further level | Needless: only the root's own leaves are remembered |
+//! | Checks a default partition's bounds, as another may have been attached | Needless: none is remembered |
+//! | Looks for a cancel | Needless: the row's source does |
 
 use std::ptr::null_mut;
 
@@ -39,6 +48,7 @@ impl<'q> RouteCache<'q> {
         let key = self.column.and_then(|column| row.first_columns(column + 1).datum(column));
         match key.map(|key| self.entries[key % KEYS]) {
             Some((known, info)) if Some(known) == key && !info.is_null() => {
+                self.insert.root().check_partition_bounds(row);
                 ResultRelInfo { info, node: self.insert }
             }
             _ => self.search(row, key),
@@ -79,7 +89,7 @@ impl<'q> RouteCache<'q> {
     }
 }
 
-/// The server checks a default partition's bounds for each row, as another may have been attached.
+/// Whether it is one of the root's own leaves, and not the default.
 fn is_direct(partition: Oid, root: Oid) -> bool {
     // SAFETY: a catalog lookup.
     catalog::ancestors_of(partition).first() == Some(&root)

@@ -1,4 +1,8 @@
 //! Inserting a row at once, where the server's own loop can no longer be given it.
+//!
+//! Every step of `ExecInsert` and `CopyFrom` for a table is kept, in its order. The caller has routed
+//! the row. INSTEAD OF triggers, ON CONFLICT and RETURNING are needless, since no such statement comes
+//! here. A foreign table's rows are sent singly, as by a wrapper that has no batches.
 
 use std::ptr::null_mut;
 

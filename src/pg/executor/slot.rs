@@ -6,7 +6,7 @@ use std::slice;
 
 use pgrx::{PgTupleDesc, pg_sys};
 
-use crate::page::{self, Column, Layout, Storage, TUPLE_FIELDS_SIZE, Values};
+use crate::page::{self, Column, Layout, RowBuffer, Storage, TUPLE_FIELDS_SIZE, Values};
 use crate::pg::Relation;
 use crate::pg::sys::raw::guarded;
 
@@ -43,7 +43,7 @@ pub struct Slot<'a>(NonNull<pg_sys::TupleTableSlot>, PhantomData<&'a mut ()>);
 pub(crate) struct SlotPlace(pub(in crate::pg) *mut pg_sys::TupleTableSlot);
 
 /// A row as its slot holds it.
-pub(crate) enum Contents<'a> {
+enum Contents<'a> {
     /// A formed tuple, without its transaction fields and TID.
     Tuple(&'a [u8]),
     Values(SlotValues<'a>),
@@ -82,6 +82,11 @@ impl Slot<'_> {
         Tid::from_raw(unsafe { (*self.as_ptr()).tts_tid })
     }
 
+    pub(crate) fn set_tid(&mut self, tid: Tid) {
+        // SAFETY: nobody else uses the slot.
+        unsafe { (*self.as_ptr()).tts_tid = tid.to_raw() }
+    }
+
     /// The slot's own row type, which is what heap would form its tuple with. `None` if it has a
     /// C string column, which only catalogs can store.
     pub(crate) fn layout(&self) -> Option<Layout> {
@@ -91,10 +96,29 @@ impl Slot<'_> {
         layout_of(&descriptor)
     }
 
+    /// Adds the row to `buffer`, unless it needs TOAST. `layout` is as for [`Self::contents`].
+    #[inline(always)]
+    pub(crate) fn encode(&mut self, layout: &Layout, buffer: &mut RowBuffer) -> bool {
+        let is_buffered = match self.contents(layout) {
+            Contents::Tuple(tuple) => buffer.push_tuple(layout, tuple),
+            Contents::Values(values) => buffer.push_values(layout, &values),
+        };
+        is_buffered || self.encode_flattened(layout, buffer)
+    }
+
+    /// The second try, for a row with expanded values or a tuple older than one of its columns.
+    #[cold]
+    fn encode_flattened(&mut self, layout: &Layout, buffer: &mut RowBuffer) -> bool {
+        let mut values = self.values(layout);
+        let flattened = values.flatten_expanded();
+        values.flattened = &flattened;
+        buffer.push_values(layout, &values)
+    }
+
     /// The formed tuple if the slot has one, and otherwise its values. `layout` is the
     /// [`Self::layout`] of a slot with the same column types.
     #[inline(always)]
-    pub(crate) fn contents<'a>(&'a mut self, layout: &'a Layout) -> Contents<'a> {
+    fn contents<'a>(&'a mut self, layout: &'a Layout) -> Contents<'a> {
         let slot = self.as_ptr();
         // SAFETY: the operations tell which struct the slot is. A minimal tuple has a heap
         // tuple's layout from the end of the transaction fields and TID on, and `minhdr` presents it as one.
@@ -123,7 +147,7 @@ impl Slot<'_> {
 
     /// The row's values. `layout` is as for [`Self::contents`].
     #[inline(always)]
-    pub(crate) fn values<'a>(&'a mut self, layout: &'a Layout) -> SlotValues<'a> {
+    fn values<'a>(&'a mut self, layout: &'a Layout) -> SlotValues<'a> {
         let count = self.deform();
         assert_eq!(count, layout.columns().len(), "a load's rows changed type");
         // SAFETY: the slot has `count` valid values, which last until it is next changed.
@@ -150,6 +174,22 @@ impl Slot<'_> {
                         && is_expanded((*slot.tts_values.add(column)).cast_mut_ptr())
                 })
         }
+    }
+
+    /// The size that these columns of its table's have once they are fetched and decompressed.
+    #[inline]
+    pub(crate) fn raw_size_of(&mut self, varlenas: &VarlenaColumns) -> usize {
+        let row = self.first_columns(varlenas.0.last().map_or(0, |last| last + 1));
+        // SAFETY: each is a varlena. Only one that is compressed or external takes a call.
+        let size_of = |value: usize| unsafe {
+            match *(value as *const u8) {
+                first if first == EXTERNAL_HEADER || first & 3 == 2 => {
+                    pg_sys::toast_raw_datum_size(value.into())
+                }
+                _ => pgrx::varsize_any(value as _),
+            }
+        };
+        varlenas.0.iter().flat_map(|&column| row.datum(column)).map(size_of).sum()
     }
 
     /// The values of its first `count` columns.
@@ -190,6 +230,31 @@ impl Slot<'_> {
     pub(in crate::pg) fn is_null(&mut self, column: usize) -> bool {
         // SAFETY: the slot has a flag for each column.
         column < self.deform() && unsafe { *self.0.as_ref().tts_isnull.add(column) }
+    }
+
+    /// For a row of loose values that we have parsed for another table's columns. An input function
+    /// gives a value a long header, which it keeps in a column of STORAGE PLAIN.
+    pub(in crate::pg) fn lengthen_plain_headers(&mut self) {
+        let (slot, mut copies) = (self.as_ptr(), Vec::new());
+        // SAFETY: the slot has all its values, and its own copy of them before ours are freed.
+        unsafe {
+            let columns = PgTupleDesc::from_pg_unchecked((*slot).tts_tupleDescriptor);
+            for (number, column) in columns.iter().enumerate() {
+                let value = (*slot).tts_values.add(number);
+                if column.attlen == -1
+                    && column.attstorage as u8 == pg_sys::TYPSTORAGE_PLAIN
+                    && !*(*slot).tts_isnull.add(number)
+                    && *(*value).cast_mut_ptr::<u8>() & 1 == 1
+                {
+                    *value = pg_sys::pg_detoast_datum_copy((*value).cast_mut_ptr()).into();
+                    copies.push(*value);
+                }
+            }
+            if !copies.is_empty() {
+                self.materialize();
+                copies.into_iter().for_each(|copy| pg_sys::pfree(copy.cast_mut_ptr()));
+            }
+        }
     }
 
     /// `ExecMaterializeSlot`, which flattens expanded values.
@@ -279,20 +344,21 @@ impl<'a> Columns<'a> {
     }
 }
 
-/// The numbers of a table's variable-length columns.
+/// The numbers of some of a table's variable-length columns, in order.
 pub(crate) struct VarlenaColumns(Vec<usize>);
 
 impl VarlenaColumns {
     pub fn of(table: Relation<'_>) -> Self {
-        let columns = table.columns();
-        Self(
-            columns
-                .iter()
-                .enumerate()
-                .filter(|(_, column)| column.attlen == -1)
-                .map(|(n, _)| n)
-                .collect(),
-        )
+        Self::among(table, |_| true)
+    }
+
+    pub fn among(table: Relation<'_>, is_wanted: impl Fn(usize) -> bool) -> Self {
+        let all = 0..table.columns().len();
+        Self(all.filter(|&column| table.has_varlenas_in(column) && is_wanted(column)).collect())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }
 

@@ -80,8 +80,20 @@ impl SlotPool {
         }
     }
 
+    /// The same for a row that is not stored.
+    pub fn decode_new(&mut self, row: page::Row<'_>, table: Relation<'_>) -> Slot<'_> {
+        let nowhere = Tid { block: pg_sys::InvalidBlockNumber, offset: 0 };
+        self.decode(row, HeapTupleFields { transaction: 0, command: 0 }, table, nowhere)
+    }
+
     pub fn len(&self) -> usize {
         self.used
+    }
+
+    /// Where the first row was stored, even if the pool has been cleared since.
+    pub fn first_tid(&self) -> Tid {
+        // SAFETY: a slot lasts as long as the pool.
+        Tid::from_raw(unsafe { (*self.slots[0]).tts_tid })
     }
 
     pub fn memory(&self) -> usize {

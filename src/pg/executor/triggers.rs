@@ -2,13 +2,13 @@
 
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
+use pgrx::pg_sys;
 
+use crate::pg::executor::key_triggers;
 use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
 use crate::pg::nodes::tree::Node;
-use crate::pg::sys::raw::called_by_server;
-use crate::pg::sys::{memory, session, version};
-use crate::pg::{Oid, Relation, ServerText, Slot, Tid};
+use crate::pg::sys::{session, version};
+use crate::pg::{Oid, ServerText, Slot, Tid};
 
 /// A set of the commands that fire triggers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,25 +23,27 @@ impl Events {
     pub const fn and(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
+
+    /// Whether any of them fires the trigger.
+    pub(super) fn fires(self, trigger: &pg_sys::Trigger) -> bool {
+        trigger.tgtype as u32 & self.0 != 0
+    }
 }
 
-#[derive(Clone)]
 pub struct RowTrigger {
     pub name: ServerText,
+    pub events: Events,
     /// The constraint, if the trigger checks that a row's parent exists.
     pub foreign_key: Option<Oid>,
-    /// It is on either side of a foreign key.
-    pub is_referential: bool,
     pub is_deferrable: bool,
-    pub has_when_clause: bool,
     enabled: u8,
     /// Among all the table's triggers.
-    number: usize,
+    pub(super) number: usize,
 }
 
 impl RowTrigger {
     /// Under the present `session_replication_role`.
-    pub fn fires(&self) -> bool {
+    fn fires(&self) -> bool {
         let silent = if session::acts_as_replica() {
             pg_sys::TRIGGER_FIRES_ON_ORIGIN
         } else {
@@ -49,12 +51,6 @@ impl RowTrigger {
         };
         self.enabled != silent
     }
-}
-
-/// Stands before a trigger's function, and may excuse a row from it.
-struct Screen<F> {
-    function: pg_sys::PGFunction,
-    excuses: F,
 }
 
 impl<'q> ResultRelInfo<'q> {
@@ -69,7 +65,7 @@ impl<'q> ResultRelInfo<'q> {
         let all = self.triggers().map_or(&[][..], |all| unsafe {
             std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
         });
-        all.iter().enumerate().filter(move |(_, trigger)| trigger.tgtype as u32 & events.0 != 0)
+        all.iter().enumerate().filter(move |(_, trigger)| events.fires(trigger))
     }
 
     /// For a row or for the statement, before or after.
@@ -84,18 +80,21 @@ impl<'q> ResultRelInfo<'q> {
             trigger.tgtype as u32 & kind == pg_sys::TRIGGER_TYPE_ROW
                 && trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
         };
-        let checks = [pg_sys::F_RI_FKEY_CHECK_INS, pg_sys::F_RI_FKEY_CHECK_UPD];
         self.triggers_for(events).filter(is_one).map(move |(number, trigger)| RowTrigger {
             // SAFETY: a trigger has a name.
             name: unsafe { ServerText::from_ptr(trigger.tgname) },
-            foreign_key: checks.contains(&trigger.tgfoid.to_u32()).then_some(trigger.tgconstraint),
-            // SAFETY: it only compares the OID.
-            is_referential: unsafe { pg_sys::RI_FKey_trigger_type(trigger.tgfoid) } != 0,
+            events: Events(trigger.tgtype as u32 & Events::ALL.0),
+            foreign_key: key_triggers::checks_key(trigger).then_some(trigger.tgconstraint),
             is_deferrable: trigger.tgdeferrable,
-            has_when_clause: !trigger.tgqual.is_null(),
             enabled: trigger.tgenabled as u8,
             number,
         })
+    }
+
+    /// The checks of foreign keys that the statement may queue.
+    pub fn key_checks(self) -> Vec<RowTrigger> {
+        let triggers = self.after_row_triggers(self.node.events());
+        triggers.filter(|trigger| trigger.foreign_key.is_some() && trigger.fires()).collect()
     }
 
     /// For INSERT.
@@ -172,6 +171,22 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
+    /// The same for a table with no WHEN clause, in a statement with no transition table. The server
+    /// then keeps only the row's place.
+    #[inline]
+    pub fn queue_after_row_triggers_at(self, tid: Tid, recheck: Recheck) {
+        debug_assert!(!self.node.has_transition_table());
+        let mut place = pg_sys::TupleTableSlot { tts_tid: tid.to_raw(), ..Default::default() };
+        let (estate, list) = (self.node.estate(), recheck.0);
+        // SAFETY: `AfterTriggerSaveEvent` reads nothing else of the slot. The list is ours to free.
+        unsafe {
+            pg_sys::ExecARInsertTriggers(estate, self.info, &mut place, list, null_mut());
+            if !list.is_null() {
+                pg_sys::list_free(list);
+            }
+        }
+    }
+
     /// For a statement with no transition table.
     #[inline]
     pub fn queue_after_update_triggers(self, old: Tid, stored: &mut Slot<'_>, recheck: Recheck) {
@@ -184,55 +199,5 @@ impl<'q> ResultRelInfo<'q> {
                 pg_sys::list_free(recheck.0);
             }
         }
-    }
-
-    /// The same table with the triggers that the query fires. A partition is opened anew for that.
-    pub fn as_fired(self) -> Self {
-        // SAFETY: the query closes it when it ends.
-        let info = unsafe { version::trigger_table(self.node.estate(), self.table().oid()) };
-        Self { info, ..self }
-    }
-
-    /// When the query fires `trigger`, a new row that `excuses` accepts is not passed to it.
-    pub fn screen_trigger<F>(self, trigger: &RowTrigger, excuses: F)
-    where
-        F: FnMut(Relation<'_>, &mut Slot<'_>) -> bool + 'static,
-    {
-        assert!(trigger.foreign_key.is_some(), "any other function may use `fn_extra` itself");
-        // SAFETY: the query has its own lookup of each function, which it makes only if none has
-        // been made. The screen lasts as long as that does.
-        unsafe {
-            let function = self.info().ri_TrigFunctions.add(trigger.number);
-            let oid = (*(*self.info().ri_TrigDesc).triggers.add(trigger.number)).tgfoid;
-            let context = (*self.node.estate()).es_query_cxt;
-            pg_sys::fmgr_info_cxt(oid, function, context);
-            let screen = Box::into_raw(Box::new(Screen { function: (*function).fn_addr, excuses }));
-            memory::on_reset(context, move || drop(Box::from_raw(screen)));
-            (*function).fn_addr = Some(call_screened::<F>);
-            (*function).fn_extra = screen.cast();
-        }
-    }
-}
-
-unsafe extern "C-unwind" fn call_screened<F>(call: FunctionCallInfo) -> Datum
-where
-    F: FnMut(Relation<'_>, &mut Slot<'_>) -> bool,
-{
-    // SAFETY: the server calls this as a row trigger, and `screen_trigger` set its extra state. This
-    // frame holds nothing to drop.
-    unsafe {
-        let screen = (*(*call).flinfo).fn_extra.cast::<Screen<F>>();
-        let data = &*(*call).context.cast::<pg_sys::TriggerData>();
-        let row = if data.tg_newslot.is_null() { data.tg_trigslot } else { data.tg_newslot };
-        let table = Relation::from_raw(data.tg_relation);
-        // The function itself asks nothing of a row that has been replaced since.
-        let is_excused = || {
-            table.sees(row, &raw mut pg_sys::SnapshotSelfData)
-                && ((*screen).excuses)(table, &mut Slot::from_raw(row))
-        };
-        if called_by_server(is_excused) {
-            return null_mut::<()>().into();
-        }
-        (*screen).function.unwrap_unchecked()(call)
     }
 }

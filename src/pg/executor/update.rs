@@ -143,14 +143,6 @@ impl<'q> ResultRelInfo<'q> {
         true
     }
 
-    /// Whether the statement assigns any of these columns, from 0, or one that it is computed from.
-    pub fn assigns_any(self, columns: &[usize]) -> bool {
-        // SAFETY: the set is the query's, or lasts until its next row.
-        unsafe {
-            has_any_column(pg_sys::ExecGetAllUpdatedCols(self.info, self.node.estate()), columns)
-        }
-    }
-
     /// While the row at `tid` gets its index entries: whether it has just replaced one that has the
     /// same bytes in these columns. Any doubt gives false.
     #[inline]
@@ -193,12 +185,12 @@ impl<'q> WhenClauses<'q> {
         self.clauses.iter().any(|clause| clause.command == CmdType::CMD_INSERT)
     }
 
-    pub fn may_update(&self) -> bool {
-        self.clauses.iter().any(|clause| clause.command == CmdType::CMD_UPDATE)
+    pub fn may_write(&self) -> bool {
+        self.clauses.iter().any(|clause| clause.command != CmdType::CMD_NOTHING)
     }
 
-    pub fn may_delete(&self) -> bool {
-        self.clauses.iter().any(|clause| clause.command == CmdType::CMD_DELETE)
+    pub fn may_update(&self) -> bool {
+        self.clauses.iter().any(|clause| clause.command == CmdType::CMD_UPDATE)
     }
 
     pub fn expressions(&self) -> impl Iterator<Item = Node<'q>> {

@@ -1,6 +1,6 @@
-//! The plan node below Gather in which each process writes its own rows.
+//! The plan node below Gather in which each process does its part of a load.
 //!
-//! It passes every row through until the leader arms it, so a plan that has it is correct
+//! It passes every row through until the leader gives it a job, so a plan that has it is correct
 //! wherever it runs.
 
 use std::ffi::{CStr, CString, c_int, c_void};
@@ -12,58 +12,67 @@ use pgrx::PgMemoryContexts;
 use pgrx::pg_sys::{self, CustomScanState, NodeTag, Oid};
 
 use crate::pg::access::totals::Totals;
+use crate::pg::executor::handover::Handover;
 use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::notices::{self, OpenTables, Stretch};
 use crate::pg::executor::query_desc::{self, QueryDesc};
+use crate::pg::executor::ranges::{Position, RangedPlan};
 use crate::pg::storage::append_queue::AppendQueue;
 use crate::pg::storage::bulk_state::Turns;
 use crate::pg::sys::raw::called_by_server;
 use crate::pg::sys::version;
 use crate::pg::{InsertOptions, Participant, Slot, nodes};
 
-pub(in crate::pg) const NAME: &CStr = c"BulkheapWrite";
+const NAME: &CStr = c"BulkheapWrite";
 
 /// What the leader tells each process. It is copied through shared memory.
 #[derive(Clone, Copy)]
-pub struct Job {
-    pub task: Task,
+pub enum Job {
+    Fill(Fill),
+    Encode(Encode),
+}
+
+/// Below a Gather of the planner's, every process writes its rows to a new table.
+#[derive(Clone, Copy)]
+pub struct Fill {
+    pub table: Oid,
     pub options: InsertOptions,
+    pub bypasses_buffers: bool,
     /// Into how many parts the memory for buffers is divided.
     pub processes: usize,
     /// The load's entry in the progress view.
     pub progress: Option<usize>,
 }
 
+/// Below one of ours, workers encode the rows of ranges for the leader.
 #[derive(Clone, Copy)]
-pub enum Task {
-    /// Every process writes to a new table.
-    Fill { table: Oid, bypasses_buffers: bool },
-    /// Workers write to the table at this place in the range table. The leader passes its rows on.
-    Insert(u32),
+pub struct Encode {
+    /// The place in the range table of an INSERT's table.
+    pub target: Option<u32>,
+    pub options: InsertOptions,
+    pub chunk_size: usize,
+    /// Where their first range starts.
+    pub start: Position,
+    /// That of the leader's plan.
+    pub fingerprint: u64,
 }
 
 /// What one process wrote, and the most memory that its rows took.
 pub type Written = (Totals, usize);
 
-/// One process's part in a load.
+/// One process's part in a [`Fill`].
 pub trait Part {
     /// Returns false to pass the row on to the leader.
     fn take(&mut self, row: &mut Slot<'_>) -> bool;
 
-    /// What it has stored since this was last emptied, if the leader must hear of that.
-    fn stretches(&mut self) -> Option<&mut Vec<Stretch>> {
-        None
-    }
-
     /// Stores what is left.
-    fn end(&mut self) -> Written;
+    fn end(self: Box<Self>) -> Written;
 }
 
-/// What starts a part, for each [`Task`].
+/// What does each [`Job`].
 pub struct Parts {
-    pub fill: fn(Job, Oid, Participant) -> Box<dyn Part>,
-    pub insert: for<'q> fn(Job, ModifyTableState<'q>, &'q OpenTables) -> Box<dyn Part + 'q>,
+    pub fill: fn(Fill, Participant) -> Box<dyn Part>,
+    pub encode: fn(Encode, Option<ModifyTableState<'_>>, RangedPlan<'_>, Handover<'_>) -> Written,
 }
 
 struct Methods {
@@ -81,7 +90,7 @@ fn methods() -> &'static Methods {
     METHODS.get().expect("set when the library is loaded")
 }
 
-pub(in crate::pg) fn plan_methods() -> *const pg_sys::CustomScanMethods {
+pub(super) fn plan_methods() -> *const pg_sys::CustomScanMethods {
     &methods().plan
 }
 
@@ -109,34 +118,24 @@ pub fn register(parts: Parts) {
     unsafe { pg_sys::RegisterCustomScanMethods(plan_methods()) }
 }
 
-/// In shared memory, followed by an `Option<Written>` for each planned worker.
+/// In shared memory. An `Option<Written>` for each worker follows, and then any [`Handover`].
 #[repr(C)]
 struct Shared {
     job: Option<Job>,
     workers: usize,
     queue: AppendQueue,
-    open: OpenTables,
 }
 
 #[derive(Default)]
 struct State {
     job: Option<Job>,
     part: Option<Box<dyn Part>>,
-    /// What a worker's part in an INSERT writes to, and the slot for its notices.
-    target: Option<(InsertTarget, *mut pg_sys::TupleTableSlot)>,
-    /// The part has had the last row.
+    /// Its input has given the last row.
     is_drained: bool,
     shared: Option<*mut Shared>,
     /// `None` where that process did not write.
     leader: Option<Written>,
     workers: Vec<Option<Written>>,
-}
-
-impl State {
-    fn drop_part(&mut self) {
-        (self.job, self.part) = (None, None);
-        self.target.take().into_iter().for_each(|(target, _)| target.close());
-    }
 }
 
 #[repr(C)]
@@ -149,24 +148,24 @@ struct Node {
 /// The leader's handle on the node.
 #[derive(Clone, Copy)]
 pub struct WriteNode<'a> {
-    state: *mut State,
-    gather: *mut pg_sys::PlanState,
+    pub(super) node: *mut CustomScanState,
+    pub(super) gather: *mut pg_sys::GatherState,
     /// The planned workers.
     pub workers: usize,
+    /// Whether the Gather is ours.
+    pub keeps_order: bool,
     lifetime: PhantomData<&'a ()>,
 }
 
 impl<'a> WriteNode<'a> {
-    /// The node, if it is right below the top Gather, where its rows are the query's.
+    /// The node of a query that fills a table, if it has one.
     pub fn of(query: QueryDesc<'a>) -> Option<Self> {
         // SAFETY: the query is running.
-        unsafe {
-            Self::at(query.data().planstate)
-                .filter(|_| (*query.data().estate).es_junkFilter.is_null())
-        }
+        unsafe { Self::at(query.data().planstate) }
     }
 
     /// The same for the input of an INSERT, which we stand in front of.
+    #[inline]
     pub fn below(insert: ModifyTableState<'a>) -> Option<Self> {
         // SAFETY: as above.
         unsafe { Self::at((*insert.state().ps.lefttree).lefttree) }
@@ -174,86 +173,108 @@ impl<'a> WriteNode<'a> {
 
     /// # Safety
     /// `top` is null or a plan node that outlasts `'a`.
+    #[inline]
     unsafe fn at(top: *mut pg_sys::PlanState) -> Option<Self> {
         // SAFETY: each cast follows the node's tag or methods.
         unsafe {
-            let gather: *mut pg_sys::PlanState = nodes::cast(top, NodeTag::T_GatherState)?;
-            let below: *mut CustomScanState =
-                nodes::cast((*gather).lefttree, NodeTag::T_CustomScanState)?;
-            std::ptr::eq((*below).methods, &methods().execution).then(|| Self {
-                state: (*below.cast::<Node>()).state,
+            let gather: *mut pg_sys::GatherState = nodes::cast(top, NodeTag::T_GatherState)?;
+            let node: *mut CustomScanState =
+                nodes::cast((*gather).ps.lefttree, NodeTag::T_CustomScanState)?;
+            let plan = (*node).ss.ps.plan.cast::<pg_sys::CustomScan>();
+            std::ptr::eq((*node).methods, &methods().execution).then(|| Self {
+                node,
                 gather,
-                workers: (*(*gather).plan.cast::<pg_sys::Gather>()).num_workers as usize,
+                workers: (*(*gather).ps.plan.cast::<pg_sys::Gather>()).num_workers as usize,
+                keeps_order: nodes::integers((*plan).custom_private) == [1],
                 lifetime: PhantomData,
             })
         }
     }
 
-    /// Makes every process write its rows. Call before the query produces any.
-    pub fn arm(self, job: Job) {
-        // SAFETY: the node is not running.
-        unsafe { (*self.state).job = Some(job) }
+    fn with_state<T>(self, work: impl FnOnce(&mut State) -> T) -> T {
+        // SAFETY: the node is not running, and no caller's `work` calls the server.
+        work(unsafe { parts(self.node).0 })
     }
 
-    /// Runs `work` while no process of the load writes.
+    /// Call before any worker starts.
+    pub fn arm(self, job: Job) {
+        self.with_state(|state| state.job = Some(job));
+    }
+
+    /// Runs `work` while no process of a [`Fill`] writes.
     pub fn alone(self, work: impl FnOnce()) {
-        // SAFETY: the node is not running, and forgets the shared memory before that is freed.
-        match unsafe { (*self.state).shared.map(|shared| &(*shared).queue) } {
-            Some(queue) => queue.alone(work),
+        match self.with_state(|state| state.shared) {
+            // SAFETY: the node forgets the shared memory before that is freed.
+            Some(shared) => unsafe { (*shared).queue.alone(work) },
             None => work(),
         }
     }
 
-    /// Lets the workers of an INSERT write to a table. Returns whether they will.
-    pub fn open(self, table: Oid) -> bool {
-        // SAFETY: as above.
-        unsafe { (*self.state).shared.is_some_and(|shared| (*shared).open.add(table)) }
+    /// Has its input scan by ranges. Call once, before the query produces any row.
+    pub fn split_input(self) -> RangedPlan<'a> {
+        assert!(self.keeps_order);
+        // SAFETY: `fallback` has allowed the plan, or the Gather would not be ours.
+        unsafe { RangedPlan::split(parts(self.node).1) }
     }
 
-    /// Where a worker has put rows, if the Gather's latest `row` stands for that.
-    #[inline]
-    pub fn notice(self, row: &mut Slot<'_>) -> Option<Vec<Stretch>> {
-        // SAFETY: a Gather that projects has its input there.
-        unsafe {
-            let gather = &*self.gather;
-            let is_projected = !gather.ps_ProjInfo.is_null();
-            let input =
-                if is_projected { (*gather.ps_ExprContext).ecxt_outertuple } else { row.as_ptr() };
-            notices::read(input).inspect(|_| uncount_row(self.gather))
+    /// Where the [`Handover`] is, while there are workers.
+    pub(super) fn handover_memory(self) -> Option<*mut u8> {
+        // SAFETY: as in `alone`.
+        self.with_state(|state| state.shared).map(|shared| unsafe { handover_of(shared) })
+    }
+
+    /// Call once the workers have ended, before their memory is freed.
+    pub(super) fn collect_written(self) {
+        // SAFETY: the node is ours.
+        unsafe { shut_down(self.node) }
+    }
+
+    /// For an input that has been [read](RangedPlan::read) to its end, with so many more rows.
+    pub fn close(self, rows: u64) {
+        self.with_state(|state| state.is_drained = true);
+        for node in [self.node.cast::<pg_sys::PlanState>(), self.gather.cast()] {
+            // SAFETY: the counts for EXPLAIN ANALYZE are the node's own.
+            unsafe { (*node).instrument.as_mut() }
+                .into_iter()
+                .for_each(|it| it.tuplecount += rows as f64);
         }
     }
 
     /// For EXPLAIN, where the leader has written above the Gather.
     pub fn show_leaders(self, written: Written) {
-        // SAFETY: the node is not running.
-        unsafe { (*self.state).leader = Some(written) }
+        self.with_state(|state| state.leader = Some(written));
     }
 
     /// After the run, what the leader wrote, and what each worker that ran wrote.
     pub fn written(self) -> (Option<Written>, Vec<Written>) {
-        // SAFETY: as above.
-        let state = unsafe { &*self.state };
-        assert!(state.part.is_none() && state.shared.is_none(), "the parallel write has not ended");
-        (state.leader, state.workers.iter().flatten().copied().collect())
+        self.with_state(|state| {
+            assert!(
+                state.part.is_none() && state.shared.is_none(),
+                "the parallel write has not ended"
+            );
+            (state.leader, state.workers.iter().flatten().copied().collect())
+        })
     }
 }
 
 // The executor calls the functions below with the node that `create` made.
 
 unsafe fn parts<'a>(node: *mut CustomScanState) -> (&'a mut State, *mut pg_sys::PlanState) {
-    // SAFETY: see above. `begin` has set up the only child.
-    unsafe {
-        let child = nodes::pointers((*node).custom_ps).next().unwrap_unchecked();
-        (&mut *(*node.cast::<Node>()).state, child)
-    }
+    // SAFETY: see above.
+    unsafe { (&mut *(*node.cast::<Node>()).state, (*node).ss.ps.lefttree) }
 }
 
 unsafe fn written_by(shared: *mut Shared, worker: usize) -> *mut Option<Written> {
-    // SAFETY: callers stay below `workers`, for which `estimate_shared` made room.
+    // SAFETY: callers stay within `workers`, for which `estimate_shared` made room.
     unsafe { shared.add(1).cast::<Option<Written>>().add(worker) }
 }
 
-fn worker_number() -> Option<usize> {
+unsafe fn handover_of(shared: *mut Shared) -> *mut u8 {
+    // SAFETY: as above.
+    unsafe { written_by(shared, (*shared).workers).cast() }
+}
+
+pub(super) fn worker_number() -> Option<usize> {
     // SAFETY: set once, when a worker starts. It is -1 in the leader.
     unsafe { pg_sys::ParallelWorkerNumber }.try_into().ok()
 }
@@ -279,92 +300,63 @@ unsafe extern "C-unwind" fn begin(
     // SAFETY: see above.
     unsafe {
         called_by_server(|| {
-            for child in
-                nodes::pointers((*(*node).ss.ps.plan.cast::<pg_sys::CustomScan>()).custom_plans)
-            {
-                let child = pg_sys::ExecInitNode(child, estate, flags);
-                (*node).custom_ps = pg_sys::lappend((*node).custom_ps, child.cast());
-            }
-            // We return the child's slots, whatever kind they are.
-            (*node).ss.ps.resultopsset = true;
-            (*node).ss.ps.resultopsfixed = false;
+            let node = &mut (*node).ss.ps;
+            node.lefttree = pg_sys::ExecInitNode((*node.plan).lefttree, estate, flags);
+            // We return the input's slots, whatever kind they are.
+            (node.resultopsset, node.resultopsfixed) = (true, false);
         });
     }
 }
 
-/// Takes a notice out of what EXPLAIN ANALYZE counts.
-unsafe fn uncount_row(node: *mut pg_sys::PlanState) {
-    // SAFETY: callers pass a running node.
-    unsafe { (*node).instrument.as_mut() }.into_iter().for_each(|counts| counts.tuplecount -= 1.0);
-}
-
-unsafe fn start_part(node: *mut CustomScanState, state: &mut State, job: Job) -> Box<dyn Part> {
-    // SAFETY: see above. The part is dropped before its target is closed, and a worker's shared
-    // memory lasts until it exits.
+/// A worker's whole part in an [`Encode`].
+unsafe fn encode(job: Encode, input: *mut pg_sys::PlanState, shared: *mut Shared) -> Written {
+    // SAFETY: see above. A worker's shared memory lasts until it exits.
     unsafe {
-        match job.task {
-            Task::Fill { table, bypasses_buffers } => {
-                let queue = state.shared.map_or(null(), |shared| &raw const (*shared).queue);
-                let turns = Participant::InTurns(Turns { queue, bypasses_buffers });
-                (methods().parts.fill)(job, table, turns)
-            }
-            Task::Insert(place) => {
-                let pg_sys::PlanState { state: estate, ps_ResultTupleDesc: row_type, .. } =
-                    (*node).ss.ps;
-                let tables = version::range_table_of_query(&*estate);
-                let slot =
-                    pg_sys::ExecInitExtraTupleSlot(estate, row_type, &pg_sys::TTSOpsMinimalTuple);
-                let (target, _) =
-                    state.target.insert((InsertTarget::open(tables, place, job.options), slot));
-                let shared = state.shared.expect("only workers have such a part");
-                (methods().parts.insert)(job, target.node(), &(*shared).open)
-            }
-        }
+        // The order of a join's matches follows its inner scans, which would start anywhere.
+        pg_sys::synchronize_seqscans = false;
+        let open = |place| {
+            InsertTarget::open(version::range_table_of_query(&*(*input).state), place, job.options)
+        };
+        let (target, handover) =
+            (job.target.map(open), Handover::from_raw(handover_of(shared), null_mut()));
+        let insert = target.as_ref().map(|target| target.node());
+        let written = (methods().parts.encode)(job, insert, RangedPlan::split(input), handover);
+        target.into_iter().for_each(InsertTarget::close);
+        written
     }
 }
 
 unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut pg_sys::TupleTableSlot {
     // SAFETY: see above. Each worker writes only its own entry.
     unsafe {
-        let (state, child) = parts(node);
-        let has_part =
-            |job: &Job| matches!(job.task, Task::Fill { .. }) || worker_number().is_some();
-        let Some(job) = state.job.filter(has_part) else {
-            return query_desc::next_row_unguarded(child);
-        };
-        called_by_server(|| {
-            if state.part.is_none() {
-                state.part = Some(start_part(node, state, job));
+        let (state, input) = parts(node);
+        let written = match (state.job, state.shared) {
+            _ if state.is_drained => return null_mut(),
+            (Some(Job::Encode(job)), Some(shared)) => {
+                called_by_server(|| Ok(encode(job, input, shared)))
             }
-            let part = state.part.as_mut().unwrap_unchecked();
-            loop {
-                if let Some((_, slot)) = state.target
-                    && let Some(stretches) = part.stretches().filter(|it| !it.is_empty())
-                {
-                    notices::store(slot, stretches);
-                    stretches.clear();
-                    uncount_row(node.cast());
-                    return slot;
-                }
-                if state.is_drained {
-                    break;
-                }
-                let Some(mut row) = query_desc::next_row(child) else {
-                    let written = Some(part.end());
-                    match worker_number().zip(state.shared) {
-                        Some((worker, shared)) => *written_by(shared, worker) = written,
-                        None => state.leader = written,
+            (Some(Job::Fill(job)), shared) => called_by_server(|| {
+                let part = state.part.get_or_insert_with(|| {
+                    let queue = shared.map_or(null(), |shared| &raw const (*shared).queue);
+                    let turns = Turns { queue, bypasses_buffers: job.bypasses_buffers };
+                    (methods().parts.fill)(job, Participant::InTurns(turns))
+                });
+                while let Some(mut row) = query_desc::next_row(input) {
+                    if !part.take(&mut row) {
+                        return Err(row.as_ptr());
                     }
-                    state.is_drained = true;
-                    continue;
-                };
-                if !part.take(&mut row) {
-                    return row.as_ptr();
                 }
-            }
-            state.drop_part();
-            null_mut()
-        })
+                Ok(state.part.take().unwrap_unchecked().end())
+            }),
+            _ => return query_desc::next_row_unguarded(input),
+        };
+        match (written, worker_number().zip(state.shared)) {
+            (Err(row), _) => return row,
+            (Ok(written), Some((worker, shared))) => *written_by(shared, worker) = Some(written),
+            (Ok(written), None) => state.leader = Some(written),
+        }
+        state.is_drained = true;
+        null_mut()
     }
 }
 
@@ -373,23 +365,29 @@ unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
     unsafe {
         called_by_server(|| {
             // A worker is stopped early once its leader has failed.
-            parts(node).0.drop_part();
+            parts(node).0.part = None;
             pg_sys::ExecEndNode(parts(node).1);
         })
     }
 }
 
-unsafe extern "C-unwind" fn rescan(node: *mut CustomScanState) {
-    // SAFETY: see above.
-    unsafe { called_by_server(|| pg_sys::ExecReScan(parts(node).1)) }
+extern "C-unwind" fn rescan(_: *mut CustomScanState) {
+    // SAFETY: the server called us.
+    unsafe { called_by_server(|| unreachable!("the top of a load's query is read once")) }
 }
 
 unsafe extern "C-unwind" fn estimate_shared(
-    _: *mut CustomScanState,
+    node: *mut CustomScanState,
     context: *mut pg_sys::ParallelContext,
 ) -> usize {
-    // SAFETY: the context is valid.
-    size_of::<Shared>() + unsafe { (*context).nworkers } as usize * size_of::<Option<Written>>()
+    // SAFETY: see above. The context is valid.
+    let (job, workers) = unsafe { (parts(node).0.job, (*context).nworkers as usize) };
+    let handover = if let Some(Job::Encode(job)) = job {
+        Handover::size_for(workers, job.chunk_size)
+    } else {
+        0
+    };
+    size_of::<Shared>() + workers * size_of::<Option<Written>>() + handover
 }
 
 unsafe extern "C-unwind" fn initialize_shared(
@@ -399,17 +397,17 @@ unsafe extern "C-unwind" fn initialize_shared(
 ) {
     // SAFETY: the memory is as large as estimated. The worker count can only have gone down.
     unsafe {
-        let (state, shared) = (parts(node).0, memory.cast::<Shared>());
-        let workers = (*context).nworkers as usize;
-        shared.write(Shared {
-            job: state.job,
-            workers,
-            queue: AppendQueue::default(),
-            open: OpenTables::default(),
-        });
-        (*shared).queue.initialize();
-        (0..workers).for_each(|worker| written_by(shared, worker).write(None));
-        state.shared = Some(shared);
+        called_by_server(|| {
+            let (state, shared) = (parts(node).0, memory.cast::<Shared>());
+            let workers = (*context).nworkers as usize;
+            shared.write(Shared { job: state.job, workers, queue: AppendQueue::default() });
+            (*shared).queue.initialize();
+            (0..workers).for_each(|worker| written_by(shared, worker).write(None));
+            if let Some(Job::Encode(job)) = state.job {
+                Handover::initialize(handover_of(shared), workers, job.chunk_size, job.start);
+            }
+            state.shared = Some(shared);
+        })
     }
 }
 

@@ -1,7 +1,6 @@
 //! PostgreSQL's tagged nodes and lists.
 
-pub mod insert_query;
-pub mod planner;
+pub mod plan;
 pub mod tree;
 pub mod utility;
 

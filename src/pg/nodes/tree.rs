@@ -6,12 +6,11 @@ use std::ptr::NonNull;
 
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
-use crate::pg::nodes;
-use crate::pg::sys::version;
+use crate::pg::nodes::{self, plan::Plan};
 
 /// An expression, a query, or a list of them. One that is read from a catalog lasts until the
 /// current memory context is reset.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Node<'a>(NonNull<pg_sys::Node>, PhantomData<&'a ()>);
 
 /// A node of a started query's plan.
@@ -78,54 +77,21 @@ impl<'a> Node<'a> {
         })
     }
 
-    /// Whether it is a query that keeps the first of some rows.
-    pub fn keeps_first_rows(self) -> bool {
+    /// Whether it is a query that has a FROM clause, or is no SELECT.
+    pub fn is_query_with_tables(self) -> bool {
         // SAFETY: the cast follows the node's tag.
         unsafe {
-            nodes::cast::<_, pg_sys::Query>(self.0.as_ptr(), NodeTag::T_Query)
-                .map(|it| &*it)
-                .is_some_and(|query| {
-                    query.hasDistinctOn
-                        || !query.limitCount.is_null()
-                        || !query.limitOffset.is_null()
-                })
+            nodes::cast::<_, pg_sys::Query>(self.as_ptr(), NodeTag::T_Query).is_some_and(|it| {
+                !(*it).rtable.is_null() || (*it).commandType != pg_sys::CmdType::CMD_SELECT
+            })
         }
     }
 
-    /// If it is a query with a join or a subquery in an expression, all of it but the expressions
-    /// that make its own columns.
-    pub fn joined_inputs(self) -> Vec<Self> {
-        // SAFETY: the cast follows the node's tag. A FROM clause is a list of nodes.
-        let columns = unsafe {
-            let Some(query) = nodes::cast::<_, pg_sys::Query>(self.as_ptr(), NodeTag::T_Query)
-            else {
-                return Vec::new();
-            };
-            let from = (*query).jointree.as_ref().map_or(std::ptr::null_mut(), |it| it.fromlist);
-            let mut from = nodes::pointers::<pg_sys::Node>(from);
-            let is_joined = from.len() > 1 || from.any(|it| (*it).type_ != NodeTag::T_RangeTblRef);
-            if !is_joined && !(*query).hasSubLinks {
-                return Vec::new();
-            }
-            (*query).targetList.cast()
-        };
-        let mut inputs = Vec::new();
-        self.for_each_child(|child| inputs.push(child));
-        if let Some(at) = inputs.iter().position(|input| input.as_ptr() == columns) {
-            let below = inputs.swap_remove(at).all_nodes();
-            inputs.extend(below.filter(|node| node.tag() == NodeTag::T_Query));
-        }
-        inputs
-    }
-
-    /// Whether it is a subquery that gives a value, and so never becomes a join.
-    pub fn is_value_subquery(self) -> bool {
-        use pg_sys::SubLinkType::{ARRAY_SUBLINK, EXPR_SUBLINK, ROWCOMPARE_SUBLINK};
+    pub fn is_current_schema(self) -> bool {
         // SAFETY: the cast follows the node's tag.
         unsafe {
-            nodes::cast::<_, pg_sys::SubLink>(self.0.as_ptr(), NodeTag::T_SubLink).is_some_and(
-                |it| matches!((*it).subLinkType, EXPR_SUBLINK | ARRAY_SUBLINK | ROWCOMPARE_SUBLINK),
-            )
+            nodes::cast::<_, pg_sys::SQLValueFunction>(self.as_ptr(), NodeTag::T_SQLValueFunction)
+                .is_some_and(|it| (*it).op == pg_sys::SQLValueFunctionOp::SVFOP_CURRENT_SCHEMA)
         }
     }
 
@@ -188,15 +154,14 @@ impl<'a> PlanState<'a> {
         NonNull::new(state).map(|state| Self(state, PhantomData))
     }
 
-    fn plan(self) -> *mut pg_sys::Plan {
+    pub fn plan(self) -> Plan<'a> {
         // SAFETY: the node is initialized.
-        unsafe { self.0.as_ref().plan }
+        unsafe { Plan::from_raw(self.0.as_ref().plan) }.expect("a plan state has its plan")
     }
 
     /// That of its plan.
     pub fn tag(self) -> NodeTag {
-        // SAFETY: a plan state has its plan.
-        unsafe { (*self.plan()).type_ }
+        self.plan().tag()
     }
 
     /// `visit` must not fail.
@@ -210,20 +175,6 @@ impl<'a> PlanState<'a> {
         }
     }
 
-    /// `None` unless it is a Gather of either kind. That runs the subqueries whose values its workers
-    /// need before it starts them, and this says whether there are any.
-    pub fn gather_runs_subqueries(self) -> Option<bool> {
-        // SAFETY: each cast follows the node's tag.
-        let parameters = unsafe {
-            match self.tag() {
-                NodeTag::T_Gather => (*self.plan().cast::<pg_sys::Gather>()).initParam,
-                NodeTag::T_GatherMerge => (*self.plan().cast::<pg_sys::GatherMerge>()).initParam,
-                _ => return None,
-            }
-        };
-        Some(!parameters.is_null())
-    }
-
     pub fn scans_sequence(self) -> bool {
         matches!(self.tag(), NodeTag::T_SeqScan | NodeTag::T_TidScan | NodeTag::T_TidRangeScan)
             // SAFETY: such a node has its table open.
@@ -232,79 +183,4 @@ impl<'a> PlanState<'a> {
                 (*(*table).rd_rel).relkind as u8 == pg_sys::RELKIND_SEQUENCE
             }
     }
-
-    /// All that it evaluates, or `None` for a kind of node that we do not know.
-    pub fn expressions(self) -> Option<impl Iterator<Item = Node<'a>>> {
-        let plan = self.plan();
-        // SAFETY: a plan's expressions last as long as its query.
-        unsafe {
-            let all = expressions_of(plan)?
-                .into_iter()
-                .chain([(*plan).targetlist.cast(), (*plan).qual.cast()]);
-            Some(all.filter_map(|tree| Node::from_raw(tree)))
-        }
-    }
-}
-
-/// What a plan node evaluates besides its target list and filter.
-unsafe fn expressions_of(plan: *mut pg_sys::Plan) -> Option<Vec<*mut pg_sys::Node>> {
-    macro_rules! fields {
-        ($type:ident: $($($field:ident).+),+) => {
-            vec![$((*plan.cast::<pg_sys::$type>()).$($field).+.cast()),+]
-        };
-    }
-    use NodeTag::*;
-    // SAFETY: each cast follows the node's tag.
-    Some(unsafe {
-        match (*plan).type_ {
-            T_Result => fields!(Result: resconstantqual),
-            T_ModifyTable => {
-                let merge = version::merge_expressions(&*plan.cast());
-                let mut all = fields!(ModifyTable: withCheckOptionLists, returningLists, onConflictSet, onConflictWhere);
-                all.extend(merge.into_iter().map(|list| list.cast::<pg_sys::Node>()));
-                all
-            }
-            T_SampleScan => fields!(SampleScan: tablesample),
-            T_IndexScan => fields!(IndexScan: indexqualorig, indexorderbyorig),
-            T_IndexOnlyScan => fields!(IndexOnlyScan: indexqual, indexorderby),
-            T_BitmapIndexScan => fields!(BitmapIndexScan: indexqualorig),
-            T_BitmapHeapScan => fields!(BitmapHeapScan: bitmapqualorig),
-            T_TidScan => fields!(TidScan: tidquals),
-            T_TidRangeScan => fields!(TidRangeScan: tidrangequals),
-            T_FunctionScan => fields!(FunctionScan: functions),
-            T_TableFuncScan => fields!(TableFuncScan: tablefunc),
-            T_ValuesScan => fields!(ValuesScan: values_lists),
-            T_ForeignScan => fields!(ForeignScan: fdw_exprs, fdw_recheck_quals),
-            T_CustomScan => fields!(CustomScan: custom_exprs),
-            T_NestLoop => fields!(NestLoop: join.joinqual),
-            T_MergeJoin => fields!(MergeJoin: join.joinqual, mergeclauses),
-            T_HashJoin => fields!(HashJoin: join.joinqual, hashclauses),
-            T_Memoize => fields!(Memoize: param_exprs),
-            T_WindowAgg => fields!(WindowAgg: startOffset, endOffset),
-            T_Limit => fields!(Limit: limitOffset, limitCount),
-            T_Agg
-            | T_Append
-            | T_BitmapAnd
-            | T_BitmapOr
-            | T_CteScan
-            | T_Gather
-            | T_GatherMerge
-            | T_Group
-            | T_Hash
-            | T_IncrementalSort
-            | T_LockRows
-            | T_Material
-            | T_MergeAppend
-            | T_NamedTuplestoreScan
-            | T_ProjectSet
-            | T_RecursiveUnion
-            | T_SeqScan
-            | T_SetOp
-            | T_Sort
-            | T_SubqueryScan
-            | T_Unique
-            | T_WorkTableScan => Vec::new(),
-            _ => return None,
-        }
-    })
 }

@@ -4,10 +4,9 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
 
-use crate::pg::nodes::planner::SourceId;
 use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw;
-use crate::pg::{Format, Relation, ServerText, catalog, nodes};
+use crate::pg::{Relation, ServerText, nodes};
 
 /// A command that fills a table from a query.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,7 +21,7 @@ pub enum IntoKind {
 enum Tree {
     Create(*mut pg_sys::CreateStmt),
     CreateAs(*mut pg_sys::CreateTableAsStmt),
-    Refresh(*mut pg_sys::RefreshMatViewStmt),
+    Refresh,
     CopyFrom(*mut pg_sys::CopyStmt),
     Alter,
 }
@@ -31,8 +30,6 @@ enum Tree {
 #[derive(Clone, Copy)]
 pub struct UtilityStmt<'a> {
     tree: Tree,
-    /// Unknown to an event trigger.
-    pub source: Option<SourceId>,
     lifetime: PhantomData<&'a ()>,
 }
 
@@ -41,16 +38,13 @@ impl UtilityStmt<'_> {
     ///
     /// # Safety
     /// `tree` is null or a node that outlives the chosen lifetime.
-    pub(in crate::pg) unsafe fn from_raw(
-        tree: *mut pg_sys::Node,
-        source: Option<SourceId>,
-    ) -> Option<Self> {
+    pub(in crate::pg) unsafe fn from_raw(tree: *mut pg_sys::Node) -> Option<Self> {
         // SAFETY: each cast follows the node's tag.
         let tree = unsafe {
             match tree.as_ref()?.type_ {
                 NodeTag::T_CreateStmt => Tree::Create(tree.cast()),
                 NodeTag::T_CreateTableAsStmt => Tree::CreateAs(tree.cast()),
-                NodeTag::T_RefreshMatViewStmt => Tree::Refresh(tree.cast()),
+                NodeTag::T_RefreshMatViewStmt => Tree::Refresh,
                 NodeTag::T_CopyStmt if (*tree.cast::<pg_sys::CopyStmt>()).is_from => {
                     Tree::CopyFrom(tree.cast())
                 }
@@ -58,24 +52,21 @@ impl UtilityStmt<'_> {
                 NodeTag::T_ExplainStmt => {
                     let explained = (*tree.cast::<pg_sys::ExplainStmt>()).query;
                     let query = nodes::cast::<_, pg_sys::Query>(explained, NodeTag::T_Query)?;
-                    return Self::from_raw((*query).utilityStmt, source);
+                    return Self::from_raw((*query).utilityStmt);
                 }
                 _ => return None,
             }
         };
-        Some(Self { tree, source, lifetime: PhantomData })
+        Some(Self { tree, lifetime: PhantomData })
     }
 
-    /// The command that fired an event trigger.
-    ///
-    /// # Safety
-    /// `call` is the running call of a function.
-    pub unsafe fn of_event_trigger(call: pg_sys::FunctionCallInfo) -> Option<Self> {
-        // SAFETY: the cast follows the node's tag.
+    /// The client's own command, if it is one of these and has no other beside it.
+    pub fn of_client() -> Option<Self> {
+        // SAFETY: the active portal and its statements outlive whatever it is running.
         unsafe {
-            let event: *mut pg_sys::EventTriggerData =
-                nodes::cast((*call).context, NodeTag::T_EventTriggerData)?;
-            Self::from_raw((*event).parsetree, None)
+            let mut statements =
+                nodes::pointers::<pg_sys::PlannedStmt>(pg_sys::ActivePortal.as_ref()?.stmts);
+            Self::from_raw((*statements.next().filter(|_| statements.len() == 0)?).utilityStmt)
         }
     }
 
@@ -90,49 +81,9 @@ impl UtilityStmt<'_> {
                     IntoKind::CreateView
                 }
                 Tree::CreateAs(_) => IntoKind::CreateTableAs,
-                Tree::Refresh(_) => IntoKind::RefreshView,
+                Tree::Refresh => IntoKind::RefreshView,
                 _ => return None,
             })
-        }
-    }
-
-    /// Whether it is a fill that will run its query, unless it fails.
-    pub fn runs_query(self) -> bool {
-        // SAFETY: the tree is valid.
-        unsafe {
-            match self.tree {
-                Tree::CreateAs(create) => {
-                    let into = &*(*create).into;
-                    !(into.skipData || ((*create).if_not_exists && find_table(into.rel).is_some()))
-                }
-                Tree::Refresh(refresh) => !(*refresh).skipData,
-                _ => false,
-            }
-        }
-    }
-
-    /// The format of the table, if this command plans its own query and workers could write there.
-    /// Only a hint for the planner: nothing is locked yet.
-    pub fn parallel_target(self) -> Option<Format> {
-        // SAFETY: the tree is valid, and analyzed: its query is a Query.
-        unsafe {
-            match self.tree {
-                Tree::CreateAs(create) => {
-                    let into = &*(*create).into;
-                    let is_prepared =
-                        !(*(*create).query.cast::<pg_sys::Query>()).utilityStmt.is_null();
-                    let is_temporary = (*into.rel).relpersistence as u8
-                        == pg_sys::RELPERSISTENCE_TEMP
-                        || ServerText::from_ptr((*into.rel).schemaname).0 == b"pg_temp";
-                    (!is_prepared && !is_temporary)
-                        .then(|| catalog::format_named(&access_method_of(into)))
-                }
-                // A concurrent refresh fills a temporary table.
-                Tree::Refresh(refresh) if !(*refresh).concurrent => {
-                    Some(catalog::format_of(&catalog::class_of(find_table((*refresh).relation)?)?))
-                }
-                _ => None,
-            }
         }
     }
 
@@ -266,7 +217,7 @@ impl ExplainedCreateAs {
             let portal = pg_sys::ActivePortal.as_ref()?;
             let tree = (*nodes::pointers::<pg_sys::PlannedStmt>(portal.stmts).next()?).utilityStmt;
             nodes::cast::<_, pg_sys::ExplainStmt>(tree, NodeTag::T_ExplainStmt)?;
-            let statement = UtilityStmt::from_raw(tree, None)?;
+            let statement = UtilityStmt::from_raw(tree)?;
             let Tree::CreateAs(create) = statement.tree else { return None };
             let name = ServerText::from_ptr((*(*(*create).into).rel).relname);
             (table.was_created_in_this_transaction() && table.name() == name)

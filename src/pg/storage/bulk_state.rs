@@ -26,9 +26,6 @@ pub(crate) enum Participant {
     Alone,
     /// One of those that fill a new table.
     InTurns(Turns),
-    /// The leader of an INSERT, and one of its workers. They share it as separate backends would.
-    Host,
-    Guest,
 }
 
 #[derive(Clone, Copy)]
@@ -46,7 +43,6 @@ impl Participant {
         match self {
             Self::Alone => None,
             Self::InTurns(turns) => Some(turns.bypasses_buffers),
-            Self::Host | Self::Guest => Some(false),
         }
     }
 }
@@ -58,17 +54,14 @@ impl BulkInsertState {
         let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
         // SAFETY: only allocates. A ring holds no pins.
         let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
-        let private_pages = match participant {
-            Participant::Host | Participant::Guest => 0,
-            _ => (private_size / PAGE_SIZE).min(MAX_DIRECT_PAGES),
-        };
+        let private_pages = (private_size / PAGE_SIZE).min(MAX_DIRECT_PAGES);
         Self { strategy, _memory: memory, private: RefCell::default(), private_pages, participant }
     }
 
     /// Whether heap's own insert path is ruled out, and the leader accounts for the rows.
     #[inline]
     pub fn is_shared(&self) -> bool {
-        matches!(self.participant, Participant::InTurns(_) | Participant::Guest)
+        matches!(self.participant, Participant::InTurns(_))
     }
 
     pub(in crate::pg) fn queue(&self) -> Option<&AppendQueue> {

@@ -51,7 +51,7 @@ impl<'a> DirectWrite<'a> {
             "others may be using this file"
         );
         let pages = RefMut::map(state.private.borrow_mut(), |pages| {
-            pages.resize(state.private_pages, PrivatePage([0; PAGE_SIZE]));
+            crate::memory::resize(pages, state.private_pages, PrivatePage([0; PAGE_SIZE]));
             &mut pages[..count.min(state.private_pages)]
         });
         // SAFETY: the table is open.

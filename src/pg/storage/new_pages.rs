@@ -1,4 +1,14 @@
 //! Adding finished pages to a table, each with its WAL record.
+//!
+//! | What `heap_multi_insert` does | Here |
+//! |---|---|
+//! | Stamps each tuple, and shrinks a large one | The page and the writer do |
+//! | Checks for a serializable conflict, before and after | The caller does after. The first only saves work |
+//! | Clears a page's bit in the visibility map | Needless for a new page |
+//! | Sets that bit for frozen rows | Kept |
+//! | Logs the rows, with the origin, and whole for a decoder | Kept |
+//! | Logs command ids, and invalidates caches, for a catalog | Needless: no catalog comes here |
+//! | Counts the rows in the statistics | The caller does |
 
 use pgrx::pg_sys;
 

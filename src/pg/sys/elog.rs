@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
 
 use super::raw::guarded;
-use crate::pg::ServerText;
+use crate::pg::{Relation, ServerText};
 
 unsafe extern "C-unwind" {
     fn errstart(level: i32, domain: *const c_char) -> bool;
@@ -14,6 +14,7 @@ unsafe extern "C-unwind" {
     fn errmsg(format: *const c_char, ...) -> i32;
     fn errdetail(format: *const c_char, ...) -> i32;
     fn errhint(format: *const c_char, ...) -> i32;
+    fn errtableconstraint(table: pg_sys::Relation, name: *const c_char) -> i32;
     fn errhidestmt(hides: bool) -> i32;
     fn errhidecontext(hides: bool) -> i32;
     fn errfinish(file: *const c_char, line: i32, function: *const c_char);
@@ -60,6 +61,32 @@ impl<'a> Error<'a> {
         }
         unreachable!("an error does not return")
     }
+}
+
+/// Raises a constraint's error. Its name goes into `message`, and `detail` comes with its argument.
+///
+/// # Safety
+/// Each format takes one string at most, and the argument is one if its format takes it.
+pub(in crate::pg) unsafe fn raise_violation(
+    code: PgSqlErrorCode,
+    table: Relation<'_>,
+    message: &CStr,
+    constraint: &ServerText,
+    detail: Option<(&CStr, *const c_char)>,
+) -> ! {
+    let name = constraint.to_c_string();
+    // SAFETY: `ereport`, with arguments that match the formats. The table is open.
+    unsafe {
+        guarded(|| {
+            errstart(PgLogLevel::ERROR as i32, std::ptr::null());
+            errcode(code as i32);
+            errmsg(message.as_ptr(), name.as_ptr());
+            detail.inspect(|&(format, argument)| _ = errdetail(format.as_ptr(), argument));
+            errtableconstraint(table.as_ptr(), name.as_ptr());
+            errfinish(c"elog.rs".as_ptr(), line!() as i32, c"raise_violation".as_ptr());
+        });
+    }
+    unreachable!("an error does not return")
 }
 
 pub fn raise_missing_relation(relation: pg_sys::Oid) -> ! {
@@ -117,4 +144,31 @@ impl ContextDepth {
                 .filter(|line| line.0.split(|&byte| byte == b' ').nth(1) == Some(b"function"))
         }
     }
+}
+
+/// Runs `work`. If that fails for the values that it was given, runs `before` and then raises the
+/// error. Such an error leaves no buffer locked, and no read unfinished.
+pub fn before_raising_data_error<T>(
+    state: &mut T,
+    work: impl FnOnce(&mut T),
+    before: impl FnOnce(&mut T),
+) {
+    use PgSqlErrorCode::*;
+    use pg_sys::panic::CaughtError;
+    let Err(error) = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| work(state))) else {
+        return;
+    };
+    let classes = [
+        ERRCODE_DATA_EXCEPTION,
+        ERRCODE_FEATURE_NOT_SUPPORTED,
+        ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION,
+        ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+        ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION,
+    ];
+    if let Some(CaughtError::PostgresError(report)) = error.downcast_ref()
+        && classes.iter().any(|&class| class as i32 == report.sql_error_code() as i32 & 0xfff)
+    {
+        before(state);
+    }
+    std::panic::resume_unwind(error)
 }

@@ -9,13 +9,13 @@ use std::sync::OnceLock;
 use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::commands::copy_trap::UtilityCall;
+use crate::pg::executor::key_triggers::{self, Screen};
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::nodes::insert_query::{self, InsertQuery};
-use crate::pg::nodes::planner::{FinalStage, SourceId};
+use crate::pg::executor::write_plan::PlannedLoad;
 use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::raw::{called_by_server, guarded};
-use crate::pg::sys::{guc_alias, outer_hook, session, version};
+use crate::pg::sys::{guc_alias, invalidations, outer_hook, session, version};
 use crate::pg::{OpenRelation, Relation, catalog, nodes};
 
 /// The moments in a transaction's life that matter here.
@@ -33,6 +33,9 @@ pub enum TransactionEvent {
 
 /// What the extension does at each hook. `run` continues with the next hook or the server.
 pub trait Hooks {
+    /// What stands before a trigger that has been lent the [stand-in](key_triggers).
+    type Screen: Screen;
+
     /// Whether to call [`Self::before_query`] and [`Self::before_utility`]. Must not fail.
     fn watches_readers() -> bool;
     /// Before a query starts, and before each of its runs.
@@ -42,9 +45,14 @@ pub trait Hooks {
     fn watches_function(function: Oid) -> bool;
     /// Before such a call, and some others, while it watches readers.
     fn before_function(function: Oid);
-    /// Around the run of a query that writes, of a parallel worker's part, and of any query in an
-    /// apply worker. With
-    /// `is_limited` the caller wants only some of its rows.
+    /// When an expression is set up that writes messages for logical decoding.
+    fn before_messages();
+    /// Around the start of a query that [may update](QueryDesc::may_update).
+    fn updater_start(start: &mut dyn FnMut());
+    /// Before a large load's query starts.
+    fn load_planned(load: PlannedLoad<'_>);
+    /// Around the run of a query that writes, and of any query in an apply worker. With `is_limited`
+    /// the caller wants only some of its rows.
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut());
     /// After the start of a query that may be explained. Unless `will_run`, that is all it is for.
     fn explained_query_started(query: QueryDesc<'_>, will_run: bool);
@@ -60,17 +68,6 @@ pub trait Hooks {
     fn watches_permissions() -> bool;
     /// For a command that uses just one table, and writes to it.
     fn write_permitted(table: Relation<'_>);
-    /// Whether to call [`Self::planner`], [`Self::table_found`] and [`Self::final_paths`]. Must not fail.
-    fn watches_planner() -> bool;
-    fn planner(source: SourceId, query: Option<Node<'_>>, run: &mut dyn FnMut());
-    /// Around the planning of such a statement, whether or not it watches the planner.
-    fn insert_planner(query: InsertQuery<'_>, run: &mut dyn FnMut());
-    /// Whether the INSERT that is being planned may have a parallel plan. Must not fail.
-    fn plans_workers() -> bool;
-    /// For each table and partition that the planner looks up. It is locked. Returns whether the
-    /// INSERT may still have a parallel plan, or `None` to leave that to the planner.
-    fn table_found(table: Oid) -> Option<bool>;
-    fn final_paths(stage: FinalStage<'_>);
     fn relation_created(relation: Oid);
     /// Just before it is.
     fn relation_dropped(relation: Oid);
@@ -89,10 +86,6 @@ struct Previous {
     executor_finish: pg_sys::ExecutorFinish_hook_type,
     utility: pg_sys::ProcessUtility_hook_type,
     check_permissions: pg_sys::ExecutorCheckPerms_hook_type,
-    planner: pg_sys::planner_hook_type,
-    relation_info: pg_sys::get_relation_info_hook_type,
-    relation_paths: pg_sys::set_rel_pathlist_hook_type,
-    upper_paths: pg_sys::create_upper_paths_hook_type,
     object_access: pg_sys::object_access_hook_type,
     needs_function_hook: pg_sys::needs_fmgr_hook_type,
     function: pg_sys::fmgr_hook_type,
@@ -116,6 +109,7 @@ pub fn install<H: Hooks>() {
         pg_sys::RegisterXactCallback(Some(transaction::<H>), std::ptr::null_mut());
         pg_sys::RegisterSubXactCallback(Some(subtransaction::<H>), std::ptr::null_mut());
         pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
+        invalidations::install();
         // PL/pgSQL then looks its functions up again, and so through our hook.
         pg_sys::ResetPlanCache();
         outer_hook::install::<H>(Some(utility::<H, false>));
@@ -125,10 +119,6 @@ pub fn install<H: Hooks>() {
             executor_finish: replace!(ExecutorFinish_hook, executor_finish),
             utility: replace!(ProcessUtility_hook, utility, false),
             check_permissions: replace!(ExecutorCheckPerms_hook, check_permissions),
-            planner: replace!(planner_hook, planner),
-            relation_info: replace!(get_relation_info_hook, relation_info),
-            relation_paths: replace!(set_rel_pathlist_hook, relation_paths),
-            upper_paths: replace!(create_upper_paths_hook, upper_paths),
             object_access: replace!(object_access_hook, object_access),
             function: replace!(fmgr_hook, function),
             needs_function_hook: replace!(needs_fmgr_hook, needs_function_hook),
@@ -157,12 +147,6 @@ mod standard {
     unsafe extern "C-unwind" {
         pub fn standard_ExecutorStart(query: *mut pg_sys::QueryDesc, flags: c_int);
         pub fn standard_ExecutorFinish(query: *mut pg_sys::QueryDesc);
-        pub fn standard_planner(
-            query: *mut pg_sys::Query,
-            source: *const c_char,
-            options: c_int,
-            parameters: pg_sys::ParamListInfo,
-        ) -> *mut pg_sys::PlannedStmt;
         pub fn standard_ProcessUtility(
             statement: *mut pg_sys::PlannedStmt,
             source: *const c_char,
@@ -185,7 +169,15 @@ unsafe extern "C-unwind" fn executor_start<H: Hooks>(
         if H::watches_readers() {
             called_by_server(|| H::before_query(QueryDesc::from_raw(description)));
         }
-        previous().executor_start.unwrap_or(standard::standard_ExecutorStart)(description, flags);
+        if let Some(load) = PlannedLoad::of(QueryDesc::from_raw(description)) {
+            called_by_server(|| H::load_planned(load));
+        }
+        let next = previous().executor_start.unwrap_or(standard::standard_ExecutorStart);
+        if QueryDesc::from_raw(description).may_update() {
+            called_by_server(|| H::updater_start(&mut || guarded(|| next(description, flags))));
+        } else {
+            next(description, flags);
+        }
         let will_run = flags as u32 & pg_sys::EXEC_FLAG_EXPLAIN_ONLY == 0;
         if !will_run || (*description).instrument_options != 0 {
             let query = QueryDesc::from_raw(description);
@@ -210,7 +202,7 @@ macro_rules! define_executor_run {
                 if H::watches_readers() {
                     called_by_server(|| H::before_query(query));
                 }
-                if query.writes() || query.is_workers_part() || session::is_apply_worker() {
+                if query.writes() || session::is_apply_worker() {
                     called_by_server(|| H::executor_run(query, count > 0, &mut || guarded(run)));
                 } else {
                     run();
@@ -273,7 +265,7 @@ pub(super) unsafe extern "C-unwind" fn utility<H: Hooks, const IS_OUTER: bool>(
         {
             called_by_server(|| H::before_utility(AnyUtilityStmt(tree)));
         }
-        match UtilityStmt::from_raw((*planned).utilityStmt, Some(SourceId::of(source))) {
+        match UtilityStmt::from_raw((*planned).utilityStmt) {
             Some(statement) => {
                 let call = UtilityCall::new(&statement, previous().utility.is_some(), completion);
                 called_by_server(|| H::utility(statement, call, &mut || guarded(run)));
@@ -324,88 +316,6 @@ unsafe fn write_permitted<H: Hooks>(tables: *mut pg_sys::List) {
     }
 }
 
-unsafe extern "C-unwind" fn planner<H: Hooks>(
-    query: *mut pg_sys::Query,
-    source: *const c_char,
-    options: c_int,
-    parameters: pg_sys::ParamListInfo,
-) -> *mut pg_sys::PlannedStmt {
-    let next = previous().planner.unwrap_or(standard::standard_planner);
-    // SAFETY: we only pass the arguments on.
-    unsafe {
-        let run = || next(query, source, options, parameters);
-        let mut plan: *mut pg_sys::PlannedStmt = std::ptr::null_mut();
-        if let Some(insert) = InsertQuery::of(query, options) {
-            called_by_server(|| H::insert_planner(insert, &mut || plan = guarded(run)));
-            // Only we can make it safe to enter that mode.
-            (*plan).parallelModeNeeded = false;
-            return plan;
-        }
-        if !H::watches_planner() {
-            return run();
-        }
-        called_by_server(|| {
-            H::planner(SourceId::of(source), Node::from_raw(query), &mut || plan = guarded(run))
-        });
-        plan
-    }
-}
-
-unsafe extern "C-unwind" fn relation_info<H: Hooks>(
-    root: *mut pg_sys::PlannerInfo,
-    table: Oid,
-    is_parent: bool,
-    relation: *mut pg_sys::RelOptInfo,
-) {
-    // SAFETY: the planner's state is valid for the call.
-    unsafe {
-        if let Some(next) = previous().relation_info {
-            next(root, table, is_parent, relation);
-        }
-        if H::watches_planner()
-            && let Some(is_allowed) = called_by_server(|| H::table_found(table))
-        {
-            insert_query::allow_workers(root, is_allowed);
-        }
-    }
-}
-
-unsafe extern "C-unwind" fn relation_paths<H: Hooks>(
-    root: *mut pg_sys::PlannerInfo,
-    relation: *mut pg_sys::RelOptInfo,
-    place: pg_sys::Index,
-    entry: *mut pg_sys::RangeTblEntry,
-) {
-    // SAFETY: the planner's state is valid for the call.
-    unsafe {
-        if (*entry).rtekind == pg_sys::RTEKind::RTE_SUBQUERY && H::plans_workers() {
-            called_by_server(|| insert_query::add_partial_scans(root, relation));
-        }
-        if let Some(next) = previous().relation_paths {
-            next(root, relation, place, entry);
-        }
-    }
-}
-
-unsafe extern "C-unwind" fn upper_paths<H: Hooks>(
-    root: *mut pg_sys::PlannerInfo,
-    stage: pg_sys::UpperRelationKind::Type,
-    input: *mut pg_sys::RelOptInfo,
-    output: *mut pg_sys::RelOptInfo,
-    extra: *mut c_void,
-) {
-    // SAFETY: the planner's state is valid for the call.
-    unsafe {
-        if let Some(next) = previous().upper_paths {
-            next(root, stage, input, output, extra);
-        }
-        let is_final = stage == pg_sys::UpperRelationKind::UPPERREL_FINAL;
-        if is_final && (*root).parent_root.is_null() && H::watches_planner() {
-            called_by_server(|| H::final_paths(FinalStage::from_raw(root, input, output)));
-        }
-    }
-}
-
 unsafe extern "C-unwind" fn object_access<H: Hooks>(
     access: pg_sys::ObjectAccessType::Type,
     class: Oid,
@@ -418,7 +328,14 @@ unsafe extern "C-unwind" fn object_access<H: Hooks>(
         if let Some(next) = previous().object_access {
             next(access, class, object, column, argument);
         }
+        // The two forms of `pg_logical_emit_message`, whose constants are named by version.
+        let emitters = [3577, 3578];
         match access {
+            pg_sys::ObjectAccessType::OAT_FUNCTION_EXECUTE
+                if emitters.contains(&object.to_u32()) =>
+            {
+                called_by_server(H::before_messages)
+            }
             _ if class != pg_sys::RelationRelationId || column != 0 => {}
             pg_sys::ObjectAccessType::OAT_POST_CREATE => {
                 called_by_server(|| H::relation_created(object))
@@ -477,6 +394,7 @@ unsafe extern "C-unwind" fn needs_function_hook<H: Hooks>(function: Oid) -> bool
     // SAFETY: the server called us.
     unsafe {
         previous().needs_function_hook.is_some_and(|next| next(function))
+            || key_triggers::is_stand_in(function)
             || called_by_server(|| {
                 let cache = pg_sys::SysCacheIdentifier::PROCOID;
                 (session::is_apply_worker()
@@ -497,6 +415,9 @@ unsafe extern "C-unwind" fn function<H: Hooks>(
             next(event, function, private);
         }
         let starts = event == pg_sys::FmgrHookEventType::FHET_START;
+        if key_triggers::is_stand_in((*function).fn_oid) {
+            return key_triggers::replace_stand_in::<H::Screen>(function);
+        }
         if starts && H::watches_readers() {
             called_by_server(|| H::before_function((*function).fn_oid));
         }

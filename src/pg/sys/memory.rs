@@ -33,12 +33,6 @@ impl OwnedContext {
         unsafe { (*self.0).mem_allocated }
     }
 
-    /// Frees all that it holds, which must not be in use.
-    pub(in crate::pg) fn reset(&self) {
-        // SAFETY: the context is alive.
-        unsafe { pg_sys::MemoryContextReset(self.0) }
-    }
-
     /// The size with the contexts below it.
     pub fn total_size(&self) -> usize {
         // SAFETY: the context is alive.

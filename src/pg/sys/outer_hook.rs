@@ -56,7 +56,7 @@ pub(super) unsafe fn around<H: Hooks>(
 ) {
     // SAFETY: the caller's.
     unsafe {
-        match UtilityStmt::from_raw(tree, None).filter(|it| it.is_copy()) {
+        match UtilityStmt::from_raw(tree).filter(|it| it.is_copy()) {
             Some(statement) => {
                 let call = UtilityCall::new(&statement, true, completion);
                 called_by_server(|| H::outer_copy(statement, call, &mut || guarded(run)));

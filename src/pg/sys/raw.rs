@@ -104,6 +104,13 @@ pub struct PartitionKeyData {
     pub partcollation: *mut Oid,
 }
 
+/// The start of the struct in `execParallel.h`.
+#[repr(C)]
+pub struct ParallelExecutorInfo {
+    pub top: *mut PlanState,
+    pub context: *mut ParallelContext,
+}
+
 pub type BTStack = *mut std::ffi::c_void;
 
 /// From `nbtxlog.h`.
@@ -139,8 +146,63 @@ unsafe extern "C-unwind" {
         table: Relation,
         size: usize,
     ) -> bool;
-    // clauses.h
-    pub fn max_parallel_hazard(query: *mut Query) -> std::ffi::c_char;
+    // Those below that `pg_sys` has too are for several calls under one guard.
+    // bufmgr.h
+    pub fn ReleaseAndReadBuffer(buffer: Buffer, table: Relation, block: BlockNumber) -> Buffer;
+    pub fn LockBuffer(buffer: Buffer, mode: c_int);
+    pub fn ReleaseBuffer(buffer: Buffer);
+    // heapam.h
+    pub fn heap_hot_search_buffer(
+        tid: ItemPointer,
+        table: Relation,
+        buffer: Buffer,
+        snapshot: Snapshot,
+        found: HeapTuple,
+        all_dead: *mut bool,
+        is_first_call: bool,
+    ) -> bool;
+    pub fn heap_lock_tuple(
+        table: Relation,
+        tuple: HeapTuple,
+        command: CommandId,
+        mode: LockTupleMode::Type,
+        wait: LockWaitPolicy::Type,
+        follows_updates: bool,
+        pinned: *mut Buffer,
+        failure: *mut TM_FailureData,
+    ) -> TM_Result::Type;
+    // snapmgr.h
+    pub fn GetTransactionSnapshot() -> Snapshot;
+    pub fn PushActiveSnapshot(snapshot: Snapshot);
+    pub fn GetActiveSnapshot() -> Snapshot;
+    pub fn PopActiveSnapshot();
+    // fmgrprotos.h and functions.h
+    pub fn RI_FKey_check_ins(call: FunctionCallInfo) -> Datum;
+    pub fn RI_FKey_check_upd(call: FunctionCallInfo) -> Datum;
+    pub fn fmgr_sql(call: FunctionCallInfo) -> Datum;
+    // timeout.h and proc.h. None of them can fail but the first.
+    pub fn RegisterTimeout(id: c_int, handler: extern "C" fn()) -> c_int;
+    pub fn enable_timeout_after(id: c_int, milliseconds: c_int);
+    pub fn get_timeout_active(id: c_int) -> bool;
+    pub fn CheckDeadLockAlert();
+    // execParallel.h
+    pub fn ExecInitParallelPlan(
+        top: *mut PlanState,
+        estate: *mut EState,
+        parameters: *mut Bitmapset,
+        workers: c_int,
+        rows_needed: i64,
+    ) -> *mut ParallelExecutorInfo;
+    pub fn ExecParallelFinish(executor: *mut ParallelExecutorInfo);
+    pub fn ExecParallelCleanup(executor: *mut ParallelExecutorInfo);
+    // nodeHash.h. It cannot fail.
+    pub fn ExecHashAccumInstrumentation(sizes: *mut HashInstrumentation, table: HashJoinTable);
+    // keywords.h and kwlookup.h. It cannot fail.
+    pub static ScanKeywords: std::ffi::c_void;
+    pub fn ScanKeywordLookup(
+        word: *const std::ffi::c_char,
+        keywords: *const std::ffi::c_void,
+    ) -> c_int;
     // toast_helper.h
     pub fn toast_tuple_init(context: *mut ToastTupleContext);
     pub fn toast_tuple_find_biggest_attribute(
@@ -153,7 +215,8 @@ unsafe extern "C-unwind" {
     pub static default_toast_compression: c_int;
     // toast_internals.h
     pub fn toast_get_valid_index(toast_table: Oid, lock: LOCKMODE) -> Oid;
-    // worker_internal.h
+    // worker_internal.h. A `Subscription` begins with its OID.
+    pub static MySubscription: *const Oid;
     pub static MyLogicalRepWorker: *const std::ffi::c_void;
     // copy.h, where `pg_sys` has only a guarded wrapper with another address
     pub fn CopyFromErrorCallback(state: *mut std::ffi::c_void);

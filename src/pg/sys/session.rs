@@ -62,16 +62,6 @@ pub fn min_parallel_table_scan_size() -> u64 {
     unsafe { pg_sys::min_parallel_table_scan_size as u64 * u64::from(pg_sys::BLCKSZ) }
 }
 
-/// How many more a statement may have, with so many at work in the cluster.
-pub fn most_workers(at_work: usize) -> usize {
-    // SAFETY: as above.
-    let (own, all) = unsafe {
-        let all = pg_sys::max_parallel_workers.min(pg_sys::max_worker_processes);
-        (pg_sys::max_parallel_workers_per_gather, all)
-    };
-    (own as usize).min((all as usize).saturating_sub(at_work))
-}
-
 pub fn is_standby() -> bool {
     // SAFETY: reads shared memory.
     unsafe { pg_sys::RecoveryInProgress() }

@@ -77,8 +77,6 @@ pub type PartitionStrategy = c_char;
 #[cfg(not(any(feature = "pg14", feature = "pg15")))]
 pub type PartitionStrategy = pg_sys::PartitionStrategy::Type;
 
-pub const EXTENDS_NEW_TABLES_WITHOUT_LOCK: bool = cfg!(any(feature = "pg14", feature = "pg15"));
-
 pub type NewFileCallback = Option<
     unsafe extern "C-unwind" fn(
         Relation,
@@ -101,6 +99,17 @@ pub fn reserve_settings_prefix(prefix: &CStr) {
     by_version! {
         "pg14" => { unsafe { EmitWarningsOnPlaceholders(prefix.as_ptr()) } }
         _ => { unsafe { MarkGUCPrefixReserved(prefix.as_ptr()) } }
+    }
+}
+
+/// The record of one of the server's own settings.
+pub unsafe fn find_setting(name: &CStr) -> *mut config_generic {
+    by_version! {
+        "pg14" | "pg15" => { unsafe {
+            let all = std::slice::from_raw_parts(get_guc_variables(), GetNumConfigOptions() as usize);
+            *all.iter().find(|&&it| CStr::from_ptr((*it).name) == name).expect("it is built in")
+        } }
+        _ => { unsafe { find_option(name.as_ptr(), false, false, PGERROR as i32) } }
     }
 }
 
@@ -132,6 +141,21 @@ pub fn file_of(relation: &RelationData) -> FileLocator {
     by_version! {
         "pg14" | "pg15" => { relation.rd_node }
         _ => { relation.rd_locator }
+    }
+}
+
+/// That of one of this backend's temporary tables, by the columns of its `pg_class` row.
+pub unsafe fn open_temporary_file(tablespace: Oid, file: Oid) -> SMgrRelation {
+    unsafe {
+        let tablespace = if tablespace == InvalidOid { MyDatabaseTableSpace } else { tablespace };
+        let file = by_version! {
+            "pg14" | "pg15" => { RelFileNode { spcNode: tablespace, dbNode: MyDatabaseId, relNode: file } }
+            _ => { RelFileLocator { spcOid: tablespace, dbOid: MyDatabaseId, relNumber: file } }
+        };
+        by_version! {
+            "pg14" | "pg15" | "pg16" => { smgropen(file, MyBackendId) }
+            _ => { smgropen(file, MyProcNumber) }
+        }
     }
 }
 
@@ -337,15 +361,43 @@ pub unsafe fn begin_index_scan(
     }
 }
 
-/// For rows in any order, and costed as if it had nothing to project.
-pub unsafe fn subquery_scan_path(
-    root: *mut PlannerInfo,
-    subquery: *mut RelOptInfo,
-    input: *mut Path,
-) -> *mut Path {
+/// `ExecCopySlotMinimalTuple`. Needs a guard.
+pub unsafe fn copy_minimal_tuple(slot: *mut TupleTableSlot) -> MinimalTuple {
+    let copy = unsafe { (*(*slot).tts_ops).copy_minimal_tuple.unwrap_unchecked() };
     by_version! {
-        "pg14" | "pg15" => { unsafe { create_subqueryscan_path(root, subquery, input, null_mut(), null_mut()).cast() } }
-        _ => { unsafe { create_subqueryscan_path(root, subquery, input, true, null_mut(), null_mut()).cast() } }
+        "pg18" => { unsafe { copy(slot, 0) } }
+        _ => { unsafe { copy(slot) } }
+    }
+}
+
+/// Where a query has the list that says whose privileges it needs.
+pub fn permissions_of(estate: &mut EState) -> *mut *mut List {
+    by_version! {
+        "pg14" | "pg15" => { &raw mut estate.es_range_table }
+        _ => { &raw mut estate.es_rteperminfos }
+    }
+}
+
+/// A copy of such a list that every check passes.
+pub unsafe fn as_superuser(permissions: *mut List) -> *mut List {
+    const BOOTSTRAP_SUPERUSER: u32 = 10;
+    let copy: *mut List = unsafe { copyObjectImpl(permissions.cast()) }.cast();
+    let entries = by_version! {
+        "pg14" | "pg15" => { unsafe { crate::pg::nodes::pointers::<RangeTblEntry>(copy) } }
+        _ => { unsafe { crate::pg::nodes::pointers::<RTEPermissionInfo>(copy) } }
+    };
+    entries.for_each(|entry| unsafe { (*entry).checkAsUser = BOOTSTRAP_SUPERUSER.into() });
+    copy
+}
+
+/// For the statistics of workers, which came with 18.
+pub fn count_workers(_estate: &mut EState, _launched: &ParallelContext) {
+    by_version! {
+        "pg18" => {
+            _estate.es_parallel_workers_to_launch += _launched.nworkers_to_launch;
+            _estate.es_parallel_workers_launched += _launched.nworkers_launched;
+        }
+        _ => {}
     }
 }
 
@@ -355,6 +407,19 @@ pub fn local_transaction_id() -> LocalTransactionId {
         "pg14" | "pg15" | "pg16" => { unsafe { (*MyProc).lxid } }
         _ => { unsafe { (*MyProc).vxid.lxid } }
     }
+}
+
+/// Whether a lock's holder is a parallel worker of this backend's.
+pub fn is_own_worker(holder: VirtualTransactionId) -> bool {
+    unsafe extern "C" {
+        #[cfg_attr(any(feature = "pg17", feature = "pg18"), link_name = "ProcNumberGetProc")]
+        fn BackendIdGetProc(number: i32) -> *mut PGPROC;
+    }
+    let number = by_version! {
+        "pg14" | "pg15" | "pg16" => { holder.backendId }
+        _ => { holder.procNumber }
+    };
+    unsafe { BackendIdGetProc(number).as_ref().is_some_and(|it| it.lockGroupLeader == MyProc) }
 }
 
 pub fn is_parallel_apply_worker() -> bool {

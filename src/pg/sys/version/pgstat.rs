@@ -13,10 +13,10 @@ pub unsafe fn count_index_scan(index: Relation, entries: i64) {
     (*scans, *read) = (*scans + 1, *read + entries);
 }
 
-pub fn counted_table(status: &PgStat_TableStatus) -> Oid {
+pub fn counted_table(status: &mut PgStat_TableStatus) -> &mut Oid {
     by_version! {
-        "pg14" | "pg15" => { status.t_id }
-        _ => { status.id }
+        "pg14" | "pg15" => { &mut status.t_id }
+        _ => { &mut status.id }
     }
 }
 

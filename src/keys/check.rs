@@ -1,0 +1,102 @@
+//! What stands before one foreign key's trigger.
+
+use std::rc::Rc;
+
+use super::answers::Answers;
+use crate::pg::access::referenced::Referenced;
+use crate::pg::access::xact;
+use crate::pg::catalog::foreign_key::ForeignKey;
+use crate::pg::executor::key_triggers::Screen;
+use crate::pg::sys::invalidations;
+use crate::pg::{Oid, Relation, Slot};
+use crate::{backend, fallback};
+
+pub struct Check {
+    constraint: Oid,
+    /// The count of catalog changes at which `stage` was begun.
+    changes: u64,
+    stage: Stage,
+    bytes: Vec<u8>,
+}
+
+enum Stage {
+    /// One row would not pay for reading the catalogs.
+    First,
+    Second,
+    /// The next key with no null goes to the trigger, which locks the parent table and checks its
+    /// owner's privileges.
+    Known(ForeignKey),
+    Batched(Box<Lookup>),
+    Unfit,
+}
+
+struct Lookup {
+    key: ForeignKey,
+    parent: Referenced,
+    answers: Rc<Answers>,
+    /// Stands for the key's index and comparisons among the answers.
+    question: u32,
+}
+
+/// Puts a row's key into `bytes`. If it has a null, returns whether that satisfies the key.
+#[inline]
+fn read(key: &ForeignKey, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> Option<bool> {
+    bytes.clear();
+    let nulls = key.read(row, bytes);
+    (nulls > 0).then_some(!key.is_match_full || nulls == key.columns.len())
+}
+
+impl Screen for Check {
+    fn new(constraint: Oid) -> Self {
+        Self { constraint, changes: 0, stage: Stage::First, bytes: Vec::new() }
+    }
+
+    #[inline]
+    fn excuses(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
+        // As the trigger's query would, which also makes another trigger's DDL known.
+        let command = xact::fresh_command();
+        let lookup = match &mut self.stage {
+            Stage::Batched(lookup) if self.changes == invalidations::count() => lookup,
+            Stage::Unfit => return false,
+            _ => return self.begin(table, row),
+        };
+        let Lookup { key, parent, answers, question } = &mut **lookup;
+        read(key, row, &mut self.bytes).unwrap_or_else(|| {
+            answers.get_or_ask(command, *question, &self.bytes, || parent.lock_parent_of(key, row))
+        })
+    }
+}
+
+impl Check {
+    #[cold]
+    fn begin(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
+        let is_current =
+            std::mem::replace(&mut self.changes, invalidations::count()) == self.changes;
+        let key = match std::mem::replace(&mut self.stage, Stage::Unfit) {
+            Stage::First => {
+                self.stage = Stage::Second;
+                return false;
+            }
+            Stage::Known(key) if is_current => key,
+            _ => match fallback::for_key(table, self.constraint) {
+                Ok(key) => key,
+                Err(_) => return false,
+            },
+        };
+        let verdict = read(&key, row, &mut self.bytes);
+        self.stage = match verdict {
+            Some(_) => Stage::Known(key),
+            None => {
+                let answers = backend::of_transaction::<Answers>();
+                let question = answers.question_for(&key);
+                Stage::Batched(Box::new(Lookup {
+                    key,
+                    parent: Referenced::new(),
+                    answers,
+                    question,
+                }))
+            }
+        };
+        verdict == Some(true)
+    }
+}

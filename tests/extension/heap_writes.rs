@@ -1,0 +1,47 @@
+//! Writing to a table as machine code may, past the executor and every hook.
+
+use std::ffi::CString;
+use std::ptr::null_mut;
+
+use pgrx::pg_sys::{self, *};
+
+/// Inserts a row of nulls.
+#[pgrx::pg_extern(sql = false)]
+fn insert_into_heap(table: Oid) {
+    // SAFETY: the row has a flag for each column.
+    unsafe {
+        let table = table_open(table, RowExclusiveLock as LOCKMODE);
+        let mut nulls = vec![true; (*(*table).rd_att).natts as usize];
+        let mut values = vec![Datum::null(); nulls.len()];
+        simple_heap_insert(
+            table,
+            heap_form_tuple((*table).rd_att, values.as_mut_ptr(), nulls.as_mut_ptr()),
+        );
+        pg_sys::table_close(table, NoLock as LOCKMODE);
+    }
+}
+
+/// Calls `CopyFrom` on a program's output, as a utility hook that takes a COPY does.
+#[pgrx::pg_extern(sql = false)]
+fn copy_from_program(table: Oid, program: &str) {
+    let program = CString::new(program).unwrap();
+    // SAFETY: the steps of `DoCopy`.
+    unsafe {
+        let (parser, lock) = (make_parsestate(null_mut()), RowExclusiveLock as LOCKMODE);
+        let table = table_open(table, lock);
+        addRangeTableEntryForRelation(parser, table, lock, null_mut(), false, false);
+        let state = BeginCopyFrom(
+            parser,
+            table,
+            null_mut(),
+            program.as_ptr(),
+            true,
+            None,
+            null_mut(),
+            null_mut(),
+        );
+        CopyFrom(state);
+        EndCopyFrom(state);
+        pg_sys::table_close(table, NoLock as LOCKMODE);
+    }
+}
