@@ -1,11 +1,15 @@
 //! Seeded random schemas and loads, each compared with stock through every writer.
 
 mod case;
+mod choices;
+mod plans;
+mod schedules;
+mod streams;
 
 use harness::{Cluster, Outcome, Session, Twin, Way, from_env};
 
 use self::case::Case;
-use crate::fixtures::NOISE;
+use crate::fixtures::{LOGICAL, NOISE};
 
 const WRITERS: [&str; 3] = ["pages", "multi", "single"];
 /// The catalogs fill with dead rows, so the databases are replaced now and then.
@@ -59,7 +63,6 @@ fn outcomes(session: &mut Session, settings: &str, statements: &[String]) -> Vec
     // Each side numbers its temporary schema differently.
     all.iter_mut().filter_map(|outcome| outcome.result.as_mut().err()).for_each(|failure| {
         failure.schema.take_if(|schema| schema.starts_with("pg_temp"));
-        failure.context.take_if(|context| context == "parallel worker");
     });
     all
 }
@@ -123,7 +126,9 @@ fn generated_cases_match_stock() {
     let (first, count) = (from_env("BULKHEAP_FIRST_CASE", 0), from_env("BULKHEAP_CASES", 60));
     let tally = &mut Tally::default();
     for start in (first..first + count).step_by(CASES_PER_DATABASE as usize) {
-        let cluster = Cluster::start(&["synchronous_commit = off", "full_page_writes = off"]);
+        let level = ["wal_level = replica", LOGICAL][(start / CASES_PER_DATABASE % 2) as usize];
+        let cluster =
+            Cluster::start(&[level, "synchronous_commit = off", "full_page_writes = off"]);
         let twin = &mut Twin::new(&cluster, Way::ALL);
         twin.run(&format!("{NOISE}; {PRELUDE}"));
         for seed in start..(start + CASES_PER_DATABASE).min(first + count) {
