@@ -79,6 +79,23 @@ pub const WORKLOADS: &[Workload] = &[
         INSERT,
     ),
     workload(
+        "insert-deferred-key",
+        &[Lineitem, Orders],
+        "CREATE TABLE parent AS TABLE orders; ALTER TABLE parent ADD PRIMARY KEY (orderkey);
+         CREATE TABLE t (LIKE lineitem, FOREIGN KEY (orderkey) REFERENCES parent DEFERRABLE INITIALLY DEFERRED)",
+        INSERT,
+    ),
+    workload(
+        "insert-key-transition",
+        &[Lineitem, Orders],
+        "CREATE TABLE parent AS TABLE orders; ALTER TABLE parent ADD PRIMARY KEY (orderkey);
+         CREATE TABLE t (LIKE lineitem, FOREIGN KEY (orderkey) REFERENCES parent);
+         CREATE OR REPLACE FUNCTION count_new() RETURNS trigger LANGUAGE plpgsql
+             AS 'BEGIN PERFORM count(*) FROM new_rows; RETURN NULL; END';
+         CREATE TRIGGER count_new AFTER INSERT ON t REFERENCING NEW TABLE AS new_rows EXECUTE FUNCTION count_new()",
+        INSERT,
+    ),
+    workload(
         "insert-returning",
         &[Lineitem],
         EMPTY,
