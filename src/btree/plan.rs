@@ -414,6 +414,8 @@ fn divide<E: SortedEntries>(
     let position = |entry| run.batch.entries.position(entry);
     let next_series =
         (first + 1..first + taken).find(|&entry| position(entry) < position(entry - 1));
+    let places = &run.placed.places;
+    let is_scattered = places.first().map(|it| it.1.offset) != places.last().map(|it| it.1.offset);
     let wanted = match next_series {
         Some(next)
             if next + per_page / 2 <= run.end
@@ -428,6 +430,8 @@ fn divide<E: SortedEntries>(
             }
             halving.next_page(total, room, per_page, position(first))
         }
+        // Keys that ascend between old ones are no series, and more may come anywhere on the page.
+        _ if is_scattered && total <= 2 * full && page.high_key().is_some() => total / 2,
         _ => size_through(run.end - first).max(total / 2).min(full),
     };
 

@@ -260,3 +260,20 @@ fn an_earlier_exclusion_constraint_sees_a_bad_row_first() {
     twin.fails(&format!("{load} UNION ALL SELECT '[2,3)', 1"), "23P01");
     merges(&mut twin, load, 0);
 }
+
+#[test]
+fn keys_that_ascend_between_earlier_ones_leave_an_index_of_stocks_size() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run("CREATE TABLE t (id int PRIMARY KEY)");
+    // As the batches of a hash join give them.
+    for batch in 0..16 {
+        let sql = format!(
+            "INSERT INTO t SELECT n FROM generate_series(1, 100000) AS n WHERE hashint4(n) & 15 = {batch}"
+        );
+        assert_eq!(twin.load(&sql).batched_indexes, 1);
+    }
+    let [stock, ours] = [&mut twin.stock, &mut twin.ours]
+        .map(|session| session.number("SELECT pg_relation_size('t_pkey')"));
+    assert!(ours * 100 <= stock * 115, "{ours} for {stock}");
+}
