@@ -148,12 +148,15 @@ fn generated_plans_store_stocks_rows_in_stocks_order() {
         twin.ours.run(&way.settings());
         let [stock, ours] = [&mut twin.stock, &mut twin.ours].map(|session| {
             let mut loaded = session.outcome(&load);
-            // Each side numbers its temporary schema differently.
-            loaded
-                .result
-                .iter_mut()
-                .for_each(|(_, counts)| counts.retain(|_| kind.starts_with("rows")));
-            loaded.result.as_mut().err().into_iter().for_each(|failure| failure.schema = None);
+            // A sample's size, a clock and the number of a temporary schema differ between the sides.
+            let is_exact = kind.starts_with("rows");
+            match &mut loaded.result {
+                Ok((_, counts)) => counts.retain(|_| is_exact),
+                Err(failure) => {
+                    (failure.schema, failure.detail) =
+                        (None, failure.detail.take().filter(|_| is_exact))
+                }
+            }
             (loaded.result.is_ok().then(|| session.outcome(&check)), loaded)
         });
         if stock != ours {
