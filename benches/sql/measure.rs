@@ -10,6 +10,7 @@ use crate::shape::Shape;
 /// Durable commits, and no checkpoint or new WAL file in the middle of a run.
 pub const SETTINGS: &[&str] = &[
     "fsync = on",
+    "wal_level = logical",
     "shared_buffers = 2GB",
     "min_wal_size = 16GB",
     "max_wal_size = 32GB",
