@@ -26,10 +26,11 @@ impl Hooks for Bulkheap {
 
     #[inline]
     fn watches_readers() -> bool {
-        pending::is_watching() || lent::exists()
+        pending::is_watching() || lent::exists() || on_commit::has_missed_tables()
     }
 
     fn before_query(query: QueryDesc<'_>) {
+        on_commit::truncate_missed_tables();
         pending::before_query(query);
     }
 
@@ -38,12 +39,13 @@ impl Hooks for Bulkheap {
     }
 
     fn before_utility(statement: AnyUtilityStmt<'_>) {
+        on_commit::truncate_missed_tables();
         pending::before_utility(statement);
         lent::renew();
     }
 
     fn watches_function(function: Oid) -> bool {
-        fallback::starts_subtransactions(function)
+        fallback::needs_function_hook(function)
     }
 
     fn before_function(function: Oid) {

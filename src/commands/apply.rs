@@ -32,17 +32,22 @@ struct Applying {
     latest: Cell<Option<(Oid, Weak<Held>)>>,
 }
 
-/// Whether we hear of every change that the worker makes, and the count of invalidations by then.
 #[derive(Default)]
-struct Subscription(Cell<(bool, u64)>);
+struct Subscription {
+    has_only_our_tables: Cell<bool>,
+    catalogs: invalidations::Watch,
+}
 
+/// Whether we hear of every change that the worker makes.
 fn has_only_our_tables() -> bool {
-    let (known, now) = (backend::of_session::<Subscription>(), invalidations::count());
-    if known.0.get().1 != now {
+    let known = backend::of_session::<Subscription>();
+    if known.catalogs.catch_up() {
+        // An error leaves the safe answer.
+        known.has_only_our_tables.set(false);
         let formats = catalog::in_own_memory(catalog::subscribed_formats);
-        known.0.set((formats.iter().all(|&format| format == Format::Bulkheap), now));
+        known.has_only_our_tables.set(formats.iter().all(|&format| format == Format::Bulkheap));
     }
-    known.0.get().0
+    known.has_only_our_tables.get()
 }
 
 impl Applying {

@@ -167,6 +167,23 @@ impl Receiver for Input<'_> {
     }
 
     #[inline]
+    fn passes_all(&self) -> bool {
+        match &self.stage {
+            Stage::Batching(inserter) => inserter.is_stopped(),
+            stage => matches!(stage, Stage::Stock(_)),
+        }
+    }
+
+    #[inline]
+    fn count_passed(&mut self) {
+        match &mut self.stage {
+            Stage::Batching(inserter) => inserter.tracker.count_rows(1),
+            Stage::Waiting(tracker, _) | Stage::Stock(tracker) => tracker.count_rows(1),
+            _ => {}
+        }
+    }
+
+    #[inline]
     fn receive(&mut self, row: &mut Slot<'_>) -> bool {
         self.before_row();
         match &mut self.stage {
@@ -194,11 +211,7 @@ impl Receiver for Input<'_> {
 impl ReturningReceiver for Input<'_> {
     fn pass(&mut self) {
         self.before_row();
-        match &mut self.stage {
-            Stage::Batching(inserter) => inserter.tracker.count_rows(1),
-            Stage::Waiting(tracker, _) | Stage::Stock(tracker) => tracker.count_rows(1),
-            _ => {}
-        }
+        self.count_passed();
     }
 
     #[inline]

@@ -313,10 +313,10 @@ impl<'q> Buffers<'q> {
 
     fn switch_claims(&mut self) {
         for number in 0..self.leaves.len() {
-            if self.leaves[number].needs_switch(self.is_overtaken) {
+            if let Some(claims) = self.leaves[number].review_claims(self.is_overtaken) {
                 self.flush();
                 self.end_run();
-                self.leaves[number].switch_claims(self.is_overtaken);
+                self.leaves[number].switch_claims(claims);
                 self.schedule.add_table(self.leaves[number].merge_checks_rows());
             }
         }
@@ -327,6 +327,12 @@ impl<'q> Buffers<'q> {
             leaf.decide();
             self.schedule.add_table(leaf.merge_checks_rows());
         }
+    }
+
+    /// The rows that short runs have had stored singly, unless an index or a foreign key may gain.
+    pub fn rows_without_gain(&self) -> u64 {
+        let may_gain = self.has_triggers || self.leaves.iter().any(|leaf| leaf.spool().is_some());
+        if may_gain { 0 } else { self.run.single_rows }
     }
 
     /// Adds to the account what was batched, and what was not.

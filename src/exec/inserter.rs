@@ -24,6 +24,8 @@ use crate::{keys, settings};
 
 /// How often a statement with one table asks who else is writing to it. That takes a few microseconds.
 const ROWS_BETWEEN_REVIEWS: u64 = 16_384;
+/// By then it shows whether rows come in runs.
+const FIRST_REVIEW: u64 = 512;
 
 /// Takes a command's rows, and does for each what the server would.
 pub struct Inserter<'q> {
@@ -110,7 +112,7 @@ impl<'q> Inserter<'q> {
             totals: None,
             memory_aside: 0,
             headroom: Headroom::default(),
-            next_review: ROWS_BETWEEN_REVIEWS,
+            next_review: FIRST_REVIEW,
             may_stop: true,
         }
     }
@@ -374,9 +376,11 @@ impl<'q> Inserter<'q> {
         {
             self.buffers.with(Buffers::free_memory);
         }
+        let mut single_rows = 0;
         if self.rows >= self.next_review {
             let leaves = self.buffers.with(|buffers| {
                 buffers.review_claims();
+                single_rows = buffers.rows_without_gain();
                 buffers.leaf_count() as u64
             });
             self.next_review = self.rows + ROWS_BETWEEN_REVIEWS * (1 + leaves / 64);
@@ -384,6 +388,7 @@ impl<'q> Inserter<'q> {
         if checks.rules.has_slower_path()
             && self.may_stop
             && let Some(reason) = fallback::for_flushes(forced_flushes, self.rows)
+                .or_else(|| fallback::for_runs_so_far(single_rows, self.rows))
         {
             self.stop(reason);
         }

@@ -50,13 +50,25 @@ struct AfterStoring<'q> {
     spool: Option<Spool<'q>>,
     /// Whether any index [claims keys](OpenIndex::claims_keys).
     has_keys: bool,
-    /// Why keys are claimed as each row is stored, if they are. Otherwise they are late.
-    claims_at_once: Option<Reason>,
-    /// A MERGE has changed a row while rows of this table were waiting.
-    is_overtaken: bool,
+    claims: Claims,
     index_reason: Option<Reason>,
     /// Where the rows lie that are stored, and that RETURNING has yet to read.
     unreturned: Option<VecDeque<Tid>>,
+}
+
+/// When a table's unique keys are claimed.
+pub struct Claims {
+    /// Why that is as each row is stored, if it is. Otherwise they are late.
+    at_once: Option<Reason>,
+    /// A MERGE has changed a row while rows of this table were waiting.
+    is_overtaken: bool,
+}
+
+impl Claims {
+    fn of(table: ResultRelInfo<'_>, has_keys: bool, is_overtaken: bool) -> Self {
+        let at_once = has_keys.then(|| fallback::for_late_claims(table, is_overtaken)).flatten();
+        Self { at_once, is_overtaken }
+    }
 }
 
 /// A table's AFTER ROW triggers and transition table. Foreign keys are among the triggers.
@@ -117,7 +129,7 @@ impl FlushCallback for AfterStoring<'_> {
                 lines.blame(0);
                 if table.has_ready_index() || table.has_check_options() {
                     let row = &mut written.slot();
-                    let recheck = match self.claims_at_once {
+                    let recheck = match self.claims.at_once {
                         None if self.has_keys => table.insert_late_entries(row),
                         _ => table.insert_index_entries(row),
                     };
@@ -163,8 +175,7 @@ impl<'q> Leaf<'q> {
             lines: Lines::new(errors),
             spool: None,
             has_keys,
-            claims_at_once: has_keys.then(|| fallback::for_late_claims(table, false)).flatten(),
-            is_overtaken: false,
+            claims: Claims::of(table, has_keys, false),
             index_reason: None,
             unreturned: rules.returns_stored_rows().then(VecDeque::new),
             rules,
@@ -181,7 +192,7 @@ impl<'q> Leaf<'q> {
         let Some(after) = &mut self.after else { return };
         let Triggers { table, has_any, follow_entries, .. } = after.triggers;
         let (indexes, reason) = match after.may_batch {
-            true => fallback::for_indexes(table, after.claims_at_once.as_ref()),
+            true => fallback::for_indexes(table, after.claims.at_once.as_ref()),
             false => Default::default(),
         };
         after.index_reason = after.index_reason.take().or(reason);
@@ -190,12 +201,12 @@ impl<'q> Leaf<'q> {
             after.spool.as_ref().map_or(0, |spool| spool.row_size() + after.lines.row_size());
         self.has_work_after_storing = table.has_work_after_storing() || after.unreturned.is_some();
 
-        let (is_decoded, is_at_once) = (table.table().is_decoded(), after.claims_at_once.is_some());
+        let (is_decoded, is_at_once) = (table.table().is_decoded(), after.claims.at_once.is_some());
         self.order = if (is_decoded && after.rules.writes_between_rows())
             || (is_at_once && after.rules.locks_between_rows(table.node))
         {
             Order::EachRow
-        } else if is_decoded || is_at_once || (after.is_overtaken && has_any) {
+        } else if is_decoded || is_at_once || (after.claims.is_overtaken && has_any) {
             Order::Runs
         } else {
             Order::Any
@@ -205,21 +216,18 @@ impl<'q> Leaf<'q> {
         self.holds_up_changes = (after.has_keys && !is_at_once) || (has_any && has_late_triggers);
     }
 
-    /// Whether it would now claim its keys in another way. If so, [`Self::switch_claims`] must follow.
-    pub fn needs_switch(&self, is_overtaken: bool) -> bool {
-        self.after.as_ref().is_some_and(|after| {
-            let at_once = || fallback::for_late_claims(after.triggers.table, is_overtaken);
-            (is_overtaken != after.is_overtaken && (after.has_keys || after.triggers.has_any))
-                || (after.has_keys && at_once().is_some() != after.claims_at_once.is_some())
-        })
+    /// How it should claim its keys from now on, if that has changed.
+    pub fn review_claims(&self, is_overtaken: bool) -> Option<Claims> {
+        let after = self.after.as_ref().filter(|it| it.has_keys || it.triggers.has_any)?;
+        let claims = Claims::of(after.triggers.table, after.has_keys, is_overtaken);
+        let kind = |it: &Claims| (it.at_once.is_some(), it.is_overtaken);
+        (kind(&claims) != kind(&after.claims)).then_some(claims)
     }
 
     /// No row may be waiting for any step.
-    pub fn switch_claims(&mut self, is_overtaken: bool) {
+    pub fn switch_claims(&mut self, claims: Claims) {
         if let Some(after) = &mut self.after {
-            let at_once = || fallback::for_late_claims(after.triggers.table, is_overtaken);
-            after.claims_at_once = after.has_keys.then(at_once).flatten();
-            after.is_overtaken = is_overtaken;
+            after.claims = claims;
             self.decide();
         }
     }
@@ -315,7 +323,7 @@ impl<'q> Leaf<'q> {
         let Some(after) = self.after.as_deref_mut() else { return };
         let Some(spool) = after.spool.as_mut().filter(|spool| spool.len() > 0) else { return };
         let triggers = &mut after.triggers;
-        let is_late = after.has_keys && after.claims_at_once.is_none();
+        let is_late = after.has_keys && after.claims.at_once.is_none();
         let obstacle = is_late.then(|| fallback::for_late_claims(triggers.table, false)).flatten();
         phase.set(Phase::MergingIndexes);
         let merged = spool.merge(memory, &after.lines, obstacle.is_some());
@@ -329,7 +337,7 @@ impl<'q> Leaf<'q> {
         after.lines.forget();
         phase.set(Phase::Loading);
         if obstacle.is_some() {
-            after.claims_at_once = obstacle;
+            after.claims.at_once = obstacle;
             self.decide();
         }
     }

@@ -271,7 +271,7 @@ fn forestall_all(function: Option<Oid>) {
     backend::all::<Listed>().iter().for_each(|load| load.0.forestall(function));
 }
 
-/// Call before a function runs, at least if it [starts subtransactions](fallback::starts_subtransactions).
+/// Call before a function runs, at least if it may start a subtransaction.
 pub fn before_function(function: Oid) {
     if backend::has::<Listed>() && fallback::may_use_tables_in_subtransaction(function) {
         forestall_all(Some(function));

@@ -22,8 +22,11 @@ pub fn for_any_key(table: Relation<'_>) -> Option<Reason> {
 
 /// The key, if its parent's index can answer for it. This takes no lock.
 pub fn for_key(table: Relation<'_>, constraint: Oid) -> Result<ForeignKey, Reason> {
-    let key = ForeignKey::of(constraint, table)
-        .ok_or_else(|| Kind::KeyLookup.because_of(constraints::name_of(constraint)))?;
+    fit_key(constraint, ForeignKey::of(constraint, table))
+}
+
+fn fit_key(constraint: Oid, key: Option<ForeignKey>) -> Result<ForeignKey, Reason> {
+    let key = key.ok_or_else(|| Kind::KeyLookup.because_of(constraints::name_of(constraint)))?;
     let is_fit = |column| runs_no_sql(column) && (!key.is_partitioned || can_be_routed(column));
     // Citus marks its tables so. Their own storage may still hold the rows from before they were
     // distributed.
@@ -43,12 +46,12 @@ pub fn for_checks_of(
     trigger: &RowTrigger,
 ) -> Option<Result<Oid, Reason>> {
     let (table, constraint) = (result.table(), trigger.foreign_key?);
+    let key = ForeignKey::of(constraint, table);
     if trigger.events == Events::UPDATE {
-        let key = ForeignKey::of(constraint, table)?;
-        let columns: Vec<_> = key.columns.iter().map(|column| column.child).collect();
+        let columns: Vec<_> = key.as_ref()?.columns.iter().map(|column| column.child).collect();
         (result.has_before_update_trigger() || result.names_any(&columns)).then_some(())?;
     }
-    Some(for_any_key(table).map_or_else(|| for_key(table, constraint), Err).map(|_| constraint))
+    Some(for_any_key(table).map_or_else(|| fit_key(constraint, key), Err).map(|_| constraint))
 }
 
 /// The trigger would run such code as the parent's owner.

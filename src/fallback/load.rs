@@ -84,6 +84,12 @@ pub fn for_runs(single_rows: u64, rows: u64) -> Option<Reason> {
     (single_rows > rows / 8).then(|| Kind::ShortRuns.into())
 }
 
+/// For one that batches nothing but rows, and may end early. We store a row singly about a tenth slower
+/// than the server's own loop does.
+pub fn for_runs_so_far(single_rows: u64, rows: u64) -> Option<Reason> {
+    (single_rows > rows / 4 * 3).then(|| Kind::ShortRuns.into())
+}
+
 /// For a load that has started to batch.
 pub fn for_writer(writer: WriterId) -> Option<Reason> {
     (writer != WriterId::PAGES && !writer.has_access_method()).then(|| Kind::WriterSetting.into())

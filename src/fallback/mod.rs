@@ -35,12 +35,12 @@ pub use indexes::{
 pub use inert::{may_run_user_code, needs_formed_rows};
 pub use insert::{InsertRules, Returning, for_insert};
 pub use load::{
-    for_flushes, for_other_extension, for_query, for_reader, for_runs, for_settings, for_storage,
-    for_table, for_target, for_totals, for_writer, is_batchable,
+    for_flushes, for_other_extension, for_query, for_reader, for_runs, for_runs_so_far,
+    for_settings, for_storage, for_table, for_target, for_totals, for_writer, is_batchable,
 };
 pub use parallel::{Workers, for_workers, suits_parallel_mode, threads_for_copy, workers_for};
 pub use reason::Reason;
 pub use subtransactions::{
-    for_subtransaction, may_use_tables_in_subtransaction, starts_subtransactions,
+    for_subtransaction, may_use_tables_in_subtransaction, needs_function_hook,
 };
 pub use utility::Scans;

@@ -10,6 +10,7 @@ use super::reason::{Kind, Reason};
 use super::search::{Part, Search};
 use super::volatile;
 use crate::modify::WriterId;
+use crate::pg::Oid;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::catalog::{self, Function, Parallel};
 use crate::pg::executor::dest;
@@ -131,7 +132,7 @@ fn is_fit_source(load: PlannedLoad<'_>) -> bool {
         let table = plan.scanned_table().map(|place| load.relation_at(place));
         if !is_listed
             || !table.is_none_or(|table| OpenRelation::read_locked(table, is_shared_heap))
-            || !plan.scanned_index().is_none_or(catalog::has_built_in_classes)
+            || !plan.scanned_index().is_none_or(has_built_in_classes)
         {
             return false;
         }
@@ -195,4 +196,9 @@ pub fn suits_parallel_mode(table: ResultRelInfo<'_>) -> bool {
 /// Workers have neither the leader's local buffers nor its origin.
 pub fn for_workers(table: Relation<'_>) -> Option<Reason> {
     (table.is_temporary() || session::has_replication_origin()).then(|| Kind::SerialWrite.into())
+}
+
+fn has_built_in_classes(index: Oid) -> bool {
+    let columns = catalog::indexes::key_columns(index);
+    columns.is_some_and(|columns| columns.iter().all(|it| catalog::is_built_in(it.class)))
 }

@@ -4,7 +4,7 @@
 //! bear it, in any schema, and each of those needs the same proof. So do the operators, casts and
 //! domain checks that the server could call for it unnamed. What cannot be proved is not so.
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
 
 use pgrx::pg_sys::{CSTRINGOID, INTERNALOID, VOIDOID};
@@ -45,13 +45,12 @@ const IMPLIED_OPERATORS: &[u8] = b"<> <= >= !~~*";
 #[derive(Default)]
 struct Known {
     answers: RefCell<HashMap<Oid, bool>>,
-    /// The count of invalidations at which they held.
-    since: Cell<u64>,
+    catalogs: invalidations::Watch,
 }
 
 pub fn reads_no_table(function: Oid) -> bool {
-    let (known, now) = (backend::of_session::<Known>(), invalidations::count());
-    if known.since.replace(now) != now {
+    let known = backend::of_session::<Known>();
+    if known.catalogs.catch_up() {
         known.answers.borrow_mut().clear();
     }
     let answer = known.answers.borrow().get(&function).copied();

@@ -8,6 +8,7 @@ use super::reason::{Kind, Reason};
 use crate::backend;
 use crate::pg::Oid;
 use crate::pg::catalog::functions::{self, Function, Language, Procedural};
+use crate::pg::sys::plpgsql;
 
 /// The server asks about each function of each statement, and a source may need decompressing.
 #[derive(Default)]
@@ -15,7 +16,7 @@ struct Known(RefCell<HashMap<Oid, (Procedural, bool)>>);
 
 /// Whether it has an EXCEPTION block. Other procedural languages start a subtransaction for each
 /// query.
-pub fn starts_subtransactions(function: Oid) -> bool {
+fn starts_subtransactions(function: Oid) -> bool {
     let Some(version) = Procedural::of(function) else { return false };
     let known = backend::of_session::<Known>();
     let answer = known.0.borrow().get(&function).filter(|known| known.0 == version).map(|it| it.1);
@@ -25,6 +26,13 @@ pub fn starts_subtransactions(function: Oid) -> bool {
         known.0.borrow_mut().insert(function, (version, catches));
         catches
     })
+}
+
+/// Whether its calls must pass the function hook. Any may get a handler after it was looked up, which
+/// [`plpgsql`] reports where it can.
+pub fn needs_function_hook(function: Oid) -> bool {
+    starts_subtransactions(function)
+        || (plpgsql::has_other_plugin() && Procedural::of(function).is_some())
 }
 
 /// How it is marked says nothing: a STABLE function may call a volatile one.

@@ -67,12 +67,15 @@ impl Answers {
         } else if known.latest.0 == Some(question) && known.latest.1 == key {
             return true;
         }
-        let is_locked = known.contains(question, key) || (ask() && known.add(question, key));
-        if is_locked {
-            known.latest.0 = Some(question);
-            key.clone_into(&mut known.latest.1);
+        if !known.contains(question, key) {
+            if !ask() {
+                return false;
+            }
+            known.add(question, key);
         }
-        is_locked
+        known.latest.0 = Some(question);
+        key.clone_into(&mut known.latest.1);
+        true
     }
 }
 
@@ -84,8 +87,8 @@ impl Known {
         }
     }
 
-    /// When there is no room, it starts again. Returns true.
-    fn add(&mut self, question: u32, key: &[u8]) -> bool {
+    /// When there is no room, it starts again.
+    fn add(&mut self, question: u32, key: &[u8]) {
         self.size += ENTRY_SIZE + key.len();
         let is_added = self.size < session::maintenance_work_mem()
             && self.headroom.allows(self.size)
@@ -100,6 +103,5 @@ impl Known {
         if !is_added {
             *self = Self { command: self.command, ..Self::default() };
         }
-        true
     }
 }

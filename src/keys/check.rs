@@ -13,8 +13,8 @@ use crate::{backend, fallback};
 
 pub struct Check {
     constraint: Oid,
-    /// The count of catalog changes at which `stage` was begun.
-    changes: u64,
+    /// As of when `stage` was begun.
+    catalogs: invalidations::Watch,
     stage: Stage,
     bytes: Vec<u8>,
 }
@@ -48,7 +48,7 @@ fn read(key: &ForeignKey, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> Option<boo
 
 impl Screen for Check {
     fn new(constraint: Oid) -> Self {
-        Self { constraint, changes: 0, stage: Stage::First, bytes: Vec::new() }
+        Self { constraint, catalogs: Default::default(), stage: Stage::First, bytes: Vec::new() }
     }
 
     #[inline]
@@ -56,7 +56,7 @@ impl Screen for Check {
         // As the trigger's query would, which also makes another trigger's DDL known.
         let command = xact::fresh_command();
         let lookup = match &mut self.stage {
-            Stage::Batched(lookup) if self.changes == invalidations::count() => lookup,
+            Stage::Batched(lookup) if self.catalogs.is_current() => lookup,
             Stage::Unfit => return false,
             _ => return self.begin(table, row),
         };
@@ -70,8 +70,7 @@ impl Screen for Check {
 impl Check {
     #[cold]
     fn begin(&mut self, table: Relation<'_>, row: &mut Slot<'_>) -> bool {
-        let is_current =
-            std::mem::replace(&mut self.changes, invalidations::count()) == self.changes;
+        let is_current = !self.catalogs.catch_up();
         let key = match std::mem::replace(&mut self.stage, Stage::Unfit) {
             Stage::First => {
                 self.stage = Stage::Second;

@@ -18,10 +18,10 @@ use crate::pg::sys::invalidations;
 struct Lent {
     inserts: Tables,
     updates: Tables,
-    /// The count of catalog changes when `inserts` were last lent it.
-    changes: Cell<u64>,
-    /// The same for `updates`, or 0 while they do not have it.
-    changes_for_updates: Cell<u64>,
+    /// When `inserts` were last lent it.
+    inserts_lent: invalidations::Watch,
+    /// It has seen nothing while `updates` do not have it.
+    updates_lent: invalidations::Watch,
 }
 
 /// Lending it to more tables again after each UPDATE would slow the small ones down.
@@ -65,7 +65,7 @@ fn lend_all(tables: &Tables, event: Events, is_lent: bool) {
 #[inline]
 fn before_updater() {
     if let Some(lent) = backend::find::<Lent>()
-        && lent.changes_for_updates.take() != 0
+        && lent.updates_lent.forget()
     {
         lend_all(&lent.updates, Events::UPDATE, false);
         if lent.updates.borrow().len() > MOST_LENT_AGAIN {
@@ -87,12 +87,10 @@ pub fn around_updater(run: &mut dyn FnMut()) {
 /// Call wherever deferred triggers could fire next: after each query, and before each command.
 pub fn renew() {
     let Some(lent) = backend::find::<Lent>().filter(|_| xact::in_transaction()) else { return };
-    if lent.changes.replace(invalidations::count()) != lent.changes.get() {
+    if lent.inserts_lent.catch_up() {
         lend_all(&lent.inserts, Events::INSERT, true);
     }
-    if UPDATERS.get() == 0
-        && lent.changes_for_updates.replace(lent.changes.get()) != lent.changes.get()
-    {
+    if UPDATERS.get() == 0 && lent.updates_lent.catch_up() {
         lend_all(&lent.updates, Events::UPDATE, true);
     }
 }

@@ -32,6 +32,10 @@ struct TempTables {
     has_lost_counts: Cell<bool>,
 }
 
+/// The tables that a commit has skipped although they were written.
+#[derive(Default)]
+struct Missed(RefCell<Vec<Oid>>);
+
 /// The name of the table that the running command creates ON COMMIT DELETE ROWS.
 struct Creating(RefCell<Option<ServerText>>);
 
@@ -147,13 +151,32 @@ pub fn pre_commit() {
 pub fn committed() {
     with_registry(|registry| {
         registry.end_transaction(true);
-        // Only such a callback that calls heap by itself leaves any. The next commit truncates them.
+        // Only such a callback that calls heap by itself leaves any.
         if temp_tables::were_accessed() {
-            let written = pgstat::written_tables();
-            written.iter().for_each(|it| registry.mark_if_skipped(it.table));
+            let written = pgstat::written_tables().into_iter().map(|it| it.table);
+            for table in written.filter(|&table| registry.mark_if_skipped(table)) {
+                backend::of_session::<Missed>().0.borrow_mut().push(table);
+            }
         }
         pgstat::forget_gaps();
     });
+}
+
+#[inline]
+pub fn has_missed_tables() -> bool {
+    backend::has::<Missed>()
+}
+
+/// Call before any query or command. Rows that machine code has added since are left to its commit.
+pub fn truncate_missed_tables() {
+    if has_missed_tables() && xact::in_transaction() && xact::subtransaction() == TOP_SUBTRANSACTION
+    {
+        let missed = backend::take::<Missed>(|_| true).into_iter().flat_map(|it| it.0.take());
+        let written = pgstat::written_tables();
+        let is_due =
+            |&table: &Oid| temp_tables::exists(table) && written.iter().all(|it| it.table != table);
+        missed.filter(is_due).for_each(temp_tables::truncate);
+    }
 }
 
 /// For the view.

@@ -100,11 +100,14 @@ impl Registry {
         }
     }
 
-    /// Call after a commit.
-    pub fn mark_if_skipped(&mut self, table: Oid) {
-        if !self.listed.contains(&Key::of(table)) {
+    /// Call after a commit. Returns whether that has skipped the table.
+    pub fn mark_if_skipped(&mut self, table: Oid) -> bool {
+        let key = Key::of(table);
+        let is_skipped = self.tables.contains_key(&key) && !self.listed.contains(&key);
+        if is_skipped {
             self.mark(table);
         }
+        is_skipped
     }
 
     pub fn mark_those_with_pages(&mut self) {

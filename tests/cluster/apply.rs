@@ -61,8 +61,9 @@ impl Server {
         ))
     }
 
+    /// Those of the loads that have written whole pages.
     fn batched_rows(&mut self) -> i64 {
-        self.rows_with_reason("IS NULL OR reason ~ 'TOAST|short runs'")
+        self.session.number("SELECT coalesce(sum(rows), 0) FROM bulkheap.history WHERE pages > 0")
     }
 }
 

@@ -133,3 +133,29 @@ fn a_function_that_an_index_reaches_through_its_type_needs_the_proof_too() {
         "table: distance",
     );
 }
+
+#[test]
+fn a_function_may_get_its_handler_in_the_middle_of_a_load() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    let handling = try_it("", "RETURN count_rows()").replace("CREATE", "CREATE OR REPLACE");
+    twin.run(&format!(
+        "{TABLE}; {PEEK}; CREATE TABLE unused ();
+         CREATE FUNCTION try_it(n int) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
+             IF n = 4000 THEN PERFORM pg_advisory_xact_lock(1); PERFORM FROM unused; END IF; RETURN n;
+         END $$"
+    ));
+    for session in [&mut twin.stock, &mut twin.ours] {
+        let (pid, database) = (session.pid(), session.text("SELECT current_database()"));
+        let mut deployer = cluster.connect_to(&database);
+        deployer.run("SELECT pg_advisory_lock(1)");
+        std::thread::scope(|threads| {
+            threads.spawn(|| session.run(TRYING_LOAD));
+            wait_until_blocked(&mut deployer, pid);
+            deployer.run(&handling);
+            deployer.run("SELECT pg_advisory_unlock(1)");
+        });
+    }
+    assert!(twin.was_batched().reason.contains("subtransaction: try_it"));
+    twin.same_rows("t");
+}

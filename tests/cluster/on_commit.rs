@@ -251,3 +251,22 @@ fn rows_that_machine_code_writes_are_removed() {
         assert!(twin.ours.number("SELECT skipped FROM bulkheap.on_commit") > 0);
     }
 }
+
+#[test]
+fn rows_that_a_later_callback_writes_are_removed() {
+    let cluster =
+        Cluster::start(&["session_preload_libraries = probe", "max_prepared_transactions = 1"]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(SCHEMA);
+    twin.run("CREATE FUNCTION insert_at_commit(regclass) RETURNS void LANGUAGE c AS 'probe', 'insert_at_commit_wrapper'");
+    for next in ["SELECT", "BEGIN; PREPARE TRANSACTION 'p'"] {
+        twin.run("TABLE t0; SELECT insert_at_commit('t3')");
+        for session in [&mut twin.stock, &mut twin.ours] {
+            session.run(next);
+            session.outcome("COMMIT PREPARED 'p'");
+            session.take_notices();
+        }
+        assert_eq!(twin.run("SELECT count(*) FROM t3"), ["0"], "{next}");
+    }
+    assert!(twin.ours.number("SELECT skipped FROM bulkheap.on_commit") > 0);
+}

@@ -95,15 +95,19 @@ fn a_plain_heap_table_stays_one_whatever_its_rewrite_calls() {
          END $$",
         hash_partitions(2)
     ));
-    for action in [
-        "CLUSTER other USING key",
-        "REFRESH MATERIALIZED VIEW m",
-        "ALTER TABLE third ALTER v TYPE text USING v || 1",
-        "ANALYZE other",
+    // Any command that could scan a table ends the batching.
+    for (action, reason) in [
+        ("CLUSTER other USING key", "used the table"),
+        ("REFRESH MATERIALIZED VIEW m", "used the table"),
+        ("ALTER TABLE third ALTER v TYPE text USING v || 1", "used the table"),
+        ("ANALYZE other", ""),
     ] {
         let load =
             twin.load(&format!("ALTER TABLE t ALTER v TYPE text USING busy(id, '{action}')"));
         assert_eq!(load.command, "ALTER TABLE");
+        let is_expected =
+            load.reason.contains(reason) && load.reason.is_empty() == reason.is_empty();
+        assert!(is_expected, "{action}: {load:?}");
         ["t_0", "t_1", "other", "third", "m"].iter().for_each(|table| twin.same_pages(table));
     }
     twin.run(

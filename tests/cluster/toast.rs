@@ -195,7 +195,7 @@ fn a_subscriber_gets_every_value() {
     let tables = format!("{}; CREATE TABLE log (id int)", hash_partitions(3));
     session.run(&format!(
         "{NOISE}; {DOCUMENTS}; {tables}; CREATE PUBLICATION p FOR ALL TABLES;
-         CREATE FUNCTION logged(n int) RETURNS int LANGUAGE sql AS 'INSERT INTO log SELECT n WHERE n % 7 = 0; SELECT n';
+         CREATE FUNCTION logged(n int) RETURNS int LANGUAGE sql AS 'INSERT INTO log SELECT n; SELECT n';
          {}", Way::ALL.settings()
     ));
     follower.run(&tables);
@@ -203,11 +203,14 @@ fn a_subscriber_gets_every_value() {
         "CREATE SUBSCRIPTION s CONNECTION '{}' PUBLICATION p WITH (copy_data = false, streaming = on)",
         primary.connection_string("postgres")
     ));
+    // In long runs for one partition, since short ones are not batched.
+    let ids = "SELECT n FROM generate_series(1, 2000) AS n
+               ORDER BY n / 1000, satisfies_hash_partition('t'::regclass, 3, 0, n), satisfies_hash_partition('t'::regclass, 3, 1, n)";
     for size in ["256kB", "16MB"] {
         let load = session.load(&format!(
-            "SET bulkheap.buffer_size = '{size}'; INSERT INTO t SELECT logged(n), document(n) FROM generate_series(1, 2000) AS n"
+            "SET bulkheap.buffer_size = '{size}'; INSERT INTO t SELECT CASE n % 333 WHEN 7 THEN logged(n) ELSE n END, document(n) FROM ({ids} OFFSET 0) AS ids"
         ));
-        assert!(!load.reason.contains("TOAST"));
+        assert_eq!(load.reason, "");
     }
     follower.wait_for("(SELECT count(*) = 4000 FROM t)");
     assert_eq!(follower.digest("t"), session.digest("t"));

@@ -1,5 +1,6 @@
 //! Writing to a table as machine code may, past the executor and every hook.
 
+use std::cell::Cell;
 use std::ffi::CString;
 use std::ptr::null_mut;
 
@@ -19,6 +20,28 @@ fn insert_into_heap(table: Oid) {
         );
         pg_sys::table_close(table, NoLock as LOCKMODE);
     }
+}
+
+thread_local! {
+    static WRITTEN_AT_COMMIT: Cell<Option<Oid>> = const { Cell::new(None) };
+}
+
+/// Has [`insert_into_heap`] run in the next pre-commit callback.
+#[pgrx::pg_extern(sql = false)]
+fn insert_at_commit(table: Oid) {
+    WRITTEN_AT_COMMIT.set(Some(table));
+}
+
+/// The callback runs after those of any library that is loaded later.
+pub fn install() {
+    #[pgrx::pg_guard]
+    extern "C-unwind" fn transaction(event: XactEvent::Type, _data: *mut std::ffi::c_void) {
+        if event == XactEvent::XACT_EVENT_PRE_COMMIT {
+            WRITTEN_AT_COMMIT.take().into_iter().for_each(insert_into_heap);
+        }
+    }
+    // SAFETY: the library is never unloaded.
+    unsafe { RegisterXactCallback(Some(transaction), null_mut()) }
 }
 
 /// Calls `CopyFrom` on a program's output, as a utility hook that takes a COPY does.

@@ -67,4 +67,5 @@ extern "C-unwind" fn _PG_init() {
     modify::register::<Pages>(c"our_pages");
     modify::register::<Counting>(c"counting");
     redirect::install();
+    heap_writes::install();
 }

@@ -16,7 +16,8 @@
 
 use std::collections::HashMap;
 
-use pgrx::pg_sys::{self, Datum, LOCKMODE, Oid};
+use crate::pg::storage::lmgr::{LockMode, try_lock};
+use pgrx::pg_sys::{self, Datum, Oid};
 
 use crate::pg::access::key_search::{Found, KeySearch};
 use crate::pg::access::nbtree;
@@ -39,11 +40,6 @@ struct Table {
     index: Oid,
     /// `None` for a partitioned table.
     search: Option<KeySearch>,
-}
-
-fn try_lock(relation: Oid) -> bool {
-    // SAFETY: it accepts any OID. The lock lasts until the transaction ends, like the query's.
-    unsafe { pg_sys::ConditionalLockRelationOid(relation, pg_sys::RowShareLock as LOCKMODE) }
 }
 
 /// Opens two relations that are locked, for no longer than `work` takes.
@@ -124,14 +120,14 @@ impl Referenced {
 impl Table {
     #[cold]
     fn open(key: &ForeignKey, oid: Oid, above: Option<Oid>) -> Option<Self> {
-        let table = try_lock(oid).then(|| OpenRelation::unlocked(oid))??;
+        let table = try_lock(oid, LockMode::RowShare).then(|| OpenRelation::unlocked(oid))??;
         let relation = table.get().as_ptr();
         // SAFETY: the table is open.
         let index = above.map_or(key.index, |above| unsafe {
             guarded(|| raw::index_get_partition(relation, above))
         });
         table.close();
-        (index != Oid::INVALID && try_lock(index)).then_some(())?;
+        (index != Oid::INVALID && try_lock(index, LockMode::RowShare)).then_some(())?;
         with_both(oid, index, |table, open| {
             if !is_usable(open) {
                 None

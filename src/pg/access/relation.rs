@@ -10,6 +10,7 @@ use crate::pg::access::tableam;
 use crate::pg::access::xact;
 use crate::pg::catalog::{self, ServerText, TableName};
 use crate::pg::nodes::{self, tree::Node};
+use crate::pg::storage::lmgr::{LockMode, try_lock};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{session, version};
 
@@ -118,11 +119,7 @@ impl Relation<'_> {
 
     /// Locks the tables above a partition as a query does, unless that takes a wait.
     pub(crate) fn try_to_lock_ancestors(self) -> bool {
-        let lock = pg_sys::AccessShareLock as pg_sys::LOCKMODE;
-        // SAFETY: it accepts any OID.
-        catalog::ancestors_of(self.oid())
-            .into_iter()
-            .all(|it| unsafe { pg_sys::ConditionalLockRelationOid(it, lock) })
+        catalog::ancestors_of(self.oid()).into_iter().all(|it| try_lock(it, LockMode::AccessShare))
     }
 
     /// The table's OID.

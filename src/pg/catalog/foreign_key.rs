@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
-use super::{ServerText, class_of, read_row};
+use super::{ServerText, class_of, indexes, read_row};
 use crate::pg::{Relation, Slot};
 
 pub(super) const PG_CONSTRAINT: u32 = 2606;
@@ -34,33 +34,8 @@ pub struct KeyColumn {
     pub comparison: Option<Oid>,
 }
 
-/// A key column of an index.
-struct IndexColumn {
-    number: i16,
-    class: Oid,
-    collation: Oid,
-}
-
-fn columns_of(index: Oid) -> Option<Vec<IndexColumn>> {
-    let cache = SysCacheIdentifier::INDEXRELID;
-    // SAFETY: the row is a pg_index row. Each of these vectors has an entry for each key column.
-    read_row(cache, index, |row| unsafe {
-        let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_index>(row);
-        let count = form.indnkeyatts as usize;
-        let [classes, collations] =
-            [pg_sys::Anum_pg_index_indclass, pg_sys::Anum_pg_index_indcollation].map(|column| {
-                let vector = pg_sys::SysCacheGetAttr(cache as i32, row, column as i16, &mut false);
-                (*vector.cast_mut_ptr::<pg_sys::oidvector>()).values.as_slice(count)
-            });
-        let numbers = form.indkey.values.as_slice(count);
-        let describe =
-            |n| IndexColumn { number: numbers[n], class: classes[n], collation: collations[n] };
-        (0..count).map(describe).collect()
-    })
-}
-
 /// The B-tree function that agrees with `operator` on a value of `child_type`, if there is one.
-fn comparison_for(column: &IndexColumn, operator: Oid, child_type: Oid) -> Option<Oid> {
+fn comparison_for(column: &indexes::KeyColumn, operator: Oid, child_type: Oid) -> Option<Oid> {
     const BTORDER_PROC: i16 = 1;
     let (mut left, mut right) = (Oid::INVALID, Oid::INVALID);
     // SAFETY: catalog lookups, for objects that the constraint depends on.
@@ -93,7 +68,7 @@ impl ForeignKey {
             let parents = Vec::<i16>::from_datum(column(c"confkey"), false)?;
             let operators = Vec::<Oid>::from_datum(column(c"conpfeqop"), false)?;
             let class = class_of(index)?;
-            let describe = |indexed: IndexColumn| {
+            let describe = |indexed: indexes::KeyColumn| {
                 let place = parents.iter().position(|&number| number == indexed.number)?;
                 let number = children[place] as usize - 1;
                 let own = *child.columns().get(number)?;
@@ -126,7 +101,10 @@ impl ForeignKey {
                 is_match_full: column(c"confmatchtype").value() as u8
                     == pg_sys::FKCONSTR_MATCH_FULL,
                 is_partitioned: class.relkind as u8 == pg_sys::RELKIND_PARTITIONED_INDEX,
-                columns: columns_of(index)?.into_iter().map(describe).collect::<Option<_>>()?,
+                columns: indexes::key_columns(index)?
+                    .into_iter()
+                    .map(describe)
+                    .collect::<Option<_>>()?,
             })
         })?
     }

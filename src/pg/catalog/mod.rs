@@ -4,6 +4,7 @@ pub mod class;
 pub mod constraints;
 pub mod foreign_key;
 pub mod functions;
+pub mod indexes;
 pub mod partitions;
 pub mod temp_tables;
 mod text;
@@ -119,34 +120,6 @@ unsafe fn tree_in<'a>(
         let text = pg_sys::heap_getattr(row, column as i32, columns, &mut is_null);
         (!is_null).then(|| Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())))?
     }
-}
-
-/// The expressions of an index's columns, and its predicate, as they were written.
-pub(in crate::pg) fn index_expressions(index: Oid) -> [*mut pg_sys::List; 2] {
-    let cache = SysCacheIdentifier::INDEXRELID;
-    // SAFETY: each column is a tree, or null. The first is a list.
-    let trees = read_row(cache, index, |row| unsafe {
-        [pg_sys::Anum_pg_index_indexprs, pg_sys::Anum_pg_index_indpred].map(|column| {
-            let mut is_null = false;
-            let text = pg_sys::SysCacheGetAttr(cache as i32, row, column as i16, &mut is_null);
-            (!is_null).then(|| pg_sys::stringToNode(pg_sys::text_to_cstring(text.cast_mut_ptr())))
-        })
-    });
-    let [columns, predicate] = trees.unwrap_or_default().map(|tree| tree.unwrap_or_default());
-    // SAFETY: it takes any expression, or null.
-    [columns.cast(), unsafe { pg_sys::make_ands_implicit(predicate.cast()) }]
-}
-
-/// Whether each operator class of an index is built in.
-pub fn has_built_in_classes(index: Oid) -> bool {
-    let (cache, column) = (SysCacheIdentifier::INDEXRELID, pg_sys::Anum_pg_index_indclass as i16);
-    // SAFETY: the column is a vector of OIDs, and never null.
-    let read = |row| unsafe {
-        let classes = pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut false);
-        let classes = &*classes.cast_mut_ptr::<pg_sys::oidvector>();
-        classes.values.as_slice(classes.dim1 as usize).iter().all(|&class| is_built_in(class))
-    };
-    read_row(cache, index, read) == Some(true)
 }
 
 /// The fixed part of a relation's `pg_class` row.

@@ -2,6 +2,7 @@
 
 use pgrx::pg_sys::{self, Oid};
 
+use crate::pg::storage::lmgr;
 use crate::pg::sys::version;
 use crate::pg::{Format, Relation, ServerText, catalog};
 
@@ -64,6 +65,17 @@ pub fn name_of_new(relation: Oid) -> Option<ServerText> {
 pub fn were_accessed() -> bool {
     // SAFETY: read on the backend's only thread.
     unsafe { pg_sys::MyXactFlags as u32 & pg_sys::XACT_FLAGS_ACCESSEDTEMPNAMESPACE != 0 }
+}
+
+/// Empties a table as a commit does, for a commit that is over. It keeps no lock, and the current
+/// transaction can still be prepared.
+pub fn truncate(table: Oid) {
+    // SAFETY: callers are in a transaction, and the table is this backend's.
+    lmgr::briefly(|| unsafe {
+        let flags = pg_sys::MyXactFlags;
+        pg_sys::heap_truncate(pg_sys::lappend_oid(std::ptr::null_mut(), table));
+        pg_sys::MyXactFlags = flags;
+    });
 }
 
 /// Puts a table on the server's list or takes it off. An abort undoes either. A table must not

@@ -101,6 +101,14 @@ unsafe extern "C-unwind" fn produce<R: Receiver>(node: *mut PlanState) -> *mut T
         if receiver.skips_next() {
             return next_row_unguarded(input);
         }
+        if receiver.passes_all() {
+            let row = next_row_unguarded(input);
+            match row.is_null() {
+                true => called_by_server(|| receiver.shutdown()),
+                false => receiver.count_passed(),
+            }
+            return row;
+        }
         called_by_server(|| {
             while let Some(mut row) = next_row(input) {
                 if !receiver.receive(&mut row) {

@@ -9,38 +9,14 @@ use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::has_any_column;
 use crate::pg::nodes;
-
-/// Releases every lock that `work` takes. It must close what it opens.
-fn briefly(work: impl FnOnce()) {
-    // SAFETY: after an error, the abort releases the new owner with its parent.
-    unsafe {
-        let parent = pg_sys::CurrentResourceOwner;
-        let owner = pg_sys::ResourceOwnerCreate(parent, c"bulkheap preview".as_ptr());
-        pg_sys::CurrentResourceOwner = owner;
-        scopeguard::defer!(pg_sys::CurrentResourceOwner = parent);
-        work();
-        pg_sys::CurrentResourceOwner = parent;
-        use pg_sys::ResourceReleasePhase::*;
-        for phase in
-            [RESOURCE_RELEASE_BEFORE_LOCKS, RESOURCE_RELEASE_LOCKS, RESOURCE_RELEASE_AFTER_LOCKS]
-        {
-            pg_sys::ResourceOwnerRelease(owner, phase, false, false);
-        }
-        pg_sys::ResourceOwnerDelete(owner);
-    }
-}
-
-fn try_lock(relation: Oid, mode: u32) -> bool {
-    // SAFETY: it accepts any OID.
-    unsafe { pg_sys::ConditionalLockRelationOid(relation, mode as LOCKMODE) }
-}
+use crate::pg::storage::lmgr::{LockMode, briefly, try_lock};
 
 impl ResultRelInfo<'_> {
     /// `look` finds the table's indexes open.
     pub fn preview(self, look: impl FnOnce(Self)) {
         briefly(|| {
             let indexes = self.table().index_list();
-            if indexes.iter().all(|&it| try_lock(it, pg_sys::RowExclusiveLock)) {
+            if indexes.iter().all(|&it| try_lock(it, LockMode::RowExclusive)) {
                 if !self.info().ri_IndexRelationDescs.is_null() {
                     return look(self);
                 }
@@ -63,7 +39,7 @@ impl ResultRelInfo<'_> {
             for (n, &oid) in indexes.iter().enumerate() {
                 let index = pg_sys::index_open(oid, pg_sys::RowExclusiveLock as LOCKMODE);
                 let info = &mut *pg_sys::BuildDummyIndexInfo(index);
-                [info.ii_Expressions, info.ii_Predicate] = catalog::index_expressions(oid);
+                [info.ii_Expressions, info.ii_Predicate] = catalog::indexes::expressions(oid);
                 if (*(*index).rd_index).indisexclusion {
                     pg_sys::RelationGetExclusionInfo(
                         index,
@@ -99,7 +75,7 @@ impl ModifyTableState<'_> {
         let members = partitions::members_of(root.table());
         for class in members.filter(|class| class.relkind as u8 == pg_sys::RELKIND_RELATION) {
             briefly(|| {
-                if try_lock(class.oid, pg_sys::RowExclusiveLock) {
+                if try_lock(class.oid, LockMode::RowExclusive) {
                     self.with_partition(class.oid, |partition| partition.preview(&mut look));
                 }
             });

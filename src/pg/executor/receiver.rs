@@ -12,6 +12,14 @@ pub trait Receiver {
         false
     }
 
+    /// Whether every further row goes to the server, and is only [counted](Self::count_passed).
+    /// Neither method may call the server or panic.
+    fn passes_all(&self) -> bool {
+        false
+    }
+
+    fn count_passed(&mut self) {}
+
     /// Returns false to pass the row on.
     fn receive(&mut self, row: &mut Slot<'_>) -> bool;
 

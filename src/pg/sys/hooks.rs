@@ -15,7 +15,7 @@ use crate::pg::executor::write_plan::PlannedLoad;
 use crate::pg::nodes::tree::Node;
 use crate::pg::nodes::utility::{AnyUtilityStmt, UtilityStmt};
 use crate::pg::sys::raw::{called_by_server, guarded};
-use crate::pg::sys::{guc_alias, invalidations, outer_hook, session, version};
+use crate::pg::sys::{guc_alias, invalidations, outer_hook, plpgsql, session, version};
 use crate::pg::{OpenRelation, Relation, catalog, nodes};
 
 /// The moments in a transaction's life that matter here.
@@ -110,6 +110,7 @@ pub fn install<H: Hooks>() {
         pg_sys::RegisterSubXactCallback(Some(subtransaction::<H>), std::ptr::null_mut());
         pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
         invalidations::install();
+        plpgsql::install::<H>();
         // PL/pgSQL then looks its functions up again, and so through our hook.
         pg_sys::ResetPlanCache();
         outer_hook::install::<H>(Some(utility::<H, false>));

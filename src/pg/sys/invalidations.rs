@@ -1,16 +1,33 @@
 //! Telling whether anything that was read from the catalogs may have changed since.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use pgrx::pg_sys::{self, Datum, Oid, SysCacheIdentifier::*};
 
 static COUNT: AtomicU64 = AtomicU64::new(1);
 
-/// Grows with each change to a relation, a role, a function, an operator, a type, a cast or a
-/// subscription's tables that this backend hears of. It is never 0.
-#[inline]
-pub fn count() -> u64 {
-    COUNT.load(Relaxed)
+/// What its owner has last seen of the changes to relations, roles, functions, operators, types, casts
+/// and subscriptions' tables that this backend hears of. A new one has seen nothing.
+#[derive(Default)]
+pub struct Watch(Cell<u64>);
+
+impl Watch {
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        self.0.get() == COUNT.load(Relaxed)
+    }
+
+    /// Returns whether it was out of date. Call before reading the catalogs again.
+    #[inline]
+    pub fn catch_up(&self) -> bool {
+        self.0.replace(COUNT.load(Relaxed)) != self.0.get()
+    }
+
+    /// Returns whether it had seen anything.
+    pub fn forget(&self) -> bool {
+        self.0.take() != 0
+    }
 }
 
 /// # Safety

@@ -7,6 +7,7 @@ pub mod hooks;
 pub mod invalidations;
 pub mod memory;
 mod outer_hook;
+pub mod plpgsql;
 pub mod raw;
 pub mod rendezvous;
 pub mod session;

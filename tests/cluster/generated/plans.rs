@@ -79,9 +79,9 @@ fn generate(choices: &mut Choices) -> (&'static str, String, String) {
     let mut value = choices.pick(VALUES);
     let makes_table = choices.chance(50);
     if makes_table && choices.chance(25) {
-        value = "CASE id % 700 WHEN 1 THEN noise_9000 WHEN 2 THEN repeat('z', 3000) ELSE repeat('v', k) END";
+        value = "CASE id % 700 WHEN 1 THEN repeat(md5(id::text), 100) || repeat('.', id * 40)
+                 WHEN 2 THEN repeat('z', 3000) ELSE repeat('v', k) END";
     }
-    let value = value.replace("noise_9000", "repeat(md5(id::text), 100) || repeat('.', id * 40)");
     let from = format!("FROM {scan} AS s {join} WHERE ({filter})");
     let (kind, query, check) = match choices.0.u8(0..10) {
         0 => (
