@@ -77,7 +77,9 @@ use_libclang() {
         major=$(private_apt apt-cache depends libclang-dev | sed -n 's/.*libclang-\([0-9]*\)-dev/\1/p')
         unpack_debian "libclang1-$major" "libclang-common-$major-dev"
     fi
-    export LIBCLANG_PATH=$debian/usr/lib/$triplet
+    # Away from its usual place it does not find its own headers.
+    BINDGEN_EXTRA_CLANG_ARGS="-isystem $(echo "$debian"/usr/lib/llvm-*/lib/clang/*/include)"
+    export LIBCLANG_PATH=$debian/usr/lib/$triplet BINDGEN_EXTRA_CLANG_ARGS
 }
 
 use_cargo_pgrx() {

@@ -3,21 +3,22 @@
 use std::rc::Rc;
 
 use crate::am::held::{self, Held};
-use crate::backend::{self, Hold};
+
 use crate::commands::{apply, copy, create_as, explain, modify, rewrite, unpublished};
 use crate::exec::pending;
 use crate::keys::{self, lent};
-use crate::pg::access::tableam::{AccessMethod, PosingAsHeap};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
-use crate::pg::commands::copy_trap::UtilityCall;
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::write_plan::PlannedLoad;
+use crate::pg::intercept::copy_trap::UtilityCall;
+use crate::pg::intercept::hooks::{Hooks, TransactionEvent};
+use crate::pg::intercept::relcache;
+use crate::pg::intercept::tableam::AccessMethod;
+use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::nodes::utility::{self, AnyUtilityStmt, UtilityStmt};
-use crate::pg::sys::hooks::{Hooks, TransactionEvent};
 use crate::pg::sys::session;
 use crate::pg::{InsertOptions, Oid, Relation, Slot};
 use crate::stats::{self, history::Outcome};
-use crate::{am, fallback, on_commit, parallel};
+use crate::{backend, decide, on_commit, parallel};
 
 pub struct Bulkheap;
 
@@ -45,7 +46,7 @@ impl Hooks for Bulkheap {
     }
 
     fn watches_function(function: Oid) -> bool {
-        fallback::needs_function_hook(function)
+        apply::watches_function(function) || decide::needs_function_hook(function)
     }
 
     fn before_function(function: Oid) {
@@ -54,6 +55,11 @@ impl Hooks for Bulkheap {
 
     fn before_messages() {
         pending::before_messages();
+    }
+
+    #[inline]
+    fn watches_cost(cost: f64) -> bool {
+        decide::workers::could_pay(cost)
     }
 
     fn load_planned(load: PlannedLoad<'_>) {
@@ -119,14 +125,11 @@ impl Hooks for Bulkheap {
         rewrite::relation_created::<Self>(relation);
     }
 
-    fn relation_dropped(relation: Oid) {
-        rewrite::relation_dropped(relation);
+    fn relation_dropped(relation: Oid, was_lent: bool) {
+        rewrite::relation_dropped(relation, was_lent);
     }
 
     fn relation_changed(relation: Option<Oid>) {
-        backend::all::<PosingAsHeap>().iter().for_each(|table| table.renew());
-        am::verify::relation_changed();
-        rewrite::relation_changed();
         copy::relation_changed();
         on_commit::relation_changed(relation);
     }
@@ -214,18 +217,13 @@ impl AccessMethod for Bulkheap {
 
     fn finish_bulk_insert(table: Relation<'_>) {
         held::finish(table);
-        rewrite::end_posing(table.oid());
+        relcache::end_for_new_heap(table.oid());
         copy::finish_bulk_insert();
     }
 
     fn before_access(table: Relation<'_>) {
         apply::before_access(table);
         held::before_access(table);
-    }
-
-    fn around_index_scan<T>(table: PosingAsHeap, scan: impl FnOnce() -> T) -> T {
-        let _posing = Hold::new(table);
-        scan()
     }
 }
 

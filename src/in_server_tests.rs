@@ -1,12 +1,13 @@
-//! Tests of the public writer API, which run inside a server under `cargo pgrx test`.
+//! Tests that run inside a server under `cargo pgrx test`.
 
 #[pgrx::pg_schema]
 mod tests {
     use pgrx::prelude::*;
 
+    use crate::index::{Spool, Timing};
     use crate::modify::{Batch, Load, Multi, Pages, Single, Target, Writer, WrittenRow};
     use crate::pg::executor::test_rows;
-    use crate::pg::{InsertOptions, OpenRelation, Slot};
+    use crate::pg::{InsertOptions, Slot, open};
 
     /// The example of the `modify` module.
     struct Tens(Batch);
@@ -31,24 +32,54 @@ mod tests {
     /// Loads 1 to 1,005, checks what the callback was told, and returns the flushes.
     fn load_with<W: Writer + 'static>() -> u64 {
         Spi::run("CREATE TABLE loaded (id int)").unwrap();
-        let table = OpenRelation::for_writing(
-            Spi::get_one("SELECT 'loaded'::regclass::oid").unwrap().unwrap(),
-        );
+        let table = Spi::get_one("SELECT 'loaded'::regclass::oid").unwrap().unwrap();
         let mut told = Vec::new();
         let mut on_flush = |row: &mut WrittenRow<'_>| {
             assert_eq!(row.tid(), row.slot().tid());
             told.push(format!("({},{})", row.tid().block, row.tid().offset));
         };
-        let mut load = Load::begin::<W>(table.get(), InsertOptions::current_command());
-        test_rows::integers(table.get(), 1..=1005, |row| {
-            load.insert(table.get(), row, Some(&mut on_flush))
+        let totals = open::for_writing(table, |table| {
+            let mut load = Load::begin::<W>(table, InsertOptions::current_command());
+            test_rows::integers(table, 1..=1005, |row| {
+                load.insert(table, row, Some(&mut on_flush))
+            });
+            load.end(table, Some(&mut on_flush))
         });
-        let totals = load.end(table.get(), Some(&mut on_flush));
-
-        table.close();
         let stored = Spi::get_one("SELECT array_agg(ctid::text ORDER BY id) FROM loaded");
         assert_eq!((totals.rows, stored), (1005, Ok(Some(told))));
         totals.flushes
+    }
+
+    #[pg_test]
+    fn a_private_struct_of_another_layout_is_not_read() {
+        assert_eq!(crate::pg::sys::private::check_layouts(), [true, false]);
+    }
+
+    /// As an apply worker or an index build would.
+    #[pg_test]
+    fn a_spool_needs_no_plan() {
+        Spi::run("CREATE TABLE loaded (id int PRIMARY KEY); CREATE INDEX ON loaded ((id::text)); CREATE INDEX ON loaded USING hash (id)").unwrap();
+        let table = Spi::get_one("SELECT 'loaded'::regclass::oid").unwrap().unwrap();
+        let batched = open::for_writing(table, |table| {
+            table.with_indexes(|indexes| {
+                let mut spool = Spool::new(indexes, |_| Timing::Merged);
+                test_rows::integers(table, 1..=1005, |row| {
+                    spool.push_row(row);
+                    table.insert_one(row, InsertOptions::current_command(), None);
+                    spool.row_stored(row.tid());
+                });
+                spool.merge_rows(1 << 20, &Default::default(), false, None);
+                Vec::from_iter(spool.indexes().map(|(_, is_batched)| is_batched))
+            })
+        });
+        assert_eq!(batched, [true, true, false]);
+        Spi::run("SET enable_seqscan = off").unwrap();
+        for found in ["id > 0", "id::text > ''", "id IN (SELECT generate_series(1, 1005))"] {
+            assert_eq!(
+                Spi::get_one(&format!("SELECT count(*) FROM loaded WHERE {found}")),
+                Ok(Some(1005i64))
+            );
+        }
     }
 
     #[pg_test]

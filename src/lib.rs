@@ -17,32 +17,29 @@ mod am;
 mod parallel;
 
 mod exec;
-
-mod index;
 mod keys;
 mod on_commit;
 
 mod stats;
 
-mod fallback;
+mod decide;
 
 pub mod modify;
 
 mod backend;
-mod merge;
+mod index;
 mod settings;
 
 pub mod pg;
 
-pub mod bloom;
-mod btree;
-pub mod page;
-mod parse;
+use bulkheap_format::{bloom, btree, memory, page, parse};
 
-mod memory;
-
-#[cfg(any(test, feature = "pg_test"))]
+#[cfg(feature = "pg_test")]
 mod in_server_tests;
+
+#[cfg(not(feature = "no-entrypoint"))]
+#[global_allocator]
+static ALLOCATOR: memory::WithSpare = memory::WithSpare;
 
 #[cfg(not(feature = "no-entrypoint"))]
 pgrx::pg_module_magic!(name, version);
@@ -51,30 +48,19 @@ pgrx::pg_module_magic!(name, version);
 #[cfg(not(feature = "no-entrypoint"))]
 #[pgrx::pg_guard]
 extern "C-unwind" fn _PG_init() {
-    modify::define_setting();
+    memory::on_failure(pg::sys::elog::raise_out_of_memory);
+    modify::register_own_writers();
     settings::define();
     pg::sys::shared_memory::reserve();
     stats::history::reserve();
-    pg::executor::write_node::register(parallel::PARTS);
-    pg::sys::hooks::install::<hooks::Bulkheap>();
+    pg::intercept::write_node::register(parallel::PARTS);
+    pg::intercept::hooks::install::<hooks::Bulkheap>();
     pg::commands::explain::install(commands::explain::print);
     commands::apply::library_loaded();
 }
 
-/// The same cases on every run.
-#[cfg(test)]
-fn seeded_cases() -> proptest::test_runner::Config {
-    use proptest::test_runner::{Config, RngSeed};
-    Config {
-        cases: 64,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Config::default()
-    }
-}
-
 /// What `cargo pgrx test` asks of an extension.
-#[cfg(test)]
+#[cfg(all(test, feature = "pg_test"))]
 pub mod pg_test {
     /// Runs once, before the tests.
     pub fn setup(_options: Vec<&str>) {}

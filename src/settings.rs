@@ -3,7 +3,6 @@
 use pgrx::guc::GucContext::{Suset, Userset};
 use pgrx::guc::{GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 
-use crate::pg::sys::guc_alias;
 use crate::pg::{self, Format};
 
 /// Which tables are sped up.
@@ -29,6 +28,7 @@ pub static DEFER_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_FOREIGN_KEYS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static COPY: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static FREEZE_ROWS: GucSetting<bool> = GucSetting::<bool>::new(false);
 pub static COPY_VECTORS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
 static LOG_MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(-1);
@@ -53,10 +53,6 @@ pub fn log_min_rows() -> Option<u64> {
 #[inline]
 pub fn least_reported() -> u64 {
     min_rows().min(log_min_rows().unwrap_or(u64::MAX))
-}
-
-pub fn freezes_rows() -> bool {
-    guc_alias::get()
 }
 
 /// In bytes.
@@ -88,13 +84,14 @@ pub fn define() {
             &BATCH_FOREIGN_KEYS,
         ),
         (c"bulkheap.copy", c"Parses and stores the rows of COPY FROM.", &COPY),
+        (
+            c"bulkheap.freeze_rows",
+            c"Makes CREATE TABLE AS and materialized views write frozen pages.",
+            &FREEZE_ROWS,
+        ),
     ] {
         GucRegistry::define_bool_guc(name, description, c"", setting, Userset, plain());
     }
-    guc_alias::define(
-        [c"bulkheap.freeze", c"bulkheap.freeze_rows"],
-        c"Makes CREATE TABLE AS and materialized views write frozen pages.",
-    );
     GucRegistry::define_bool_guc(
         c"bulkheap.debug_copy_vectors",
         c"Lets COPY use the processor's vector instructions.",

@@ -80,7 +80,7 @@ fn describe(bench: &Bench<'_>, scenario: Scenario) -> Load {
             variants: vec![
                 stock.clone(),
                 pages.clone(),
-                Variant::ours("frozen", "SET bulkheap.\"freeze\" = on"),
+                Variant::ours("frozen", "SET bulkheap.freeze_rows = on"),
             ],
             ..load("Frozen load, scan and VACUUM", "", "")
         },

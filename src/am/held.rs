@@ -11,8 +11,9 @@ use std::rc::{Rc, Weak};
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 
 use crate::backend;
+use crate::decide::{self, Allowed};
+use crate::exec::pending::Scope;
 use crate::exec::{Batching, Inserter};
-use crate::fallback::{self, Reason};
 use crate::modify::WriterId;
 use crate::pg::access::xact;
 use crate::pg::{Error, InsertOptions, Oid, Relation, Slot};
@@ -53,18 +54,25 @@ impl Holding {
         Self { command, batching, spans_commands: false, is_read_directly: false, earlier_rows: 0 }
     }
 
-    /// Starts holding rows for a table, or with an obstacle just counting them.
-    pub fn begin(self, table: Relation<'_>, obstacle: Option<Reason>) -> Rc<Held> {
+    /// Starts holding rows for a table, or just counting them unless that is `allowed`.
+    pub fn begin(self, table: Relation<'_>, allowed: Allowed) -> Rc<Held> {
         let options = self.batching.options;
         let key = (table.oid().to_u32(), (!self.spans_commands).then_some(options.command_id()));
         let mut tracker = Tracker::begin(table.public_name(), self.command, None);
         tracker.count_rows(self.earlier_rows);
-        let obstacle = fallback::for_table(table, options).or(obstacle);
+        let allowed = decide::storable(table, options).and(allowed);
         let held = backend::keep(Held {
             key,
             subtransaction: xact::subtransaction(),
             is_read_directly: self.is_read_directly,
-            inserter: Some(Inserter::of_table(tracker, table, self.batching, obstacle)).into(),
+            inserter: Some(Inserter::of_table(
+                &Scope::unlimited(),
+                tracker,
+                table,
+                self.batching,
+                allowed,
+            ))
+            .into(),
         });
         backend::of_transaction::<ByTable>().0.borrow_mut().insert(key, Rc::downgrade(&held));
         held
@@ -140,11 +148,11 @@ impl Held {
         self.with(Inserter::before_other_write);
     }
 
-    /// If there is an obstacle, stores the held rows and holds no more. Once it has, it does not ask.
+    /// Unless it is still `allowed`, stores the held rows and holds no more. Once it has, it does not ask.
     #[inline]
-    pub fn stop_at(&self, obstacle: impl FnOnce() -> Option<Reason>) {
+    pub fn stop_unless(&self, allowed: impl FnOnce() -> Allowed) {
         if self.with(|inserter| inserter.is_stopped()) == Some(false)
-            && let Some(reason) = obstacle()
+            && let Err(reason) = allowed()
         {
             self.with(|inserter| inserter.stop(reason));
         }

@@ -3,23 +3,24 @@
 use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 
 use super::held;
-use crate::backend::{self, Hold};
+
 use crate::btree::{HeapTid, IndexTuple, LeafPage, Opaque};
 use crate::exec::pending;
 use crate::memory;
-use crate::pg::access::amcheck::{Amcheck, Damage, ListedAsHeap};
+use crate::pg::access::amcheck::{Amcheck, Damage};
 use crate::pg::catalog::partitions;
+use crate::pg::intercept::relcache;
 use crate::pg::sys::elog;
-use crate::pg::{Error, Format, Oid, OpenRelation, Relation};
+use crate::pg::{Error, Oid, Relation, open};
 
 /// For a table, a materialized view or a whole partition tree.
 pub fn verify(table: Oid) -> Vec<Damage> {
     let amcheck = Amcheck::find();
-    let damage = with_table(table, |named| {
+    let damage = open::for_reading(table, |named| {
         if named.is_partitioned() {
             let check = |leaf: Relation<'_>| leaf.is_stored_table().then(|| check(&amcheck, leaf));
             let leaves = partitions::leaves_of(named).into_iter();
-            leaves.filter_map(|leaf| with_table(leaf.oid, check)?).flatten().collect()
+            leaves.filter_map(|leaf| open::for_reading(leaf.oid, check)?).flatten().collect()
         } else if named.is_stored_table() {
             check(&amcheck, named)
         } else {
@@ -32,28 +33,16 @@ pub fn verify(table: Oid) -> Vec<Damage> {
     damage.unwrap_or_else(|| elog::raise_missing_relation(table))
 }
 
-fn with_table<T>(table: Oid, work: impl FnOnce(Relation<'_>) -> T) -> Option<T> {
-    let open = OpenRelation::for_reading(table)?;
-    let result = work(open.get());
-    open.close();
-    Some(result)
-}
-
 /// Nothing is read through a damaged relation, since that could crash the backend.
 fn check(amcheck: &Amcheck, table: Relation<'_>) -> Vec<Damage> {
     pending::before_scan(table.oid());
     held::before_access(table);
-    let toast =
-        table.toast_table().and_then(|toast| with_table(toast, |toast| check(amcheck, toast)));
+    let toast = table
+        .toast_table()
+        .and_then(|toast| open::for_reading(toast, |toast| check(amcheck, toast)));
     let mut damage = toast.unwrap_or_default();
-    let check_heap = || amcheck.check_heap(table.oid(), damage.is_empty());
-    let own = match table.format() {
-        Format::Bulkheap => ListedAsHeap::around(table, |listed| {
-            let _listed = Hold::new(listed);
-            check_heap()
-        }),
-        _ => check_heap(),
-    };
+    let own =
+        relcache::listed_as_heap(table, || amcheck.check_heap(table.oid(), damage.is_empty()));
     damage.extend(own);
     if damage.is_empty() {
         let indexes = table.valid_btrees();
@@ -78,7 +67,9 @@ fn lost_pages(table: Relation<'_>, indexes: &[Oid]) -> Vec<Damage> {
         }
     };
     for &index in indexes {
-        with_table(index, |index| index.read_pages(0..index.block_count(), &mut read_entries));
+        open::for_reading(index, |index| {
+            index.read_pages(0..index.block_count(), &mut read_entries)
+        });
     }
     let damage = |block: u32, fault: &str| Damage {
         table: table.oid(),
@@ -94,8 +85,4 @@ fn lost_pages(table: Relation<'_>, indexes: &[Oid]) -> Vec<Damage> {
     let beyond = last.filter(|&last| last >= table.block_count());
     lost.extend(beyond.map(|block| damage(block, "beyond the end of the file")));
     lost
-}
-
-pub fn relation_changed() {
-    backend::all::<ListedAsHeap>().iter().for_each(|table| table.renew());
 }

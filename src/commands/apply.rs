@@ -4,14 +4,18 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::{Rc, Weak};
 
+use pgrx::pg_sys::TRIGGEROID;
+
 use crate::am::held::{self, Held, Holding};
+use crate::decide::Kind;
 use crate::modify::Resources;
 use crate::pg::access::pgstat::{self, Written};
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
+use crate::pg::catalog::Function;
 use crate::pg::sys::{invalidations, session};
-use crate::pg::{Format, InsertOptions, Oid, OpenRelation, Relation, Slot, catalog};
+use crate::pg::{Format, InsertOptions, Oid, Relation, Slot, catalog, open};
 use crate::stats::{self, Command, Mark, Tracker};
-use crate::{backend, fallback, settings};
+use crate::{backend, decide, settings};
 
 /// The worker's transaction.
 #[derive(Default)]
@@ -44,7 +48,7 @@ fn has_only_our_tables() -> bool {
     if known.catalogs.catch_up() {
         // An error leaves the safe answer.
         known.has_only_our_tables.set(false);
-        let formats = catalog::in_own_memory(catalog::subscribed_formats);
+        let formats = catalog::subscribed_formats();
         known.has_only_our_tables.set(formats.iter().all(|&format| format == Format::Bulkheap));
     }
     known.has_only_our_tables.get()
@@ -111,13 +115,13 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
         return false;
     }
     let resources = applying.resources.get_or_init(Resources::new);
-    let obstacle = || {
-        fallback::for_apply(table, applying.is_loaded_late.get())
-            .or_else(|| fallback::for_applied_order(table, has_only_our_tables))
+    let allowed = || {
+        decide::held::applied_row(table, applying.is_loaded_late.get())?;
+        decide::held::applied_order(table, has_only_our_tables)
     };
     let load = match held::find(table, None) {
         Some(load) => {
-            load.stop_at(obstacle);
+            load.stop_unless(allowed);
             load
         }
         None => {
@@ -128,7 +132,7 @@ pub fn insert(table: Relation<'_>, row: &mut Slot<'_>, options: InsertOptions) -
             holding.earlier_rows =
                 applying.first_rows.borrow_mut().remove(&table.oid().to_u32()).unwrap_or(0);
             holding.batching.resources = Some(resources.clone());
-            holding.begin(table, obstacle())
+            holding.begin(table, allowed())
         }
     };
     let before = load.memory();
@@ -155,12 +159,10 @@ pub fn report_other_changes() {
     let previous = backend::of_session::<Previous>().0.replace(Mark::now());
     let least = settings::least_reported().max(1);
     for written in pgstat::written_tables() {
-        if written.rows >= least
-            && !catalog::is_built_in(written.table)
-            && let Some(table) = OpenRelation::for_reading(written.table)
-        {
-            report_rest(table.get(), written, least, previous.at_transaction_start());
-            table.close();
+        if written.rows >= least && !catalog::is_built_in(written.table) {
+            open::for_reading(written.table, |table| {
+                report_rest(table, written, least, previous.at_transaction_start())
+            });
         }
     }
 }
@@ -172,9 +174,17 @@ fn report_rest(table: Relation<'_>, written: Written, least: u64, start: Mark) {
     if rows >= least && table.is_plain_table() && (is_ours || settings::covers(Format::Heap)) {
         let mut tracker = Tracker::unlisted(name, Command::Apply, None).since(start);
         if is_ours && written.inserted > reported {
-            tracker.note(fallback::for_apply(table, false));
+            tracker.note(decide::held::applied_row(table, false).err());
         }
-        tracker.note(fallback::for_applied_rows());
+        tracker.add(Kind::ApplyOther.because_of(None));
         tracker.finish_unbatched(rows).publish();
     }
+}
+
+/// Whether a function may run SQL or open a subtransaction. Other C functions, such as a type's input
+/// function, run for every row and do neither.
+#[inline]
+pub fn watches_function(function: Oid) -> bool {
+    let runs_sql = |it: Function| it.symbol.is_none() || it.types.last() == Some(&TRIGGEROID);
+    session::is_apply_worker() && Function::of(function).is_some_and(runs_sql)
 }

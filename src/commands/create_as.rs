@@ -5,17 +5,18 @@ use std::rc::Rc;
 use super::unpublished;
 use crate::am::held::{Held, Holding};
 use crate::backend::{self, Hold};
+use crate::exec::pending::{self, Scope};
 use crate::exec::{Batching, Inserter};
 use crate::modify::WriterId;
 use crate::parallel::{Host, Leader};
-use crate::pg::executor::dest;
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::receiver::Receiver;
-use crate::pg::executor::write_node::WriteNode;
+use crate::pg::intercept::dest;
+use crate::pg::intercept::receiver::Receiver;
+use crate::pg::intercept::write_node::WriteNode;
 use crate::pg::nodes::utility::{ExplainedCreateAs, UtilityStmt};
 use crate::pg::{Format, InsertOptions, Relation, Slot};
 use crate::stats::{self, Command, Tracker};
-use crate::{fallback, settings};
+use crate::{decide, settings};
 
 /// The innermost command, which the executor cannot tell from its query.
 struct Running {
@@ -45,17 +46,23 @@ pub fn run(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
     // The utility hook has not seen a command whose event trigger has loaded the library.
     let command =
         running_command().or_else(|| UtilityStmt::of_client()?.into_kind().map(Command::from));
-    dest::run_with_receiver(query, |table, options| begin(query, command, table, options), run);
+    pending::scope(|scope| {
+        dest::run_with_receiver(
+            query,
+            |table, options| begin(scope, query, command, table, options),
+            run,
+        );
+    });
 }
 
 fn begin<'q>(
+    scope: &Scope<'q>,
     query: QueryDesc<'q>,
     command: Option<Command>,
     table: Relation<'q>,
     options: InsertOptions,
 ) -> Option<IntoTable<'q>> {
-    let writer = WriterId::for_table(table);
-    if writer.is_none() && !settings::covers(Format::Heap) {
+    if WriterId::for_table(table).is_none() && !settings::covers(Format::Heap) {
         return None;
     }
     let command = command.unwrap_or(match table.replaces() {
@@ -63,41 +70,42 @@ fn begin<'q>(
         None => Command::CreateTableAs,
     });
     let mut tracker = Tracker::begin(table.public_name(), command, Some(query.estimated_rows()));
-    let obstacle = (writer.is_none().then(|| fallback::for_storage(table)))
-        .or_else(|| fallback::for_table(table, options))
-        .or_else(|| fallback::for_query(query));
+    let writer = decide::new_table(query, decide::writer_of(table, options));
     let options = with_freeze_setting(options);
-    let node =
-        WriteNode::of(query).filter(|_| obstacle.is_none() && writer == Some(WriterId::PAGES));
+    let node = WriteNode::of(query).filter(|_| matches!(writer, Ok(WriterId::PAGES)));
     if let Some(node) = node.filter(|node| !node.keeps_order) {
-        match fallback::for_workers(table) {
-            Some(reason) => tracker.note(reason),
-            None => {
-                let load = Load::Parallel(Leader::begin(query, node, tracker, table, options));
-                return Some(IntoTable { query, table, load });
+        match decide::workers::may_write(table) {
+            Err(reason) => tracker.note(reason),
+            Ok(()) => {
+                let filling =
+                    Filling::Parallel(Leader::begin(query, node, tracker, table, options));
+                return Some(IntoTable { query, table, filling });
             }
         }
     }
     let host = node.filter(|node| node.keeps_order).map(|node| Host::begin(node, None, options));
     let batching = Batching {
         is_interleaved: query.has_modifying_cte(),
-        ..Batching::new(writer.unwrap_or(WriterId::SINGLE), options)
+        ..Batching::new(writer.clone().unwrap_or(WriterId::SINGLE), options)
     };
-    let load = Load::InOrder(Inserter::of_table(tracker, table, batching, obstacle), host);
-    Some(IntoTable { query, table, load })
+    let filling = Filling::InOrder(
+        Inserter::of_table(scope, tracker, table, batching, writer.map(drop)),
+        host,
+    );
+    Some(IntoTable { query, table, filling })
 }
 
 fn with_freeze_setting(options: InsertOptions) -> InsertOptions {
-    if settings::freezes_rows() { options.frozen() } else { options }
+    if settings::FREEZE_ROWS.get() { options.frozen() } else { options }
 }
 
 struct IntoTable<'q> {
     query: QueryDesc<'q>,
     table: Relation<'q>,
-    load: Load<'q>,
+    filling: Filling<'q>,
 }
 
-enum Load<'q> {
+enum Filling<'q> {
     InOrder(Inserter<'q>, Option<Host<'q>>),
     Parallel(Leader<'q>),
     Ended,
@@ -106,25 +114,25 @@ enum Load<'q> {
 impl Receiver for IntoTable<'_> {
     #[inline]
     fn receive(&mut self, row: &mut Slot<'_>) -> bool {
-        match &mut self.load {
-            Load::InOrder(inserter, host) => {
+        match &mut self.filling {
+            Filling::InOrder(inserter, host) => {
                 let is_taken = inserter.insert(self.table, row);
                 if let Some(host) = host.as_mut().filter(|_| is_taken) {
                     host.take_rest(self.table, inserter);
                 }
                 is_taken
             }
-            Load::Parallel(leader) => {
+            Filling::Parallel(leader) => {
                 leader.insert(self.table, row);
                 true
             }
-            Load::Ended => false,
+            Filling::Ended => false,
         }
     }
 
     fn shutdown(&mut self) {
-        let load = match std::mem::replace(&mut self.load, Load::Ended) {
-            Load::InOrder(inserter, host) => {
+        let load = match std::mem::replace(&mut self.filling, Filling::Ended) {
+            Filling::InOrder(inserter, host) => {
                 let mut load = inserter.finish();
                 if let Some(host) = host {
                     self.query.count_rows(host.rows);
@@ -132,8 +140,8 @@ impl Receiver for IntoTable<'_> {
                 }
                 load
             }
-            Load::Parallel(leader) => leader.finish(self.table),
-            Load::Ended => return,
+            Filling::Parallel(leader) => leader.finish(self.table),
+            Filling::Ended => return,
         };
         unpublished::add(self.query, None, load, 0);
     }
@@ -144,5 +152,5 @@ impl Receiver for IntoTable<'_> {
 pub fn begin_if_explained_unseen(table: Relation<'_>, options: InsertOptions) -> Option<Rc<Held>> {
     let unseen = running_command().is_none().then(|| ExplainedCreateAs::of(table))??;
     let holding = Holding::new(unseen.kind.into(), with_freeze_setting(options));
-    Some(holding.begin(table, fallback::for_expressions(unseen.rewritten())))
+    Some(holding.begin(table, decide::held::unseen_query(unseen.rewritten())))
 }

@@ -3,12 +3,13 @@
 use std::cell::RefCell;
 
 use super::modify;
-use crate::fallback::forecast::Forecast;
+use crate::decide::forecast::Forecast;
+use crate::decide::{Kind, Statement, Verdict};
 use crate::modify::WriterId;
 use crate::pg::ServerText;
 use crate::pg::commands::explain::ExplainState;
-use crate::pg::executor::dest;
 use crate::pg::executor::query_desc::{PlanId, QueryDesc};
+use crate::pg::intercept::dest;
 use crate::pg::sys::session;
 use crate::pg::{Format, TableName};
 use crate::stats::LoadStats;
@@ -17,7 +18,7 @@ use crate::{backend, settings};
 struct Finding {
     plan: PlanId,
     table: ServerText,
-    verdict: Forecast,
+    forecast: Forecast,
     /// `None` if it has not run.
     stats: Option<LoadStats>,
 }
@@ -26,8 +27,8 @@ struct Finding {
 #[derive(Default)]
 struct Findings(RefCell<Vec<Finding>>);
 
-fn add(query: QueryDesc<'_>, table: ServerText, verdict: Forecast, stats: Option<LoadStats>) {
-    let finding = Finding { plan: query.plan_id(), table, verdict, stats };
+fn add(query: QueryDesc<'_>, table: ServerText, forecast: Forecast, stats: Option<LoadStats>) {
+    let finding = Finding { plan: query.plan_id(), table, forecast, stats };
     backend::of_transaction::<Findings>().0.borrow_mut().push(finding);
 }
 
@@ -40,7 +41,9 @@ pub fn query_started(query: QueryDesc<'_>, will_run: bool) {
     for node in query.modifying_ctes().chain(query.top_writer()) {
         if modify::is_ours(node)
             && is_large(node.estimated_rows())
-            && let Some(forecast) = node.enter(|| Forecast::of_node(query, node))
+            && let Some(forecast) = node.enter(|| {
+                Forecast::of_statement(Statement { query: Some(query), node, is_limited: false })
+            })
         {
             add(query, node.root().table().name(), forecast, None);
         }
@@ -56,23 +59,18 @@ pub fn query_started(query: QueryDesc<'_>, will_run: bool) {
         add(
             query,
             TableName::of(write.table).table,
-            Forecast::of_other_extension(write.node),
+            Forecast { verdict: Kind::OtherExtension.because_of(write.node).into(), reader: None },
             None,
         );
     }
 }
 
 pub(super) fn load_ended(query: QueryDesc<'_>, stats: &LoadStats) {
-    let is_large = stats.totals.rows >= settings::min_rows() || stats.writer != WriterId::SINGLE;
+    let is_large =
+        stats.totals.rows >= settings::min_rows() || stats.verdict.writer() != WriterId::SINGLE;
     if query.is_instrumented() && settings::EXPLAIN.get() && is_large {
-        let verdict = Forecast {
-            writer: Some(stats.writer),
-            reason: stats.reason.clone(),
-            index_reason: stats.index_reason.clone(),
-            foreign_key_reason: stats.foreign_key_reason.clone(),
-            reader: None,
-        };
-        add(query, stats.table.table.clone(), verdict, Some(stats.clone()));
+        let forecast = Forecast { verdict: stats.verdict.clone(), reader: None };
+        add(query, stats.table.table.clone(), forecast, Some(stats.clone()));
     }
 }
 
@@ -86,7 +84,8 @@ pub fn print(plan: PlanId, output: &ExplainState) {
 
 impl Finding {
     fn print(&self, output: &ExplainState) {
-        let writer = self.verdict.writer.filter(|&writer| writer != WriterId::SINGLE);
+        let Forecast { verdict, reader } = &self.forecast;
+        let writer = verdict.writer.filter(|&writer| writer != WriterId::SINGLE);
         if output.is_text() {
             let verdict = if writer.is_some() { "batched" } else { "not batched" };
             output.text(
@@ -101,7 +100,7 @@ impl Finding {
             }
             writer.inspect(|writer| output.text(b"Writer", writer.name().to_bytes()));
             self.stats.iter().for_each(|stats| print_figures(stats, output));
-            let Forecast { reason, index_reason, foreign_key_reason, reader, .. } = &self.verdict;
+            let Verdict { reason, index_reason, foreign_key_reason, .. } = verdict;
             for (label, reason) in [
                 ("Reason", reason),
                 ("Index Reason", index_reason),

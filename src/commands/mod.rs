@@ -4,8 +4,7 @@ pub mod apply;
 pub mod copy;
 pub mod create_as;
 pub mod explain;
-mod insert;
+
 pub mod modify;
 pub mod rewrite;
 pub mod unpublished;
-mod update;

@@ -9,11 +9,12 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 use crate::am::held::{self, Held, Holding};
 use crate::backend::{self, Hold};
 use crate::pg::access::pgstat;
-use crate::pg::access::tableam::{AccessMethod, PosingAsOurs};
+use crate::pg::intercept::relcache;
+use crate::pg::intercept::tableam::AccessMethod;
 use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Error, Format, InsertOptions, Oid, OpenRelation, Relation};
+use crate::pg::{Error, Format, InsertOptions, Oid, Relation, open};
 use crate::stats::{self, Command, Tracker};
-use crate::{fallback, settings};
+use crate::{decide, settings};
 
 /// The innermost command.
 struct Running {
@@ -31,38 +32,34 @@ struct Unbatched(Oid, Tracker);
 pub fn relation_created<A: AccessMethod>(relation: Oid) {
     let is_wanted = settings::covers(Format::Heap)
         && backend::find::<Running>().is_some_and(|it| it.alters_table);
-    let Some(open) = is_wanted.then(|| OpenRelation::unlocked(relation)).flatten() else { return };
-    let table = open.get();
-    if table.is_stored_table() && table.replaces().is_some() {
-        let obstacle = match table.format() {
-            Format::Heap => fallback::for_settings(),
-            Format::Bulkheap => None,
-            Format::Other => Some(fallback::for_storage(table)),
-        };
-        if let Some(reason) = obstacle {
+    if is_wanted {
+        open::if_present(relation, begin_new_heap::<A>);
+    }
+}
+
+fn begin_new_heap<A: AccessMethod>(table: Relation<'_>) {
+    if !table.is_stored_table() || table.replaces().is_none() {
+        return;
+    }
+    let allowed = match table.format() {
+        Format::Heap => decide::enabled(),
+        Format::Bulkheap => Ok(()),
+        Format::Other => Err(decide::why_no_writer(table)),
+    };
+    match allowed {
+        Ok(()) => relcache::lend_to_new_heap::<A>(table),
+        Err(reason) => {
             let mut tracker = Tracker::unlisted(table.public_name(), Command::Rewrite, None);
             tracker.note(reason);
-            backend::keep(Unbatched(relation, tracker));
-        } else {
-            PosingAsOurs::of_new_heap::<A>(table).map(backend::keep);
+            backend::keep(Unbatched(table.oid(), tracker));
         }
     }
-    open.close();
-}
-
-pub fn relation_changed() {
-    backend::all::<PosingAsOurs>().iter().for_each(|table| table.renew());
-}
-
-/// Gives a new heap its own routine back. Returns whether it had ours.
-pub fn end_posing(relation: Oid) -> bool {
-    !backend::take(|table: &PosingAsOurs| table.oid == relation).is_empty()
 }
 
 /// A cache entry that is rebuilt with no invalidation loses our routine, and with it the call that
 /// ends the load. The old table is gone by now, so only failing can save the held rows.
-pub fn relation_dropped(relation: Oid) {
-    if end_posing(relation) && held::has_rows(relation) {
+pub fn relation_dropped(relation: Oid, was_lent: bool) {
+    if was_lent && held::has_rows(relation) {
         Error::new(ERRCODE_OBJECT_IN_USE, "a rewrite has ended while bulkheap holds rows for it")
             .detail("A function that the rewrite calls has changed its new table.")
             .hint("Set bulkheap.enabled to off.")
@@ -81,6 +78,6 @@ pub fn begin_if_rewriting(table: Relation<'_>, options: InsertOptions) -> Option
     // REFRESH also fills a new heap, with frozen rows. Those that get here were left to the server.
     (table.replaces().is_some() && !options.is_frozen()).then(|| {
         Holding { is_read_directly: true, ..Holding::new(Command::Rewrite, options) }
-            .begin(table, None)
+            .begin(table, Ok(()))
     })
 }

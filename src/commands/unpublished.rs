@@ -6,13 +6,13 @@ use std::rc::Rc;
 use super::explain;
 use crate::backend;
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::stats::Load;
+use crate::stats::Report;
 
 struct Unpublished {
     query: usize,
     /// The id of its ModifyTable node, if it has one.
     node: Option<usize>,
-    load: RefCell<Load>,
+    load: RefCell<Report>,
     /// With fewer rows it is dropped.
     least: Cell<u64>,
 }
@@ -22,12 +22,12 @@ fn find(query: QueryDesc<'_>, node: Option<usize>) -> Option<Rc<Unpublished>> {
 }
 
 #[inline]
-pub(super) fn has(query: QueryDesc<'_>, node: usize) -> bool {
+pub fn has(query: QueryDesc<'_>, node: usize) -> bool {
     exists() && find(query, Some(node)).is_some()
 }
 
 /// A node that runs again, as a CTE may, adds to its earlier load. Together they need `least` rows.
-pub(super) fn add(query: QueryDesc<'_>, node: Option<usize>, load: Load, least: u64) {
+pub fn add(query: QueryDesc<'_>, node: Option<usize>, load: Report, least: u64) {
     match find(query, node) {
         Some(earlier) => {
             earlier.load.borrow_mut().stats.add(load.stats);

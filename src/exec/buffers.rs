@@ -5,15 +5,16 @@ use std::collections::VecDeque;
 use super::copy_order::CopyOrder;
 use super::leaf::Leaf;
 use super::pending::{self, PendingRows};
-use super::runs::{Order, Run};
+use super::runs::Run;
 use super::schedule::Schedule;
-use crate::fallback;
-use crate::index::{Deferrable, Deferred, Spool};
+use crate::decide::order::Order;
+use crate::decide::pace;
+use crate::index::Deferred;
 use crate::memory;
 use crate::modify::Totals;
 use crate::page::Rows;
 use crate::pg::executor::caller::Caller;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::executor::result_rel_info::LateReturning;
 use crate::pg::{Relation, Slot, Tid};
 use crate::stats::{PhaseCell, Tracker};
 
@@ -324,7 +325,7 @@ impl<'q> Buffers<'q> {
 
     fn indexes_changed(&mut self) {
         for leaf in &mut self.leaves {
-            leaf.decide();
+            leaf.follow_decision();
             self.schedule.add_table(leaf.merge_checks_rows());
         }
     }
@@ -337,14 +338,14 @@ impl<'q> Buffers<'q> {
 
     /// Adds to the account what was batched, and what was not.
     pub fn report(&self, tracker: &mut Tracker) {
-        let indexes = self.leaves.iter().flat_map(Leaf::spool).flat_map(Spool::batched);
-        indexes.for_each(|index| tracker.count_batched_index(index.oid()));
+        let indexes = self.leaves.iter().flat_map(Leaf::spool).flat_map(|spool| spool.indexes());
+        indexes.filter(|it| it.1).for_each(|(index, _)| tracker.count_batched_index(index.oid()));
         tracker.note_of_index(self.leaves.iter().find_map(Leaf::index_reason));
-        tracker.note(fallback::for_runs(self.run.single_rows, tracker.stats.totals.rows));
+        tracker.note(pace::runs(self.run.single_rows, tracker.stats.totals.rows).err());
     }
 
     /// The earliest row in [`Self::return_order`], once it is stored.
-    pub fn next_unreturned(&mut self) -> Option<(ResultRelInfo<'q>, Tid)> {
+    pub fn next_unreturned(&mut self) -> Option<(LateReturning<'q>, Tid)> {
         let stored = self.leaves[*self.return_order.front()? as usize].next_unreturned()?;
         self.return_order.pop_front();
         Some(stored)
@@ -420,12 +421,11 @@ impl<'q> Buffers<'q> {
         }
     }
 
+    /// For a statement with one table.
     #[cold]
-    pub fn defer_indexes(&mut self, deferrable: Deferrable<'q>) {
+    pub fn defer_indexes(&mut self) {
         self.flush();
-        let ascending: Vec<_> =
-            self.leaves.iter().flat_map(Leaf::spool).flat_map(Spool::ascending_indexes).collect();
-        self.deferred = deferrable.defer(&ascending);
+        self.deferred = self.leaves.first().and_then(Leaf::defer_indexes);
         self.indexes_changed();
     }
 

@@ -6,14 +6,17 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::pending::Scope;
 use super::waiting_entries::WaitingEntries;
-use crate::fallback::{self, ChangeRules, Reason};
+use crate::decide::{Decided, Role, Verdict};
 use crate::modify::{Change, ChosenLoad, FlushCallback, Resources, WriterId, WrittenRow};
 use crate::pg::Slot;
 use crate::pg::Tid;
+use crate::pg::access::xact;
+use crate::pg::executor::indexing::Recheck;
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::on_conflict::{Arbiters, Probe};
-use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
+use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::{Action, WhenClauses};
 use crate::pg::storage::wal;
 use crate::stats::Tracker;
@@ -26,33 +29,23 @@ const MAX_PROBED_TABLES: usize = 256;
 
 pub struct Changer<'q> {
     node: ModifyTableState<'q>,
-    rules: ChangeRules,
+    decided: Decided<'q>,
     entries: WaitingEntries<'q>,
-    tables: Vec<Table<'q>>,
+    tables: Vec<ChangedTable<'q>>,
     /// By each one's id.
     numbers: HashMap<usize, usize>,
     last: usize,
     partitions_seen: usize,
     resources: Rc<Resources>,
     rows: u32,
-    notes: Notes,
-    /// That of the latest table, for the caller to take.
-    pub new_writer: Option<WriterId>,
+    /// On the tables that it has met since the caller last took this.
+    pub verdict: Option<Verdict>,
 }
 
-/// What the account of the statement is to say.
-#[derive(Default)]
-struct Notes {
-    writer: Option<WriterId>,
-    reason: Option<Reason>,
-    index_reason: Option<Reason>,
-}
-
-struct Table<'q> {
+struct ChangedTable<'q> {
     result: ResultRelInfo<'q>,
     /// `None` if the server stores all its rows.
     own: Option<OwnRows<'q>>,
-    is_covered: bool,
 }
 
 struct OwnRows<'q> {
@@ -71,7 +64,7 @@ struct AfterStoring<'q> {
 
 impl FlushCallback for AfterStoring<'_> {
     fn claim_keys(&mut self, written: &mut WrittenRow<'_>) -> bool {
-        self.claimed = self.result.claim_index_entries(&mut written.slot());
+        self.claimed = self.result.indexed().claim_entries(&mut written.slot());
         self.claimed.is_some()
     }
 
@@ -81,7 +74,7 @@ impl FlushCallback for AfterStoring<'_> {
         match (change, self.claimed.take()) {
             (Change::Updated(old, entries), _) => {
                 result.node.count_updated_row();
-                let recheck = result.update_index_entries(row, entries);
+                let recheck = result.indexed().update_entries(row, entries);
                 result.queue_after_update_triggers(old, row, recheck);
             }
             (Change::Speculative, Some(recheck)) => {
@@ -131,19 +124,19 @@ impl OwnRows<'_> {
 }
 
 impl<'q> Changer<'q> {
-    pub fn new(node: ModifyTableState<'q>, rules: ChangeRules, tracker: &Tracker) -> Self {
+    pub fn new(scope: &Scope<'q>, decided: Decided<'q>, tracker: &Tracker) -> Self {
+        let node = decided.statement.node;
         Self {
             node,
-            rules,
-            entries: WaitingEntries::new(node, tracker.progress.phase()),
+            decided,
+            entries: WaitingEntries::new(scope, node, tracker.progress.phase()),
             tables: Vec::new(),
             numbers: HashMap::new(),
             last: 0,
             partitions_seen: 0,
             resources: Resources::new(),
             rows: 0,
-            notes: Notes::default(),
-            new_writer: None,
+            verdict: None,
         }
     }
 
@@ -185,7 +178,7 @@ impl<'q> Changer<'q> {
     }
 
     #[inline]
-    fn table(&mut self, result: ResultRelInfo<'q>) -> &mut Table<'q> {
+    fn table(&mut self, result: ResultRelInfo<'q>) -> &mut ChangedTable<'q> {
         if self.tables.get(self.last).is_none_or(|last| last.result.id() != result.id()) {
             let known = self.numbers.get(&result.id()).copied();
             self.last = known.unwrap_or_else(|| self.add_table(result));
@@ -195,18 +188,15 @@ impl<'q> Changer<'q> {
 
     #[cold]
     fn add_table(&mut self, result: ResultRelInfo<'q>) -> usize {
-        let writer = self.rules.writer_for(result);
-        let writer = writer.map_err(|reason| _ = self.notes.reason.get_or_insert(reason)).ok();
+        let decision = self.decided.table(result, Role::Change);
+        self.verdict.get_or_insert_default().add(decision.verdict());
         let mut own = None;
-        if let Some(writer) = writer {
-            (self.notes.writer, self.new_writer) = (Some(writer), Some(writer));
-            result.open_indexes();
-            let reason = self.entries.add_table(result);
-            self.notes.index_reason = self.notes.index_reason.take().or(reason);
-            own = fallback::can_be_retaken(result).then(|| self.own_rows(result, writer)).flatten();
+        if let Ok(writer) = decision.writer {
+            self.entries.add_table(result, &decision);
+            own = decision.can_be_retaken.then(|| self.own_rows(result, writer)).flatten();
         }
         self.numbers.insert(result.id(), self.tables.len());
-        memory::push(&mut self.tables, Table { result, own, is_covered: writer.is_some() });
+        memory::push(&mut self.tables, ChangedTable { result, own });
         self.tables.len() - 1
     }
 
@@ -214,7 +204,9 @@ impl<'q> Changer<'q> {
         let mut arbiters = None;
         if self.node.operation() == Operation::Upsert {
             let open = || Arbiters::open(result);
-            arbiters = Some((self.tables.len() < MAX_PROBED_TABLES).then(open)??);
+            // Minor releases differ in their predicate lock on a conflicting row.
+            let may_probe = self.tables.len() < MAX_PROBED_TABLES && !xact::is_serializable();
+            arbiters = Some(may_probe.then(open)??);
         }
         let (options, resources) = (self.node.options(), self.resources.clone());
         Some(OwnRows {
@@ -262,19 +254,17 @@ impl<'q> Changer<'q> {
     /// Merges the entries that are left.
     pub fn finish(mut self, tracker: &mut Tracker) {
         self.add_partitions();
-        for Table { result, own, is_covered } in self.tables {
+        tracker.add(self.verdict.unwrap_or_default());
+        for ChangedTable { result, own } in self.tables {
             if let Some(OwnRows { mut load, arbiters, .. }) = own {
                 arbiters.into_iter().for_each(Arbiters::close);
                 load.end(result.table(), None);
             }
-            if is_covered {
-                keys::screen(result, tracker);
+            let decision = self.decided.table(result, Role::Change);
+            if decision.writer.is_ok() {
+                keys::screen(result, &decision, tracker);
             }
         }
-        let Notes { writer, reason, index_reason } = self.notes;
-        tracker.note(reason);
-        tracker.note_of_index(index_reason);
         self.entries.finish(tracker);
-        writer.into_iter().for_each(|writer| tracker.use_writer(writer));
     }
 }

@@ -2,7 +2,7 @@
 //! and checks.
 //!
 //! Each is the server's own function, called in the server's order, and none is left out. Only
-//! materializing the row is, where [nothing could tell](fallback::needs_formed_rows).
+//! materializing the row is, where [nothing could tell](decide::needs_formed_rows).
 //!
 //! Defaults are part of the plan. The buffers are free during these steps, so that a trigger or
 //! a constraint that reads the table can have them stored.
@@ -10,21 +10,21 @@
 use std::rc::Rc;
 
 use super::buffers::Buffers;
-use super::leaf::{Destination, Leaf};
+use super::leaf::Leaf;
 use super::pending::Pending;
-use crate::fallback::{self, InsertRules, LongKeys};
+use super::route_cache::RouteCache;
+use crate::decide::{self, Decided, LongKeys, Role};
 use crate::memory;
 use crate::modify::{ChosenLoad, Resources};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::executor::route_cache::RouteCache;
 use crate::pg::{InsertOptions, Relation, Slot, VarlenaColumns};
 use crate::stats::Tracker;
 
 pub struct Checks<'q> {
     pub insert: ModifyTableState<'q>,
-    pub rules: Rc<InsertRules<'q>>,
+    pub decided: Decided<'q>,
     router: RouteCache<'q>,
     options: InsertOptions,
     /// `None` outside COPY.
@@ -60,15 +60,15 @@ pub enum Checked<'a, 'q> {
 
 impl<'q> Checks<'q> {
     pub fn new(
-        insert: ModifyTableState<'q>,
-        rules: InsertRules<'q>,
+        decided: Decided<'q>,
         options: InsertOptions,
         errors: Option<Rc<ErrorContext<'q>>>,
     ) -> Self {
+        let insert = decided.statement.node;
         let varlenas = VarlenaColumns::of(insert.root().table());
         Self {
             insert,
-            rules: rules.into(),
+            decided,
             router: RouteCache::new(insert),
             options,
             errors,
@@ -116,24 +116,17 @@ impl<'q> Checks<'q> {
         buffers: &Pending<Buffers<'q>>,
         tracker: &mut Tracker,
     ) -> usize {
-        let writer = self.rules.writer_for(result).map_err(|reason| tracker.note(reason)).ok();
-        let route = writer.map(|(writer, reason)| {
-            let is_covered = reason.is_none();
-            match reason {
-                Some(reason) => tracker.note(reason),
-                None => tracker.use_writer(writer),
-            }
+        let decision = self.decided.table(result, Role::Insert);
+        tracker.add(decision.verdict());
+        let route = decision.writer.clone().ok().map(|writer| {
             let table = result.table();
             let load = ChosenLoad::begin(writer, table, self.options, self.resources.clone());
             buffers.add_partition(table.oid());
-            let (rules, errors) = (self.rules.clone(), self.errors.clone());
-            let leaf = Leaf::new(
-                load,
-                Destination { table: result, rules, may_batch: is_covered, errors },
-            );
+            let leaf =
+                Leaf::new(load, result, (self.decided.clone(), decision), self.errors.clone());
             Route {
                 leaf: buffers.with(|buffers| buffers.add(leaf)),
-                needs_formed_rows: fallback::needs_formed_rows(result),
+                needs_formed_rows: decide::needs_formed_rows(result),
                 long_keys: LongKeys::of(result),
             }
         });

@@ -6,11 +6,10 @@ use super::buffers::{Buffers, HasNewSums};
 use super::checks::{Checked, CheckedRow, Checks};
 use super::copy_order::CopyOrder;
 use super::leaf::Leaf;
-use super::pending::{PendingRows, Registered};
-use super::runs::Order;
+use super::pending::{PendingRows, Registered, Scope};
 use super::schedule::Schedule;
-use crate::fallback::{self, InsertRules, Reason, Returning};
-use crate::index::Deferrable;
+use crate::decide::order::{Claims, RowSteps};
+use crate::decide::{Allowed, Decided, Kind, MIN_ROWS_TO_BUILD, Reason, Returning, Role, pace};
 use crate::memory::{self, Headroom};
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::page::Rows;
@@ -18,8 +17,9 @@ use crate::pg::access::xact;
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::caller::Caller;
 use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::slot::SlotPlace;
 use crate::pg::{InsertOptions, Relation, Slot, SlotPool};
-use crate::stats::{Load, Phase, Tracker};
+use crate::stats::{Phase, Report, Tracker};
 use crate::{keys, settings};
 
 /// How often a statement with one table asks who else is writing to it. That takes a few microseconds.
@@ -33,7 +33,9 @@ pub struct Inserter<'q> {
     buffers: Registered<Buffers<'q>>,
     /// `None` where rows need nothing but storing: the table is new, or the server does the rest.
     checks: Option<Checks<'q>>,
-    deferrable: Option<Deferrable<'q>>,
+    returning: Returning,
+    /// Its table's indexes may yet be left to a build.
+    may_defer_indexes: bool,
     /// Without `checks`: the writer, and how many rows are stored singly before it gets any.
     writer: Option<WriterId>,
     unbatched_rows: u64,
@@ -42,7 +44,7 @@ pub struct Inserter<'q> {
     /// All further rows go to the server.
     is_stopped: bool,
     /// What RETURNING has given for the latest row.
-    returned: Option<Slot<'q>>,
+    returned: Option<SlotPlace<'q>>,
     /// What the writers have stored, once they have ended.
     totals: Option<Totals>,
     /// What the command takes of `bulkheap.buffer_size` by itself.
@@ -70,7 +72,7 @@ pub struct Batching {
 impl Batching {
     pub fn new(writer: WriterId, options: InsertOptions) -> Self {
         // A row that heap inserts singly would keep its page from being all-visible.
-        let wants_all_frozen = options.is_frozen() && settings::freezes_rows();
+        let wants_all_frozen = options.is_frozen() && settings::FREEZE_ROWS.get();
         let unbatched_rows = if wants_all_frozen { 0 } else { settings::min_rows() };
         Self {
             writer,
@@ -87,8 +89,13 @@ impl Batching {
 pub struct Watch<'q>(Registered<Buffers<'q>>);
 
 impl<'q> Watch<'q> {
-    pub fn new(insert: ModifyTableState<'q>) -> Self {
-        Self(Registered::new(insert.root().table(), Some(insert.options()), Buffers::default()))
+    pub fn new(scope: &Scope<'q>, insert: ModifyTableState<'q>) -> Self {
+        Self(Registered::new(
+            scope,
+            insert.root().table(),
+            Some(insert.options()),
+            Buffers::default(),
+        ))
     }
 
     /// Why the statement must not be batched, if any code has.
@@ -103,7 +110,8 @@ impl<'q> Inserter<'q> {
             tracker,
             buffers,
             checks: None,
-            deferrable: None,
+            returning: Returning::Never,
+            may_defer_indexes: false,
             writer: None,
             unbatched_rows: 0,
             rows: 0,
@@ -120,29 +128,32 @@ impl<'q> Inserter<'q> {
     /// For rows that need every step. Call from the statement's own row loop.
     pub fn of_statement(
         tracker: Tracker,
-        insert: ModifyTableState<'q>,
-        rules: InsertRules<'q>,
+        decided: Decided<'q>,
         Watch(buffers): Watch<'q>,
-        deferrable: Option<Deferrable<'q>>,
+        may_defer_indexes: bool,
     ) -> Self {
-        let checks = Checks::new(insert, rules, insert.options(), None);
-        Self { deferrable, ..Self::with_checks(tracker, checks, buffers) }
+        let options = decided.statement.node.options();
+        Self {
+            may_defer_indexes,
+            ..Self::with_checks(tracker, Checks::new(decided, options, None), buffers)
+        }
     }
 
-    /// The same for a COPY. No index is deferred, since a failed build could not name a line.
+    /// For the rows of a COPY. No index is deferred, since a failed build could not name a line.
     pub fn of_copy(
+        scope: &Scope<'q>,
         tracker: Tracker,
-        insert: ModifyTableState<'q>,
-        rules: InsertRules<'q>,
+        decided: Decided<'q>,
         options: InsertOptions,
         errors: Rc<ErrorContext<'q>>,
     ) -> Self {
+        let insert = decided.statement.node;
         let mut buffers = Buffers::default();
         buffers.copy_order =
             (insert.routes_rows() && errors.is_in_batches()).then(CopyOrder::default);
         let seen_as = (!options.is_frozen()).then_some(options);
-        let buffers = Registered::new(insert.root().table(), seen_as, buffers);
-        Self::with_checks(tracker, Checks::new(insert, rules, options, Some(errors)), buffers)
+        let buffers = Registered::new(scope, insert.root().table(), seen_as, buffers);
+        Self::with_checks(tracker, Checks::new(decided, options, Some(errors)), buffers)
     }
 
     fn with_checks(tracker: Tracker, checks: Checks<'q>, buffers: Registered<Buffers<'q>>) -> Self {
@@ -151,15 +162,18 @@ impl<'q> Inserter<'q> {
             (buffers.caller, buffers.phase) = (Some(caller), tracker.progress.phase());
             buffers.schedule = Schedule::of(checks.insert);
         });
-        Self { checks: Some(checks), ..Self::new(tracker, buffers) }
+        let returning =
+            checks.decided.inserts.clone().and_then(Result::ok).expect("its rows can wait");
+        Self { checks: Some(checks), returning, ..Self::new(tracker, buffers) }
     }
 
-    /// For rows that need nothing but storing. With an obstacle, it only counts them.
+    /// For rows that need nothing but storing. Unless that is `allowed`, it only counts them.
     pub fn of_table(
+        scope: &Scope<'q>,
         tracker: Tracker,
         table: Relation<'_>,
         batching: Batching,
-        obstacle: Option<Reason>,
+        allowed: Allowed,
     ) -> Self {
         let Batching {
             writer,
@@ -170,18 +184,17 @@ impl<'q> Inserter<'q> {
             resources,
         } = batching;
         let seen_as = (!is_visible_at_once).then_some(options);
-        let mut inserter = Self::new(tracker, Registered::new(table, seen_as, Buffers::default()));
-        if let Some(reason) = obstacle {
+        let mut inserter =
+            Self::new(tracker, Registered::new(scope, table, seen_as, Buffers::default()));
+        if let Err(reason) = allowed {
             inserter.stop(reason);
             return inserter;
         }
         let resources = resources.unwrap_or_else(Resources::new);
         let load = ChosenLoad::begin(writer, table, options, resources);
-        let order = match (table.is_decoded(), is_interleaved) {
-            (false, _) => Order::Any,
-            (true, false) => Order::Runs,
-            (true, true) => Order::EachRow,
-        };
+        let steps =
+            RowSteps { is_decoded: table.is_decoded(), is_interleaved, ..RowSteps::default() };
+        let order = steps.order(&Claims::default(), || false);
         inserter.buffers.with(|buffers| buffers.add(Leaf::bare(load, order)));
         Self { writer: Some(writer), unbatched_rows, ..inserter }
     }
@@ -201,7 +214,7 @@ impl<'q> Inserter<'q> {
             self.take(CheckedRow { leaf: 0, table, row: row.reborrow(), has_long_key: false });
             return true;
         };
-        let (insert, returning, input) = (checks.insert, checks.rules.returning, row.place());
+        let (insert, returning, input) = (checks.insert, self.returning, row.place());
         let (CheckedRow { leaf, table, mut row, has_long_key }, result) =
             match checks.run(row, &self.buffers, &mut self.tracker) {
                 Checked::Row(row, result) => (row, result),
@@ -217,12 +230,12 @@ impl<'q> Inserter<'q> {
         }
         self.take(CheckedRow { leaf, table, row: row.reborrow(), has_long_key });
         insert.count_row();
-        if self.deferrable.is_some() && self.tracker.stats.totals.rows >= Deferrable::MIN_ROWS {
+        if self.may_defer_indexes && self.tracker.stats.totals.rows >= MIN_ROWS_TO_BUILD {
             self.defer_indexes();
         }
         insert.reset_row_memory();
         if returning == Returning::AtOnce {
-            self.returned = Some(result.project_returning(&mut row, Some(input)));
+            self.returned = Some(result.project_returning(&mut row, input));
         }
         true
     }
@@ -237,16 +250,11 @@ impl<'q> Inserter<'q> {
         }
     }
 
-    /// As [`ReturningReceiver`](crate::pg::executor::receiver::ReturningReceiver) asks.
+    /// As [`ReturningReceiver`](crate::pg::intercept::receiver::ReturningReceiver) asks.
     #[inline]
-    pub fn next_returned(&mut self) -> Option<Slot<'q>> {
+    pub fn next_returned(&mut self) -> Option<SlotPlace<'q>> {
         self.returned.take().or_else(|| {
-            let (result, tid) = self.buffers.with(Buffers::next_unreturned)?;
-            Some(result.with_stored_row(tid, |row| {
-                let mut returned = result.project_returning(row, None);
-                returned.materialize();
-                returned
-            }))
+            self.buffers.with(Buffers::next_unreturned).map(|(list, tid)| list.project(tid))
         })
     }
 
@@ -272,7 +280,7 @@ impl<'q> Inserter<'q> {
     #[cold]
     fn store_at_once(&mut self, CheckedRow { leaf, table, mut row, has_long_key }: CheckedRow<'_>) {
         if has_long_key {
-            self.deferrable = None;
+            self.may_defer_indexes = false;
             return self.buffers.with(|buffers| buffers.insert_as_stock(leaf, table, &mut row));
         }
         self.buffers.with(|buffers| {
@@ -288,7 +296,7 @@ impl<'q> Inserter<'q> {
 
     /// By then its transaction has an id, and it will start no index build.
     pub fn may_enter_parallel_mode(&self) -> bool {
-        self.deferrable.is_none() && self.rows > self.unbatched_rows && xact::has_id()
+        !self.may_defer_indexes && self.rows > self.unbatched_rows && xact::has_id()
     }
 
     /// Takes so many rows for its only table, which a worker has checked.
@@ -335,8 +343,8 @@ impl<'q> Inserter<'q> {
     pub fn before_change(&mut self) {
         if self.buffers.with(Buffers::before_change) {
             let flushes = self.buffers.with(|buffers| buffers.forced_flushes);
-            if fallback::for_flushes(flushes, self.rows).is_some() {
-                self.stop(fallback::for_merge_order());
+            if pace::flushes(flushes, self.rows).is_err() {
+                self.stop(Kind::MergeOrder.into());
             }
             self.after_flush();
         }
@@ -385,10 +393,11 @@ impl<'q> Inserter<'q> {
             });
             self.next_review = self.rows + ROWS_BETWEEN_REVIEWS * (1 + leaves / 64);
         }
-        if checks.rules.has_slower_path()
+        // A COPY's own loop can no longer be given its rows.
+        if checks.decided.statement.query.is_some()
             && self.may_stop
-            && let Some(reason) = fallback::for_flushes(forced_flushes, self.rows)
-                .or_else(|| fallback::for_runs_so_far(single_rows, self.rows))
+            && let Err(reason) = pace::flushes(forced_flushes, self.rows)
+                .and(pace::runs_so_far(single_rows, self.rows))
         {
             self.stop(reason);
         }
@@ -396,10 +405,9 @@ impl<'q> Inserter<'q> {
 
     #[cold]
     fn defer_indexes(&mut self) {
-        if let Some(deferrable) = self.deferrable.take()
-            && !self.buffers.was_read()
-        {
-            self.buffers.with(|buffers| buffers.defer_indexes(deferrable));
+        self.may_defer_indexes = false;
+        if !self.buffers.was_read() {
+            self.buffers.with(Buffers::defer_indexes);
         }
     }
 
@@ -407,7 +415,7 @@ impl<'q> Inserter<'q> {
     #[cold]
     pub fn stop(&mut self, reason: Reason) {
         self.tracker.note(reason);
-        (self.is_stopped, self.deferrable) = (true, None);
+        (self.is_stopped, self.may_defer_indexes) = (true, false);
         self.buffers.with(|buffers| {
             buffers.flush_for_server();
             buffers.resume_indexes();
@@ -457,17 +465,15 @@ impl<'q> Inserter<'q> {
         for table in checks.tables() {
             // The rest of a CTE's rows are another load's.
             table.set_label(None);
-            if WriterId::for_table(table.table()).is_some() {
-                keys::screen(table, &mut self.tracker);
-            }
+            keys::screen(table, &checks.decided.table(table, Role::Insert), &mut self.tracker);
         }
     }
 
-    pub fn finish(mut self) -> Load {
+    pub fn finish(mut self) -> Report {
         self.complete();
         let mut totals = self.end();
         if let Some(writer) = self.writer.filter(|_| self.rows > self.unbatched_rows) {
-            self.tracker.use_writer(writer);
+            self.tracker.add(writer);
         }
         totals.single_rows = totals.single_rows.saturating_sub(self.unbatched_rows);
         self.tracker.finish(totals)

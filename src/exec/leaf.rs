@@ -6,16 +6,17 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::runs::Order;
-use crate::fallback::{self, InsertRules, Reason};
-use crate::index::Spool;
+use crate::decide::order::{Claims, Order};
+use crate::decide::{Decided, Reason, Returning, TableDecision};
+use crate::index::{Deferred, Spool};
 use crate::memory;
 use crate::modify::{ChosenLoad, FlushCallback, WrittenRow};
-use crate::pg::access::index::OpenIndex;
 use crate::pg::access::xact;
 use crate::pg::commands::copy_lines::{ErrorContext, Lines};
-use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
-use crate::pg::{OpenRelation, Relation, Slot, Tid};
+use crate::pg::executor::indexing::Recheck;
+use crate::pg::executor::result_rel_info::{LateReturning, ResultRelInfo};
+use crate::pg::executor::triggers::TriggersByPlace;
+use crate::pg::{Relation, Slot, Tid, open};
 use crate::stats::{Phase, PhaseCell};
 
 pub struct Leaf<'q> {
@@ -32,54 +33,25 @@ pub struct Leaf<'q> {
     pub counted: (usize, u64),
 }
 
-/// What a statement knows of one table.
-pub struct Destination<'q> {
-    pub table: ResultRelInfo<'q>,
-    pub rules: Rc<InsertRules<'q>>,
-    /// Otherwise no index is.
-    pub may_batch: bool,
-    pub errors: Option<Rc<ErrorContext<'q>>>,
-}
-
 struct AfterStoring<'q> {
-    rules: Rc<InsertRules<'q>>,
-    may_batch: bool,
+    decided: Decided<'q>,
+    decision: Rc<TableDecision>,
     triggers: Triggers<'q>,
     /// Of the rows that have not had all their steps.
     lines: Lines<'q>,
     spool: Option<Spool<'q>>,
-    /// Whether any index [claims keys](OpenIndex::claims_keys).
-    has_keys: bool,
     claims: Claims,
     index_reason: Option<Reason>,
     /// Where the rows lie that are stored, and that RETURNING has yet to read.
-    unreturned: Option<VecDeque<Tid>>,
-}
-
-/// When a table's unique keys are claimed.
-pub struct Claims {
-    /// Why that is as each row is stored, if it is. Otherwise they are late.
-    at_once: Option<Reason>,
-    /// A MERGE has changed a row while rows of this table were waiting.
-    is_overtaken: bool,
-}
-
-impl Claims {
-    fn of(table: ResultRelInfo<'_>, has_keys: bool, is_overtaken: bool) -> Self {
-        let at_once = has_keys.then(|| fallback::for_late_claims(table, is_overtaken)).flatten();
-        Self { at_once, is_overtaken }
-    }
+    unreturned: Option<(LateReturning<'q>, VecDeque<Tid>)>,
 }
 
 /// A table's AFTER ROW triggers and transition table. Foreign keys are among the triggers.
 struct Triggers<'q> {
     table: ResultRelInfo<'q>,
     has_any: bool,
-    /// Whether they are queued after the row's index entries. A deferrable index says what its
-    /// trigger must check, and a WHEN clause must not fail before an index would.
-    follow_entries: bool,
-    /// Whether queuing them needs more than the row's place.
-    need_row: bool,
+    /// `None` if queuing them needs the row itself.
+    by_place: Option<TriggersByPlace<'q>>,
     /// Stored rows whose triggers wait for earlier rows of other partitions.
     waiting: Option<VecDeque<(Tid, Recheck)>>,
     /// Theirs, if a WHEN clause could fail.
@@ -95,8 +67,10 @@ impl Triggers<'_> {
                 memory::push_back(waiting, (row.tid(), recheck));
                 self.lines.push();
             }
-            None if self.need_row => self.table.queue_after_row_triggers(&mut row.slot(), recheck),
-            None => self.table.queue_after_row_triggers_at(row.tid(), recheck),
+            None => match self.by_place {
+                Some(triggers) => triggers.queue(row.tid(), recheck),
+                None => self.table.queue_after_row_triggers(&mut row.slot(), recheck),
+            },
         }
     }
 
@@ -111,7 +85,7 @@ impl Triggers<'_> {
 impl FlushCallback for AfterStoring<'_> {
     fn row_written(&mut self, written: &mut WrittenRow<'_>) {
         let (table, lines) = (self.triggers.table, &mut self.lines);
-        self.unreturned.iter_mut().for_each(|all| memory::push_back(all, written.tid()));
+        self.unreturned.iter_mut().for_each(|(_, all)| memory::push_back(all, written.tid()));
         match &mut self.spool {
             Some(spool) => {
                 if spool.has_entries_at_once() {
@@ -121,7 +95,7 @@ impl FlushCallback for AfterStoring<'_> {
                     table.node.reset_row_memory();
                 }
                 spool.row_stored(written.tid());
-                if !self.triggers.follow_entries {
+                if !self.decision.steps.triggers_follow_entries {
                     self.triggers.queue(written, Recheck::NONE);
                 }
             }
@@ -130,8 +104,10 @@ impl FlushCallback for AfterStoring<'_> {
                 if table.has_ready_index() || table.has_check_options() {
                     let row = &mut written.slot();
                     let recheck = match self.claims.at_once {
-                        None if self.has_keys => table.insert_late_entries(row),
-                        _ => table.insert_index_entries(row),
+                        None if self.decision.steps.has_keys => {
+                            table.indexed().insert_late_entries(row)
+                        }
+                        _ => table.indexed().insert_entries(row),
                     };
                     self.triggers.finish_row(row, recheck);
                 } else {
@@ -158,68 +134,64 @@ impl<'q> Leaf<'q> {
         }
     }
 
-    pub fn new(load: ChosenLoad, destination: Destination<'q>) -> Self {
-        let Destination { table, rules, may_batch, errors } = destination;
-        let has_when_clause = !table.when_clauses().is_empty();
+    /// `errors` is for a COPY.
+    pub fn new(
+        load: ChosenLoad,
+        table: ResultRelInfo<'q>,
+        (decided, decision): (Decided<'q>, Rc<TableDecision>),
+        errors: Option<Rc<ErrorContext<'q>>>,
+    ) -> Self {
         let is_ordered = table.node.routes_rows() && table.has_after_row_trigger();
-        let has_keys = table.indexes().any(OpenIndex::claims_keys);
+        let by_place = table.triggers_by_place();
         let after = AfterStoring {
             triggers: Triggers {
                 table,
-                has_any: table.queues_triggers(),
-                follow_entries: has_when_clause || table.indexes().any(OpenIndex::is_deferrable),
-                need_row: has_when_clause || table.node.has_transition_table(),
+                has_any: decision.steps.has_triggers,
+                by_place,
                 waiting: is_ordered.then(VecDeque::new),
-                lines: Lines::new(errors.clone().filter(|_| has_when_clause)),
+                lines: Lines::new(errors.clone().filter(|_| !table.when_clauses().is_empty())),
             },
             lines: Lines::new(errors),
             spool: None,
-            has_keys,
-            claims: Claims::of(table, has_keys, false),
+            claims: decision.steps.claims(table.table(), false),
             index_reason: None,
-            unreturned: rules.returns_stored_rows().then(VecDeque::new),
-            rules,
-            may_batch,
+            unreturned: matches!(decided.inserts, Some(Ok(Returning::OnceStored)))
+                .then(|| (table.late_returning().expect("that was decided"), VecDeque::new())),
+            decided,
+            decision,
         };
         let mut leaf = Self { after: Some(Box::new(after)), ..Self::bare(load, Order::Any) };
-        leaf.decide();
+        leaf.follow_decision();
         leaf
     }
 
-    /// Decides which indexes are batched, and how its rows keep their order. No row may be waiting
-    /// for any step.
-    pub fn decide(&mut self) {
-        let Some(after) = &mut self.after else { return };
-        let Triggers { table, has_any, follow_entries, .. } = after.triggers;
-        let (indexes, reason) = match after.may_batch {
-            true => fallback::for_indexes(table, after.claims.at_once.as_ref()),
-            false => Default::default(),
-        };
-        after.index_reason = after.index_reason.take().or(reason);
-        after.spool = Spool::new(table, indexes);
+    /// Sets its spool and its order up, for the indexes that are ready and the way that keys are claimed
+    /// now. No row may be waiting for any step.
+    pub fn follow_decision(&mut self) {
+        let Some(after) = self.after.as_deref_mut() else { return };
+        let (table, steps) = (after.triggers.table, after.decision.steps);
+        let (spool, reason) = after.decision.spool_for_rows(table, after.claims.at_once.as_ref());
         self.spooled_row_size =
-            after.spool.as_ref().map_or(0, |spool| spool.row_size() + after.lines.row_size());
+            spool.as_ref().map_or(0, |spool| spool.row_size() + after.lines.row_size());
         self.has_work_after_storing = table.has_work_after_storing() || after.unreturned.is_some();
+        self.order = steps.order(&after.claims, || after.decided.locks_between_rows());
+        self.holds_up_changes = steps.hold_up_changes(&after.claims, self.order, spool.is_some());
+        (after.spool, after.index_reason) = (spool, after.index_reason.take().or(reason));
+    }
 
-        let (is_decoded, is_at_once) = (table.table().is_decoded(), after.claims.at_once.is_some());
-        self.order = if (is_decoded && after.rules.writes_between_rows())
-            || (is_at_once && after.rules.locks_between_rows(table.node))
-        {
-            Order::EachRow
-        } else if is_decoded || is_at_once || (after.claims.is_overtaken && has_any) {
-            Order::Runs
-        } else {
-            Order::Any
-        };
-        let has_late_triggers =
-            self.order == Order::Any || (follow_entries && after.spool.is_some());
-        self.holds_up_changes = (after.has_keys && !is_at_once) || (has_any && has_late_triggers);
+    /// Stops adding entries to the indexes that are better built afterwards. No row may be waiting for any step.
+    pub fn defer_indexes(&self) -> Option<Deferred<'q>> {
+        let AfterStoring { decision, spool, triggers: Triggers { table, .. }, .. } =
+            self.after.as_deref()?;
+        let is_ascending = |index| spool.as_ref().is_some_and(|spool| spool.is_ascending(index));
+        Deferred::begin(table.indexed(), decision.indexes_to_build(*table, is_ascending))
     }
 
     /// How it should claim its keys from now on, if that has changed.
     pub fn review_claims(&self, is_overtaken: bool) -> Option<Claims> {
-        let after = self.after.as_ref().filter(|it| it.has_keys || it.triggers.has_any)?;
-        let claims = Claims::of(after.triggers.table, after.has_keys, is_overtaken);
+        let after =
+            self.after.as_ref().filter(|it| it.decision.steps.has_keys || it.triggers.has_any)?;
+        let claims = after.decision.steps.claims(after.triggers.table.table(), is_overtaken);
         let kind = |it: &Claims| (it.at_once.is_some(), it.is_overtaken);
         (kind(&claims) != kind(&after.claims)).then_some(claims)
     }
@@ -228,14 +200,14 @@ impl<'q> Leaf<'q> {
     pub fn switch_claims(&mut self, claims: Claims) {
         if let Some(after) = &mut self.after {
             after.claims = claims;
-            self.decide();
+            self.follow_decision();
         }
     }
 
     /// The earliest row that is stored, and has not been asked for.
-    pub fn next_unreturned(&mut self) -> Option<(ResultRelInfo<'q>, Tid)> {
-        let after = self.after.as_mut()?;
-        Some((after.triggers.table, after.unreturned.as_mut()?.pop_front()?))
+    pub fn next_unreturned(&mut self) -> Option<(LateReturning<'q>, Tid)> {
+        let (list, rows) = self.after.as_mut()?.unreturned.as_mut()?;
+        Some((*list, rows.pop_front()?))
     }
 
     /// Notes what the steps after storing need of a row. Returns the callback that takes them.
@@ -246,7 +218,7 @@ impl<'q> Leaf<'q> {
             && let Some(after) = &mut self.after
         {
             after.lines.push();
-            after.spool.iter_mut().for_each(|spool| spool.push(row));
+            after.spool.iter_mut().for_each(|spool| spool.push_row(row));
             callback = Some(&mut **after as _);
         }
         (&mut self.load, callback)
@@ -277,10 +249,10 @@ impl<'q> Leaf<'q> {
     pub fn insert_as_stock(&mut self, table: Relation<'_>, row: &mut Slot<'_>) {
         self.load.insert_singly(table, row, None);
         if let Some(after) = &mut self.after {
-            after.unreturned.iter_mut().for_each(|all| memory::push_back(all, row.tid()));
+            after.unreturned.iter_mut().for_each(|(_, all)| memory::push_back(all, row.tid()));
             let (triggers, lines) = (&mut after.triggers, &after.lines);
             lines.as_in_batch(|| {
-                let recheck = triggers.table.insert_index_entries(row);
+                let recheck = triggers.table.indexed().insert_entries(row);
                 triggers.finish_row(row, recheck);
             });
         }
@@ -304,9 +276,9 @@ impl<'q> Leaf<'q> {
             );
         }
         // The apply worker closes the table and drops its snapshot after each message.
-        let table = OpenRelation::for_writing(self.load.table());
-        xact::with_snapshot(|| step(&mut self.load, table.get(), None));
-        table.close();
+        open::for_writing(self.load.table(), |table| {
+            xact::with_snapshot(|| step(&mut self.load, table, None))
+        });
     }
 
     /// Stores its rows. Their further steps may wait for [`Self::merge`].
@@ -323,22 +295,33 @@ impl<'q> Leaf<'q> {
         let Some(after) = self.after.as_deref_mut() else { return };
         let Some(spool) = after.spool.as_mut().filter(|spool| spool.len() > 0) else { return };
         let triggers = &mut after.triggers;
-        let is_late = after.has_keys && after.claims.at_once.is_none();
-        let obstacle = is_late.then(|| fallback::for_late_claims(triggers.table, false)).flatten();
+        let (steps, table, lines) = (after.decision.steps, triggers.table, &after.lines);
+        let is_late = after.claims.at_once.is_none();
+        let obstacle = is_late.then(|| steps.claims(table.table(), false).at_once).flatten();
         phase.set(Phase::MergingIndexes);
-        let merged = spool.merge(memory, &after.lines, obstacle.is_some());
-        if triggers.has_any && triggers.follow_entries {
-            merged.finish(Some(&mut |row, recheck| triggers.finish_row(row, recheck)));
-        } else if triggers.table.has_view_options() {
-            merged.finish(Some(&mut |row, _| triggers.table.check_view_options(row)));
+        let keeps_order = obstacle.is_some();
+        if steps.has_triggers && steps.triggers_follow_entries {
+            spool.merge_rows(
+                memory,
+                lines,
+                keeps_order,
+                Some(&mut |row, recheck| triggers.finish_row(row, recheck)),
+            );
+        } else if table.has_view_options() {
+            spool.merge_rows(
+                memory,
+                lines,
+                keeps_order,
+                Some(&mut |row, _| table.check_view_options(row)),
+            );
         } else {
-            merged.finish(None);
+            spool.merge_rows(memory, lines, keeps_order, None);
         }
         after.lines.forget();
         phase.set(Phase::Loading);
         if obstacle.is_some() {
             after.claims.at_once = obstacle;
-            self.decide();
+            self.follow_decision();
         }
     }
 
@@ -393,19 +376,19 @@ impl<'q> Leaf<'q> {
 
     /// Queues the triggers of the earliest waiting row. Returns false if none is stored yet.
     pub fn queue_next_triggers(&mut self) -> bool {
-        let Some(Triggers { table, waiting: Some(waiting), lines, need_row, .. }) =
+        let Some(Triggers { table, waiting: Some(waiting), lines, by_place, .. }) =
             self.after.as_mut().map(|after| &mut after.triggers)
         else {
             return false;
         };
         let Some((tid, recheck)) = waiting.pop_front() else { return false };
-        if *need_row {
+        if let Some(triggers) = by_place {
+            triggers.queue(tid, recheck);
+        } else {
             lines.blame(0);
             table.with_stored_row(tid, |row| table.queue_after_row_triggers(row, recheck));
             lines.forget_first();
             table.node.reset_row_memory();
-        } else {
-            table.queue_after_row_triggers_at(tid, recheck);
         }
         true
     }

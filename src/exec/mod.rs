@@ -14,6 +14,7 @@ mod copy_order;
 mod inserter;
 mod leaf;
 pub mod pending;
+mod route_cache;
 mod runs;
 mod schedule;
 mod waiting_entries;

@@ -7,13 +7,15 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashSet;
+use std::marker::PhantomData;
 use std::ops::Deref;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 
 use crate::backend::{self, Hold};
-use crate::fallback::{self, Reason, Scans};
+use crate::decide::{self, Kind, Reason, Scans};
 use crate::pg::access::xact;
 use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::utility::AnyUtilityStmt;
@@ -59,16 +61,51 @@ pub struct Pending<R: ?Sized> {
     rows: RefCell<R>,
 }
 
-/// A load that hears of readers.
-struct Listed(Rc<Pending<dyn PendingRows>>);
+/// A load that hears of readers, with the id of its scope.
+struct Listed(Rc<Pending<dyn PendingRows>>, u64);
 
-/// A load's rows, which are listed no longer than this lives. Never leak one.
+/// No load that borrows for `'q` is listed once its scope has ended, even if it was leaked.
+pub struct Scope<'q> {
+    /// 0 for the unlimited one.
+    id: u64,
+    is_used: Cell<bool>,
+    lifetime: PhantomData<Cell<&'q ()>>,
+}
+
+impl Scope<'static> {
+    /// For loads that borrow nothing, and outlast the call that begins them.
+    pub fn unlimited() -> Self {
+        Self { id: 0, is_used: Cell::new(false), lifetime: PhantomData }
+    }
+}
+
+#[inline]
+pub fn scope<'q, T>(work: impl FnOnce(&Scope<'q>) -> T) -> T {
+    static SCOPES: AtomicU64 = AtomicU64::new(1);
+    let id = SCOPES.load(Relaxed);
+    SCOPES.store(id + 1, Relaxed);
+    let scope = Scope { id, is_used: Cell::new(false), lifetime: PhantomData };
+    scopeguard::defer!(if scope.is_used.get() {
+        backend::take(|load: &Listed| load.1 == id);
+    });
+    work(&scope)
+}
+
+/// A load's rows, which are listed no longer than this lives.
 pub struct Registered<R>(Rc<Pending<R>>, Option<Hold>);
 
 impl<R: PendingRows> Registered<R> {
     /// For rows that the current subtransaction adds to `table` or its partitions. Without
     /// `options` they are frozen.
-    pub fn new(table: Relation<'_>, options: Option<InsertOptions>, rows: R) -> Self {
+    pub fn new<'q>(
+        scope: &Scope<'q>,
+        table: Relation<'_>,
+        options: Option<InsertOptions>,
+        rows: R,
+    ) -> Self
+    where
+        R: 'q,
+    {
         let pending = Rc::new(Pending {
             table: table.oid(),
             partitions: RefCell::default(),
@@ -79,12 +116,13 @@ impl<R: PendingRows> Registered<R> {
             depth: ContextDepth::here(),
             rows: RefCell::new(rows),
         });
-        let listed: Rc<Pending<dyn PendingRows + '_>> = pending.clone();
+        let listed: Rc<Pending<dyn PendingRows + 'q>> = pending.clone();
+        scope.is_used.set(true);
         #[allow(unsafe_code)]
-        // SAFETY: only the lifetime changes. The hold takes it off the list before that ends, and
-        // a reader's copy is gone by then, since readers run inside the load.
+        // SAFETY: only the lifetime changes. Either that is `'static`, or the scope takes the load off
+        // the list before it ends. A reader's copy is gone by then, since readers run inside the scope.
         let listed: Rc<Pending<dyn PendingRows>> = unsafe { std::mem::transmute(listed) };
-        Self(pending, Some(Hold::new(Listed(listed))))
+        Self(pending, Some(Hold::new(Listed(listed, scope.id))))
     }
 
     /// For code that works on the rows too, and ends before this does.
@@ -148,7 +186,7 @@ impl<R: PendingRows + ?Sized> Pending<R> {
         // A worker runs functions of which we hear nothing, and may take a snapshot of its own.
         let in_workers = query.may_use_workers()
             && self.options.is_none_or(InsertOptions::is_of_earlier_command)
-            && fallback::may_run_user_code(query);
+            && decide::may_run_user_code(query);
         // A write meets the rows in unique checks, whatever its snapshot.
         let is_visible = query.writes() || self.options.is_none_or(|rows| query.sees(rows));
         in_workers || (is_visible && query.relations().any(|table| self.shares_rows_with(table)))
@@ -165,13 +203,13 @@ impl<R: PendingRows + ?Sized> Pending<R> {
             && self.is_in_own_subtransaction()
             && self.rows.try_borrow().is_ok_and(|rows| !rows.outlasts_subtransactions());
         if is_at_risk {
-            self.reason.get_or_init(|| fallback::for_subtransaction(function));
+            self.reason.get_or_init(|| decide::subtransaction_in(function));
             self.store_for_reader();
         }
     }
 
     fn store_for_reader(&self) {
-        self.reason.get_or_init(|| fallback::for_reader(self.depth.callee()));
+        self.reason.get_or_init(|| Kind::TableRead.because_of(self.depth.callee()));
         let is_ready = self.state.get() != State::Failed
             && match self.rows.try_borrow_mut() {
                 Ok(rows) if rows.is_empty() => true,
@@ -273,7 +311,7 @@ fn forestall_all(function: Option<Oid>) {
 
 /// Call before a function runs, at least if it may start a subtransaction.
 pub fn before_function(function: Oid) {
-    if backend::has::<Listed>() && fallback::may_use_tables_in_subtransaction(function) {
+    if backend::has::<Listed>() && decide::may_use_tables_in_subtransaction(function) {
         forestall_all(Some(function));
     }
 }

@@ -7,17 +7,6 @@
 /// A flush costs as much as storing about so many rows singly.
 const SHORT_RUN: u32 = 16;
 
-/// How far a table's rows may wait.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Order {
-    /// Nothing could tell which rows are stored first.
-    Any,
-    /// Until their run ends.
-    Runs,
-    /// Not at all: the statement may write or lock between any two, with no sign to us.
-    EachRow,
-}
-
 /// Tables go by the numbers of their leaves.
 pub struct Run {
     leaf: Option<usize>,

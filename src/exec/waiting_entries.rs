@@ -1,45 +1,51 @@
 //! The index entries of the rows that a statement stores one at a time.
+//!
+//! An entry may wait only if inserting it later cannot raise an error. One that is too large is
+//! refused at once. In a unique index it must belong to a row's new version with the old key, so that
+//! the old version's entry keeps other transactions from taking that key meanwhile.
 
 use std::rc::Rc;
 
-use super::pending::{Pending, PendingRows, Registered};
+use super::pending::{Pending, PendingRows, Registered, Scope};
 use super::schedule::Schedule;
-use crate::fallback::{self, Reason, Waits};
-use crate::index::Entries;
+use crate::decide::{Kind, Reason, TableDecision};
+use crate::index::Spool;
 use crate::pg::Tid;
-use crate::pg::access::aminsert::{Catcher, CaughtIndex, NewEntry};
-use crate::pg::access::index::OpenIndex;
+use crate::pg::access::index::{IndexValues, OpenIndex};
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::intercept::aminsert::{Catcher, CaughtIndex};
 use crate::stats::{Phase, PhaseCell, Tracker};
 
 pub struct WaitingEntries<'q> {
     caught: Vec<CaughtIndex<'q>>,
     waiting: Registered<Waiting<'q>>,
+    /// Why the entries of some table could not be caught.
+    uncaught: Option<Reason>,
 }
 
 struct Waiting<'q> {
-    tables: Vec<Table<'q>>,
+    tables: Vec<TableEntries<'q>>,
     schedule: Schedule,
     phase: PhaseCell,
 }
 
-struct Table<'q> {
+struct TableEntries<'q> {
     result: ResultRelInfo<'q>,
-    indexes: Vec<Index<'q>>,
+    spool: Spool<'q>,
+    /// By their numbers in the spool.
+    indexes: Vec<IndexEntries<'q>>,
     /// The latest speculative row that has met a conflict. Its further entries do not wait.
     killed: Option<Tid>,
 }
 
-struct Index<'q> {
+struct IndexEntries<'q> {
     index: OpenIndex<'q>,
-    /// `None` if none may wait.
-    entries: Option<Entries<'q>>,
+    may_wait: bool,
     /// For a unique index, the table's columns that must be as they were in the old row.
     kept: Option<Vec<usize>>,
     has_waited: bool,
-    /// Why some entries have not waited, or none can.
-    reason: Option<Reason>,
+    has_new_key: bool,
 }
 
 impl PendingRows for Waiting<'_> {
@@ -50,8 +56,7 @@ impl PendingRows for Waiting<'_> {
 
     fn store(&mut self) {
         self.phase.set(Phase::MergingIndexes);
-        let indexes = self.tables.iter_mut().flat_map(|table| &mut table.indexes);
-        indexes.flat_map(|index| &mut index.entries).for_each(Entries::merge);
+        self.tables.iter_mut().for_each(|table| table.spool.merge_entries());
         self.schedule.take();
         self.phase.set(Phase::Loading);
     }
@@ -64,87 +69,86 @@ impl PendingRows for Waiting<'_> {
 
 impl Waiting<'_> {
     #[inline]
-    fn offer(&mut self, (table, index): (usize, usize), entry: &NewEntry<'_>) -> bool {
-        let Table { result, indexes, killed } = &mut self.tables[table];
-        let index = &mut indexes[index];
-        let Some(entries) = index.entries.as_mut().filter(|_| *killed != Some(entry.tid)) else {
+    fn offer(
+        &mut self,
+        (table, number): (usize, usize),
+        mut values: IndexValues<'_>,
+        tid: Tid,
+    ) -> bool {
+        let TableEntries { result, spool, indexes, killed } = &mut self.tables[table];
+        let index = &mut indexes[number];
+        if !index.may_wait || *killed == Some(tid) {
             return false;
-        };
-        if index.kept.as_ref().is_some_and(|columns| !result.has_kept(entry.tid, columns)) {
-            index.reason.get_or_insert_with(|| fallback::for_new_key(index.index));
+        }
+        if index.kept.as_ref().is_some_and(|columns| !result.has_kept(tid, columns)) {
+            index.has_new_key = true;
             // A merge before each new key would cost more than it saves.
-            if !entries.is_empty() {
-                entries.merge();
-                (index.entries, index.has_waited) = (None, false);
+            if spool.merge_entries_of(number) {
+                (index.may_wait, index.has_waited) = (false, false);
             }
             return false;
         }
-        let size = entries.push(entry);
+        values.is_unchanged |= index.kept.is_some();
+        let size = spool.push_entry(number, &values, tid);
         size.inspect(|&size| self.schedule.add_row(size));
         index.has_waited |= size.is_some();
         size.is_some()
     }
 }
 
-/// For one index of one table.
+/// For one index of one table, by their numbers.
 struct Net<'q>(Rc<Pending<Waiting<'q>>>, (usize, usize));
 
 impl Catcher for Net<'_> {
     #[inline]
-    fn offer(&self, entry: &NewEntry<'_>) -> bool {
-        !self.0.was_read() && self.0.with(|waiting| waiting.offer(self.1, entry))
+    fn offer(&self, values: IndexValues<'_>, tid: Tid) -> bool {
+        !self.0.was_read() && self.0.with(|waiting| waiting.offer(self.1, values, tid))
     }
 
     #[inline]
     fn before_unique_check(&self) {
         let (table, index) = self.1;
-        self.0.with(|waiting| {
-            waiting.tables[table].indexes[index].entries.iter_mut().for_each(Entries::merge)
-        });
+        self.0.with(|waiting| waiting.tables[table].spool.merge_entries_of(index));
     }
 
     fn conflict_found(&self, tid: Tid) {
         self.0.with(|waiting| {
             let table = &mut waiting.tables[self.1.0];
             table.killed = Some(tid);
-            let entries = table.indexes.iter_mut().flat_map(|index| &mut index.entries);
-            entries.for_each(|entries| entries.forget(tid));
+            table.spool.forget(tid);
         });
     }
 }
 
 impl<'q> WaitingEntries<'q> {
-    pub fn new(node: ModifyTableState<'q>, phase: PhaseCell) -> Self {
+    pub fn new(scope: &Scope<'q>, node: ModifyTableState<'q>, phase: PhaseCell) -> Self {
         let mut schedule = Schedule::of(node);
         schedule.add_table(false);
         let waiting = Waiting { tables: Vec::new(), schedule, phase };
-        let waiting = Registered::new(node.root().table(), Some(node.options()), waiting);
-        Self { caught: Vec::new(), waiting }
+        let waiting = Registered::new(scope, node.root().table(), Some(node.options()), waiting);
+        Self { caught: Vec::new(), waiting, uncaught: None }
     }
 
-    /// Its indexes must be open. Returns why none of its entries can wait, if so.
-    pub fn add_table(&mut self, result: ResultRelInfo<'q>) -> Option<Reason> {
-        let (waits, mut caught, mut indexes) = match fallback::for_entries(result) {
-            Ok(waits) => (waits, Vec::new(), Vec::new()),
-            Err(reason) => return Some(reason),
+    pub fn add_table(&mut self, result: ResultRelInfo<'q>, decision: &TableDecision) {
+        let (spool, table) =
+            (decision.spool_for_entries(result), self.waiting.with(|it| it.tables.len()));
+        let catch = |(number, (index, _)): (_, (OpenIndex<'q>, _))| {
+            index.catch(Net(self.waiting.share(), (table, number)))
         };
-        let table = self.waiting.with(|waiting| waiting.tables.len());
-        for (index, waits) in waits {
-            let Some(routine) = index.catch(Net(self.waiting.share(), (table, indexes.len())))
-            else {
-                return Some(fallback::for_reader(None));
-            };
-            caught.push(routine);
-            let (entries, kept, reason) = match waits {
-                Ok(Waits { tree, kept }) => (Some(Entries::new(tree)), kept, None),
-                Err(reason) => (None, None, Some(reason)),
-            };
-            indexes.push(Index { index, entries, kept, has_waited: false, reason });
-        }
+        let Some(mut caught) = spool.indexes().enumerate().map(catch).collect() else {
+            // An outer statement has caught them.
+            self.uncaught = Some(Kind::TableRead.into());
+            return;
+        };
+        let describe = |(index, may_wait): (OpenIndex<'q>, _)| {
+            let kept = decision.kept_columns(index.oid());
+            IndexEntries { index, may_wait, kept, has_waited: false, has_new_key: false }
+        };
+        let indexes = spool.indexes().map(describe).collect();
         self.caught.append(&mut caught);
         self.waiting.add_partition(result.table().oid());
-        self.waiting.with(|waiting| waiting.tables.push(Table { result, indexes, killed: None }));
-        None
+        self.waiting
+            .with(|it| it.tables.push(TableEntries { result, spool, indexes, killed: None }));
     }
 
     /// Call between rows.
@@ -159,13 +163,14 @@ impl<'q> WaitingEntries<'q> {
 
     pub fn finish(self, tracker: &mut Tracker) {
         tracker.note(self.waiting.reason());
+        tracker.note_of_index(self.uncaught);
         self.waiting.with(|waiting| {
             waiting.store();
-            for index in waiting.tables.iter_mut().flat_map(|table| &mut table.indexes) {
-                if index.has_waited {
-                    tracker.count_batched_index(index.index.oid());
-                } else if !tracker.has_batched_index(index.index.oid()) {
-                    tracker.note_of_index(index.reason.take());
+            for it in waiting.tables.iter().flat_map(|table| &table.indexes) {
+                if it.has_waited {
+                    tracker.count_batched_index(it.index.oid());
+                } else if it.has_new_key && !tracker.has_batched_index(it.index.oid()) {
+                    tracker.note_of_index(Some(Kind::IndexNewKey.because_of(it.index.name())));
                 }
             }
         });

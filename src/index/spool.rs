@@ -1,19 +1,17 @@
 //! The stored rows of one table that still lack their index entries.
 //!
-//! Keys of fixed-width built-in types are packed as each row comes. Any other entry is made at the
-//! merge, from the stored row. So a row costs a few bytes until then, and runs no user code.
+//! It is filled in one of two ways. Given whole rows, it takes keys of fixed width as each row comes,
+//! and makes any other entry at the merge, from the stored row. So a row costs a few bytes until
+//! then, and runs no user code. Or it is given entries that are already made, and that cannot fail.
 
 use bitvec::vec::BitVec;
 
-use crate::btree::{HeapTid, PackedKeys, Position, SortedEntries, with_packed};
-use crate::fallback::{BatchedIndexes, Timing};
+use super::{IndexBatch, Rows};
+use crate::btree::{HeapTid, MAX_ROWS, Position};
 use crate::memory::{self, Headroom};
-use crate::merge::{Rows, merge, packed_keys};
-use crate::pg::access::index::OpenIndex;
-use crate::pg::access::nbtree::Btree;
-use crate::pg::access::tuplesort::Tuplesort;
+use crate::pg::access::index::{IndexValues, OpenIndex};
 use crate::pg::commands::copy_lines::Lines;
-use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
+use crate::pg::executor::indexing::{IndexedTable, KeyColumns, Recheck};
 use crate::pg::{Oid, Slot, Tid};
 
 /// For fewer rows than this, a merge costs more than stock's inserts.
@@ -21,106 +19,99 @@ const MIN_ROWS: usize = 8;
 /// How often a sort's memory is looked at.
 const ROWS_BETWEEN_LOOKS: Position = 16;
 
+/// When an index gets a row's entry, from the earliest to the latest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timing {
+    /// From the server, as the row is stored.
+    AtOnce,
+    Merged,
+    /// From the server, in the order of the rows.
+    AfterMerge,
+    /// When the load has ended. Such an index is not ready, and in no spool.
+    Built,
+}
+
 /// What follows a row's index entries.
 pub type AfterEntries<'a> = &'a mut dyn FnMut(&mut Slot<'_>, Recheck);
 
-enum Method<'q> {
-    /// With the table's column for each of the index's.
-    Packed(Btree<'q>, PackedKeys, Vec<usize>),
-    Sorted(Btree<'q>),
-    /// The server inserts each entry, after the merge.
-    Stock,
-    /// The server inserts each entry, as its row is stored.
-    AtOnce,
+struct Spooled<'q> {
+    index: OpenIndex<'q>,
+    timing: Timing,
+    /// Only if it is merged.
+    batch: Option<Box<dyn IndexBatch + 'q>>,
+    /// Only if its entries are made before their rows are stored.
+    keys: Option<KeyColumns<'q>>,
+    is_ascending: bool,
 }
 
 pub struct Spool<'q> {
-    result: ResultRelInfo<'q>,
-    indexes: Vec<(OpenIndex<'q>, Method<'q>)>,
-    /// How many of the table's first columns the packed keys need.
-    packed_columns: usize,
+    table: IndexedTable<'q>,
+    indexes: Vec<Spooled<'q>>,
     /// By position.
     tids: Vec<HeapTid>,
-    /// The packed indexes whose keys have come out of order in any batch.
-    unordered: Vec<Oid>,
+    /// The rows that it has been given whole, stored or not.
+    taken: Position,
     has_entries_at_once: bool,
 }
 
-impl<'q> Method<'q> {
-    fn packed(tree: Btree<'q>) -> Option<Self> {
-        let columns: Vec<_> = tree.index.table_columns().into_iter().collect::<Option<_>>()?;
-        if tree.index.expressions().next().is_some() {
-            return None;
-        }
-        Some(Self::Packed(tree, packed_keys(&tree)?, columns))
-    }
-}
-
 impl<'q> Spool<'q> {
-    /// `None` unless some index is merged.
-    pub fn new(result: ResultRelInfo<'q>, indexes: BatchedIndexes<'q>) -> Option<Self> {
-        indexes.iter().find(|(_, timing)| matches!(timing, Timing::Merged(_)))?;
-        let method = |timing| match timing {
-            Timing::Merged(tree) => Method::packed(tree).unwrap_or(Method::Sorted(tree)),
-            Timing::AfterMerge => Method::Stock,
-            Timing::AtOnce => Method::AtOnce,
+    /// For the indexes that are ready, in their order. The server fills any that no batch fits.
+    pub fn new(table: IndexedTable<'q>, timing_of: impl Fn(Oid) -> Timing) -> Self {
+        let spooled = |index: OpenIndex<'q>| {
+            let timing = timing_of(index.oid());
+            let batch = (timing == Timing::Merged)
+                .then(|| super::begin(index, table.table()).ok())
+                .flatten();
+            let keys = batch
+                .as_ref()
+                .and_then(|it| it.fixed_size())
+                .and_then(|_| KeyColumns::of(table, index));
+            Spooled { index, timing, is_ascending: keys.is_some(), batch, keys }
         };
-        let indexes: Vec<_> = indexes.into_iter().map(|(index, it)| (index, method(it))).collect();
-        let packed_columns = indexes.iter().flat_map(|(_, method)| match method {
-            Method::Packed(.., columns) => columns.iter().map(|column| column + 1).max(),
-            _ => None,
-        });
-        let packed_columns = packed_columns.max().unwrap_or(0);
-        Some(Self {
-            result,
-            has_entries_at_once: indexes.iter().any(|(_, method)| matches!(method, Method::AtOnce)),
-            indexes,
-            packed_columns,
-            tids: Vec::new(),
-            unordered: Vec::new(),
-        })
+        let indexes: Vec<_> = table.indexes().filter(|it| it.is_ready()).map(spooled).collect();
+        let has_entries_at_once = indexes.iter().any(|it| it.timing == Timing::AtOnce);
+        Self { table, indexes, tids: Vec::new(), taken: 0, has_entries_at_once }
     }
 
-    pub fn batched(&self) -> impl Iterator<Item = OpenIndex<'q>> {
-        let is_batched =
-            |(_, it): &&(_, Method<'_>)| matches!(it, Method::Packed(..) | Method::Sorted(_));
-        self.indexes.iter().filter(is_batched).map(|&(index, _)| index)
+    /// Its indexes, each with whether it is batched. An index's place here is its number.
+    pub fn indexes(&self) -> impl Iterator<Item = (OpenIndex<'q>, bool)> {
+        self.indexes.iter().map(|it| (it.index, it.batch.is_some()))
     }
 
-    /// The indexes whose keys are packed, and have come in order so far.
-    pub fn ascending_indexes(&self) -> Vec<Oid> {
-        let packed = self.indexes.iter().filter(|(_, method)| matches!(method, Method::Packed(..)));
-        packed
-            .map(|(index, _)| index.oid())
-            .filter(|index| !self.unordered.contains(index))
-            .collect()
+    /// Whether an index's keys are of fixed width, and have come in order so far.
+    pub fn is_ascending(&self, index: Oid) -> bool {
+        self.indexes.iter().any(|it| it.index.oid() == index && it.is_ascending)
     }
 
     /// Whether a merge could find a duplicate.
     pub fn checks_rows(&self) -> bool {
-        let mut late = self.indexes.iter().filter(|(_, method)| !matches!(method, Method::AtOnce));
-        late.any(|(index, _)| index.is_unique() || index.is_exclusion())
+        let mut late = self.indexes.iter().filter(|it| it.timing != Timing::AtOnce);
+        late.any(|it| it.index.is_unique() || it.index.is_exclusion())
     }
 
-    /// The bytes that it takes for each row, with room to grow.
+    /// The bytes that it takes for each whole row, with room to grow.
     pub fn row_size(&self) -> usize {
-        let widths = self.indexes.iter().map(|(_, method)| match method {
-            Method::Packed(_, keys, _) => keys.width(),
-            _ => 0,
-        });
-        let size = size_of::<HeapTid>() + widths.sum::<usize>();
+        let early = self.indexes.iter().filter(|it| it.keys.is_some());
+        let size = size_of::<HeapTid>()
+            + early.flat_map(|it| it.batch.as_ref()?.fixed_size()).sum::<usize>();
         size + (size + self.indexes.len()).div_ceil(8)
+    }
+
+    /// How many of its rows are stored.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.tids.len()
     }
 
     /// Takes the keys of the next row. Its TID follows when it is [stored](Self::row_stored).
     #[inline]
-    pub fn push(&mut self, row: &mut Slot<'_>) {
-        let row = row.first_columns(self.packed_columns);
-        for (_, method) in &mut self.indexes {
-            if let Method::Packed(_, keys, columns) = method {
-                keys.push(|column, half| row.key_part(columns[column], half));
+    pub fn push_row(&mut self, row: &mut Slot<'_>) {
+        for Spooled { batch, keys, .. } in &mut self.indexes {
+            if let (Some(batch), Some(keys)) = (batch, keys) {
+                batch.push_for_merge(&keys.read(row), self.taken);
             }
         }
+        self.taken += 1;
     }
 
     #[inline]
@@ -131,9 +122,9 @@ impl<'q> Spool<'q> {
     /// Has the server add the entries that do not wait. None of them needs a recheck.
     #[inline]
     pub fn insert_entries_at_once(&self, stored: &mut Slot<'_>) {
-        self.indexes.iter().for_each(|(index, it)| index.set_ready(matches!(it, Method::AtOnce)));
-        self.result.insert_index_entries(stored);
-        self.indexes.iter().for_each(|(index, _)| index.set_ready(true));
+        self.indexes.iter().for_each(|it| it.index.set_ready(it.timing == Timing::AtOnce));
+        self.table.insert_entries(stored);
+        self.indexes.iter().for_each(|it| it.index.set_ready(true));
     }
 
     #[inline]
@@ -141,129 +132,146 @@ impl<'q> Spool<'q> {
         memory::push(&mut self.tids, HeapTid::new(tid.block, tid.offset));
     }
 
-    /// How many of its rows are stored.
-    #[inline]
-    pub fn len(&self) -> usize {
-        self.tids.len()
-    }
-
-    /// Merges the batched indexes, with `memory` bytes to sort in. Every row must be stored. With
+    /// Adds every entry of its whole rows, which must be stored, with `memory` bytes to sort in. With
     /// `keeps_order`, an index that could refuse a row gets its entries in the order of their rows.
-    pub fn merge<'a>(
-        &'a mut self,
+    pub fn merge_rows(
+        &mut self,
         memory: usize,
-        lines: &'a Lines<'q>,
+        lines: &Lines<'q>,
         keeps_order: bool,
-    ) -> Merged<'a, 'q> {
-        let (result, tids) = (self.result, std::mem::take(&mut self.tids));
-        let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX };
-        let merge_one = |(index, method): &mut (OpenIndex<'_>, Method<'_>)| {
-            if index.is_unique() {
-                index.before_unique_check();
+        after: Option<AfterEntries<'_>>,
+    ) {
+        let (table, tids) = (self.table, std::mem::take(&mut self.tids));
+        assert_eq!(std::mem::take(&mut self.taken) as usize, tids.len(), "a row was not stored");
+        let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX, left_out: None };
+        let merge_one = |it: &mut Spooled<'q>| {
+            if it.index.is_unique() {
+                it.index.before_unique_check();
             }
-            let is_worth_it = tids.len() >= MIN_ROWS && !(keeps_order && index.can_fail());
-            let is_left_out = match method {
-                Method::AtOnce => false,
-                Method::Stock => true,
-                _ => !is_worth_it,
-            };
-            let mut left_out = memory::bits(is_left_out, tids.len());
-            match method {
-                Method::Packed(tree, keys, _) => {
-                    if is_worth_it {
-                        if !keys.sort(|| {
-                            pgrx::check_for_interrupts!();
-                        }) && !self.unordered.contains(&tree.index.oid())
-                        {
-                            self.unordered.push(tree.index.oid());
-                        }
-                        with_packed!(&*keys, keys => {
-                            assert_eq!(keys.len(), tids.len(), "a row with keys was not stored");
-                            merge(tree, keys, &mut rows, &mut left_out);
-                        });
+            let is_worth_it = tids.len() >= MIN_ROWS
+                && !(keeps_order && (it.index.checks_values() || it.index.has_variable_length()));
+            match &mut it.batch {
+                Some(batch) if is_worth_it => {
+                    rows.left_out = Some(memory::bits(false, tids.len()));
+                    match it.keys {
+                        Some(_) => it.is_ascending &= batch.merge(&mut rows),
+                        None => merge_stored_rows(table, it.index, &mut **batch, memory, &mut rows),
                     }
-                    keys.clear();
+                    return rows.left_out.take().expect("it was just set");
                 }
-                Method::Sorted(tree) if is_worth_it => {
-                    sort_and_merge(result, *tree, memory, &mut rows, &mut left_out)
-                }
-                _ => {}
+                Some(batch) => (0..tids.len()).rev().for_each(|row| batch.forget(row as Position)),
+                None => {}
             }
-            left_out
+            memory::bits(it.timing != Timing::AtOnce, tids.len())
         };
         let left_out: Vec<_> = self.indexes.iter_mut().map(merge_one).collect();
-        Merged { result, indexes: &self.indexes, tids, lines, left_out }
+        self.finish_rows(&tids, lines, &left_out, after);
     }
-}
 
-/// Rows that lack the entries of unbatched indexes, and any that a merge has left out.
-#[must_use]
-pub struct Merged<'a, 'q> {
-    result: ResultRelInfo<'q>,
-    indexes: &'a [(OpenIndex<'q>, Method<'q>)],
-    tids: Vec<HeapTid>,
-    lines: &'a Lines<'q>,
-    /// For each index, by position.
-    left_out: Vec<BitVec>,
-}
-
-impl Merged<'_, '_> {
-    /// Has the server add those entries, row by row and index by index.
-    pub fn finish(self, mut after: Option<AfterEntries<'_>>) {
+    /// Has the server add the entries that were not merged, row by row and index by index.
+    fn finish_rows(
+        &self,
+        tids: &[HeapTid],
+        lines: &Lines<'q>,
+        left_out: &[BitVec],
+        mut after: Option<AfterEntries<'_>>,
+    ) {
         let lacking: Vec<_> =
-            self.indexes.iter().zip(&self.left_out).filter(|(_, rows)| rows.any()).collect();
+            self.indexes.iter().zip(left_out).filter(|(_, rows)| rows.any()).collect();
         if lacking.is_empty() && after.is_none() {
             return;
         }
         let lacks_entry = |position: usize| lacking.iter().any(|(_, rows)| rows[position]);
         let is_for_all = after.is_some();
-        let rows = self
-            .tids
-            .iter()
-            .copied()
-            .zip(0..)
-            .filter(|&(_, position)| is_for_all || lacks_entry(position));
-        self.indexes.iter().for_each(|(index, _)| index.set_ready(false));
-        self.result.table().read_own_rows(rows, |row, position| {
-            self.lines.blame(position);
+        let rows = tids.iter().copied().zip(0..).filter(|&(_, at)| is_for_all || lacks_entry(at));
+        self.indexes.iter().for_each(|it| it.index.set_ready(false));
+        self.table.table().read_own_rows(rows, |row, position| {
+            lines.blame(position);
             let mut recheck = Recheck::NONE;
             if lacks_entry(position) {
-                lacking.iter().for_each(|((index, _), rows)| index.set_ready(rows[position]));
-                recheck = self.result.insert_late_entries(row);
+                lacking.iter().for_each(|(it, rows)| it.index.set_ready(rows[position]));
+                recheck = self.table.insert_late_entries(row);
             }
             if let Some(after) = &mut after {
                 after(row, recheck);
             }
-            self.result.node.reset_row_memory();
+            self.table.reset_row_memory();
             true
         });
-        self.indexes.iter().for_each(|(index, _)| index.set_ready(true));
+        self.indexes.iter().for_each(|it| it.index.set_ready(true));
+    }
+
+    /// Takes one entry of a stored row, and returns the bytes that it adds. `None` if the entry must
+    /// be inserted at once. The entries of one row come together.
+    #[inline]
+    pub fn push_entry(
+        &mut self,
+        index: usize,
+        values: &IndexValues<'_>,
+        tid: Tid,
+    ) -> Option<usize> {
+        let (batch, tid) =
+            (self.indexes[index].batch.as_mut()?, HeapTid::new(tid.block, tid.offset));
+        let is_new = self.tids.last() != Some(&tid);
+        let (position, before) = (self.tids.len() - usize::from(!is_new), batch.memory());
+        (position < MAX_ROWS && batch.push(values, position as Position)).then_some(())?;
+        if is_new {
+            memory::push(&mut self.tids, tid);
+        }
+        Some((batch.memory() - before + usize::from(is_new) * size_of::<HeapTid>()) * 9 / 8)
+    }
+
+    /// Drops the entries of the latest row, if that is being killed. VACUUM could give its place to
+    /// another row before the merge.
+    pub fn forget(&mut self, killed: Tid) {
+        if self.tids.pop_if(|last| *last == HeapTid::new(killed.block, killed.offset)).is_some() {
+            let batches = self.indexes.iter_mut().flat_map(|it| &mut it.batch);
+            batches.for_each(|batch| batch.forget(self.tids.len() as Position));
+        }
+    }
+
+    /// Merges the entries that one index was [given](Self::push_entry). Returns whether there were any.
+    #[inline]
+    pub fn merge_entries_of(&mut self, index: usize) -> bool {
+        let batch = self.indexes[index].batch.as_mut().filter(|batch| batch.memory() > 0);
+        let (tids, first_bad) = (&self.tids, Position::MAX);
+        batch
+            .map(|it| {
+                it.merge(&mut Rows { tids, lines: &Lines::default(), first_bad, left_out: None })
+            })
+            .is_some()
+    }
+
+    /// Merges those of every index.
+    pub fn merge_entries(&mut self) {
+        (0..self.indexes.len()).for_each(|index| _ = self.merge_entries_of(index));
+        self.tids = Vec::new();
     }
 }
 
-/// Makes entries from the stored rows, as many at a time as fit in `memory`.
-fn sort_and_merge(
-    result: ResultRelInfo<'_>,
-    tree: Btree<'_>,
+/// Makes entries from the stored rows, and merges as many at a time as fit in `memory`.
+fn merge_stored_rows(
+    table: IndexedTable<'_>,
+    index: OpenIndex<'_>,
+    batch: &mut dyn IndexBatch,
     memory: usize,
     rows: &mut Rows<'_, '_>,
-    left_out: &mut BitVec,
 ) {
     let (mut next, count) = (0, rows.tids.len() as Position);
     while next < count.min(rows.first_bad) {
-        let (mut sort, mut headroom) = (Tuplesort::new(tree), Headroom::default());
+        let mut headroom = Headroom::default();
         let unread = (next..count.min(rows.first_bad))
             .map(|position| (rows.tids[position as usize], position));
-        result.table().read_own_rows(unread, |row, position| {
+        table.table().read_own_rows(unread, |row, position| {
             rows.lines.blame(position as usize);
-            sort.push(result, row, position);
-            result.node.reset_row_memory();
+            table.with_values(index, row, |values| batch.push_for_merge(values, position));
+            table.reset_row_memory();
             next = position + 1;
             // The rest is for the sorted copy, and for the sort's last growth.
             let has_room = |size| size < memory / 3 && headroom.allows(size);
-            next % ROWS_BETWEEN_LOOKS != 0 || Some(sort.memory()).is_some_and(has_room)
+            next % ROWS_BETWEEN_LOOKS != 0 || Some(batch.memory()).is_some_and(has_room)
         });
-        merge(&tree, &sort.sort(), rows, left_out);
+        batch.merge(rows);
     }
-    left_out[next as usize..].fill(true);
+    rows.left_out.iter_mut().for_each(|left_out| left_out[next as usize..].fill(true));
 }

@@ -6,10 +6,10 @@ use super::answers::Answers;
 use crate::pg::access::referenced::Referenced;
 use crate::pg::access::xact;
 use crate::pg::catalog::foreign_key::ForeignKey;
-use crate::pg::executor::key_triggers::Screen;
+use crate::pg::intercept::key_triggers::Screen;
 use crate::pg::sys::invalidations;
 use crate::pg::{Oid, Relation, Slot};
-use crate::{backend, fallback};
+use crate::{backend, decide};
 
 pub struct Check {
     constraint: Oid,
@@ -31,7 +31,7 @@ enum Stage {
 }
 
 struct Lookup {
-    key: ForeignKey,
+    key: Rc<ForeignKey>,
     parent: Referenced,
     answers: Rc<Answers>,
     /// Stands for the key's index and comparisons among the answers.
@@ -62,7 +62,7 @@ impl Screen for Check {
         };
         let Lookup { key, parent, answers, question } = &mut **lookup;
         read(key, row, &mut self.bytes).unwrap_or_else(|| {
-            answers.get_or_ask(command, *question, &self.bytes, || parent.lock_parent_of(key, row))
+            answers.get_or_ask(command, *question, &self.bytes, || parent.lock_parent_of(row))
         })
     }
 }
@@ -77,7 +77,7 @@ impl Check {
                 return false;
             }
             Stage::Known(key) if is_current => key,
-            _ => match fallback::for_key(table, self.constraint) {
+            _ => match decide::keys::lookup_for(table, self.constraint) {
                 Ok(key) => key,
                 Err(_) => return false,
             },
@@ -87,10 +87,10 @@ impl Check {
             Some(_) => Stage::Known(key),
             None => {
                 let answers = backend::of_transaction::<Answers>();
-                let question = answers.question_for(&key);
+                let (question, key) = (answers.question_for(&key), Rc::new(key));
                 Stage::Batched(Box::new(Lookup {
+                    parent: Referenced::new(key.clone()),
                     key,
-                    parent: Referenced::new(),
                     answers,
                     question,
                 }))

@@ -9,8 +9,8 @@ use std::collections::BTreeMap;
 use crate::backend;
 use crate::pg::Oid;
 use crate::pg::access::xact;
-use crate::pg::executor::key_triggers::{self, lend_stand_in};
 use crate::pg::executor::triggers::Events;
+use crate::pg::intercept::key_triggers::{self, lend_stand_in};
 use crate::pg::sys::invalidations;
 
 /// Those of this transaction.

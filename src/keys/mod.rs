@@ -12,27 +12,25 @@ pub mod lent;
 
 pub use check::Check;
 
+use crate::backend;
+use crate::decide::{TableDecision, Verdict};
 use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::stats::Tracker;
-use crate::{backend, fallback};
 
 /// Call for each table once a batched statement has queued its triggers.
-pub fn screen(result: ResultRelInfo<'_>, tracker: &mut Tracker) {
-    let table = result.table();
-    for trigger in result.key_checks() {
-        if let Some(reason) = fallback::for_any_key(table) {
-            return tracker.note_of_foreign_key(reason);
-        }
+pub fn screen(result: ResultRelInfo<'_>, decision: &TableDecision, tracker: &mut Tracker) {
+    tracker.add(Verdict { foreign_key_reason: decision.key_reason(), ..Verdict::default() });
+    decision
+        .keys
+        .iter()
+        .flatten()
+        .for_each(|&constraint| tracker.count_batched_foreign_key(constraint));
+    for trigger in result.key_checks().into_iter().filter(|_| decision.screens_keys) {
         if result.node.fires_own_triggers() {
             result.as_fired().screen_trigger::<Check>(&trigger);
         }
         if trigger.is_deferrable || !result.node.fires_own_triggers() {
-            lent::add(table.oid(), trigger.events, trigger.is_deferrable);
-        }
-        match fallback::for_checks_of(result, &trigger) {
-            Some(Ok(constraint)) => tracker.count_batched_foreign_key(constraint),
-            Some(Err(reason)) => tracker.note_of_foreign_key(reason),
-            None => {}
+            lent::add(result.table().oid(), trigger.events, trigger.is_deferrable);
         }
     }
 }

@@ -1,9 +1,12 @@
 //! Putting encoded rows on the pages of one table.
 
 use super::Resources;
-use crate::page::{FillFactor, Rows, Run};
-use crate::pg::{ImageTrials, InsertOptions, NewPages, Relation, Tid};
+use crate::page::{FillFactor, ImageTrials, Rows, Run};
+use crate::pg::storage::wal;
+use crate::pg::{InsertOptions, NewPages, Relation, Tid};
 
+/// A smaller write is not worth a signal.
+const MIN_PAGES_TO_WAKE: usize = 8;
 /// Fewer pages than this are left in shared buffers, where a small table is best off.
 const MIN_DIRECT_PAGES: usize = 8;
 /// A smaller gap on a page is not worth an entry in the free space map.
@@ -78,6 +81,9 @@ impl<'a, 'r> Appender<'a, 'r> {
         }));
         while !runs.is_empty() {
             let blocks = pages.append(runs);
+            if pages.needs_wal && blocks.len() >= MIN_PAGES_TO_WAKE {
+                wal::wake_wal_writer();
+            }
             let written;
             (written, runs) = runs.split_at(blocks.len());
             self.new_pages += blocks.len() as u64;

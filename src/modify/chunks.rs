@@ -2,11 +2,10 @@
 
 use super::Target;
 use super::appending::{Appender, Placed};
-use crate::btree::{HeapTid, PackedKeys, with_packed};
-use crate::merge::{merge_all, packed_keys};
-use crate::page::{Chunk, Layout, RowBuffer};
-use crate::pg::access::nbtree::Btree;
-use crate::pg::{ImageTrials, Oid, OpenRelation, Relation, Tid};
+use crate::index::{Spool, Timing};
+use crate::page::{Chunk, ImageTrials, Layout, RowBuffer};
+
+use crate::pg::{Oid, Relation, Tid, open};
 
 pub(super) struct Chunks {
     layout: Layout,
@@ -40,15 +39,15 @@ impl Chunks {
     }
 
     pub fn store(&mut self, target: &Target<'_>) {
-        let mut rows = self.buffer.rows();
-        if rows.size() == 0 {
-            return;
+        if self.buffer.rows().size() > 0 {
+            target.load.binding.check_subtransaction();
+            let toast = target.table.toast_table().expect("a row has been given pointers into it");
+            open::for_writing(toast, |table| self.store_in(table, target));
         }
-        target.load.binding.check_subtransaction();
-        let toast = OpenRelation::for_writing(
-            target.table.toast_table().expect("a row has been given pointers into it"),
-        );
-        let table = toast.get();
+    }
+
+    fn store_in(&mut self, table: Relation<'_>, target: &Target<'_>) {
+        let mut rows = self.buffer.rows();
         let mut appender =
             Appender::new(table, target.options(), &target.load.resources, &self.images);
         // Heap finds any free space. Only its record tells a decoder not to stream half a row.
@@ -64,7 +63,7 @@ impl Chunks {
         appender.append_all(rows, false);
         let tids: Vec<_> = appender.placed.iter().flat_map(Placed::tids).collect();
         add_entries(table, &self.keys, &tids);
-        toast.close();
+
         self.keys.clear();
         self.buffer.keep_last(0);
     }
@@ -72,18 +71,19 @@ impl Chunks {
 
 fn add_entries(table: Relation<'_>, keys: &[[u32; 2]], tids: &[Tid]) {
     assert_eq!(keys.len(), tids.len(), "a chunk was not stored");
-    table.for_each_toast_index(|index| {
-        let Some((tree, mut packed)) =
-            Btree::of(index, table).and_then(|tree| Some((tree, packed_keys(&tree)?)))
-        else {
-            return keys
-                .iter()
-                .zip(tids)
-                .for_each(|(&key, &tid)| index.insert_chunk_entry(table, key, tid));
-        };
-        keys.iter().for_each(|key| packed.push(|column, _| Some(key[column].into())));
-        packed.sort(|| {});
-        let tids: Vec<_> = tids.iter().map(|tid| HeapTid::new(tid.block, tid.offset)).collect();
-        with_packed!(&packed, entries => merge_all(&tree, entries, &tids));
+    // REINDEX can add a second index.
+    table.with_indexes(|indexes| {
+        let mut spool = Spool::new(indexes, |_| Timing::Merged);
+        let indexes: Vec<_> = spool.indexes().collect();
+        for (&key, &tid) in keys.iter().zip(tids) {
+            for (number, (index, _)) in indexes.iter().enumerate() {
+                index.with_chunk_values(key, |values| {
+                    if spool.push_entry(number, values, tid).is_none() {
+                        values.insert_unique(table, tid);
+                    }
+                });
+            }
+        }
+        spool.merge_entries();
     });
 }

@@ -7,7 +7,9 @@ use pgrx::PgSqlErrorCode::{ERRCODE_INTERNAL_ERROR, ERRCODE_INVALID_TRANSACTION_S
 use super::binding::{self, Binding};
 use super::chosen::Chosen;
 use super::{Batch, FlushCallback, Target, Totals, Writer, WriterId};
+use crate::memory;
 use crate::page::Rows;
+use crate::pg::sys::elog;
 use crate::pg::{BulkInsertState, InsertOptions, Oid, OldRow, Participant, Relation, Slot};
 use crate::settings;
 
@@ -113,6 +115,8 @@ impl Load {
         options: InsertOptions,
         resources: Rc<Resources>,
     ) -> Self {
+        // Another extension's copy of this crate has no `_PG_init`.
+        memory::on_failure(elog::raise_out_of_memory);
         let mut state = State::new(table, options, resources);
         Self { writer: Box::new(W::begin(&state.target(table, None))), state }
     }

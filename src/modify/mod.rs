@@ -77,7 +77,7 @@ pub(crate) use load::{ChosenLoad, Resources};
 pub use multi::Multi;
 pub use pages::Pages;
 pub use plugin::{register, register_for};
-pub(crate) use registry::{WriterId, define_setting};
+pub(crate) use registry::{WriterId, register_own_writers};
 pub(crate) use target::Change;
 pub use target::{Batch, Target, WrittenRow};
 

@@ -8,14 +8,15 @@ use super::appending::{Appender, Placed};
 use super::binding::{self, Binding};
 use super::chunks::Chunks;
 use super::{Target, Writer};
-use crate::page::{FillFactor, Layout, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
-use crate::pg::{Format, ImageTrials, Slot, SlotPool};
+use crate::page::{FillFactor, ImageTrials, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
+use crate::pg::RowLayout;
+use crate::pg::{Format, Slot, SlotPool};
 
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
 /// The table must be stored as heap, and must not be a catalog.
 pub struct Pages {
     /// Known from the first row after each flush.
-    layout: Option<Layout>,
+    layout: Option<RowLayout>,
     buffer: RowBuffer,
     binding: Rc<Binding>,
     images: ImageTrials,
@@ -141,7 +142,9 @@ impl Pages {
         if is_special {
             self.toasted_size = Some(size);
         }
-        if (is_special && has_room(size)) || !self.buffer.push_toasted(layout, toasted.tuple()) {
+        if (is_special && has_room(size))
+            || !self.buffer.push_toasted(&layout.layout, toasted.tuple())
+        {
             return false;
         }
         self.has_toasted_rows |= is_special;

@@ -9,8 +9,9 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::{null, null_mut};
 
-use pgrx::PgSqlErrorCode::ERRCODE_DUPLICATE_OBJECT;
+use pgrx::PgSqlErrorCode::{ERRCODE_DUPLICATE_OBJECT, ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE};
 use pgrx::pg_sys;
+use xxhash_rust::const_xxh3::xxh3_64;
 
 use super::registry::{FIRST_PLUGGED, SETTING, is_built_in};
 use super::{Change, FlushCallback, Load, Resources, Target, Totals, Writer, WrittenRow};
@@ -44,8 +45,31 @@ fn refuse_duplicate(what: &str, name: &CStr) -> ! {
 }
 
 fn routines() -> &'static SharedList<Routine> {
-    // SAFETY: any change to the structs below needs a list with the next number, beside this one.
+    // SAFETY: every release since 0.2.0 has this name for a list of entries with this layout.
     unsafe { SharedList::named(c"bulkheap writers 2") }
+}
+
+/// A hash of the version of this copy of the crate.
+const VERSION: u64 = xxh3_64(env!("CARGO_PKG_VERSION").as_bytes());
+
+/// That of bulkheap's own library, once it is loaded.
+fn library_version() -> &'static SharedList<u64> {
+    // SAFETY: the name is used for no other list.
+    unsafe { SharedList::named(c"bulkheap version") }
+}
+
+pub(super) fn publish_version() {
+    library_version().push(VERSION);
+}
+
+/// Each side asks this of the other before anything crosses over.
+fn check_version(other: Option<u64>) {
+    if other != Some(VERSION) {
+        let message = "a writer was built for another version of bulkheap";
+        Error::new(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message)
+            .hint("Build the writer's extension against the installed version of bulkheap.")
+            .raise();
+    }
 }
 
 pub(super) fn routine(number: usize) -> Option<&'static Routine> {
@@ -60,6 +84,7 @@ pub(super) fn find_for(access_method: impl FnOnce() -> Option<ServerText>) -> Op
     routines.position(is_its).map(|number| number as i32)
 }
 
+/// Its layout never changes. All that lies behind it may, with any version.
 #[repr(C)]
 pub(super) struct Routine {
     name: *const c_char,
@@ -67,6 +92,12 @@ pub(super) struct Routine {
     access_method: *const c_char,
     /// Takes the table, the options and the batch size, and returns the load.
     begin: unsafe extern "C-unwind" fn(pg_sys::Relation, InsertOptions, usize) -> *mut c_void,
+    version: u64,
+    calls: &'static Calls,
+}
+
+#[repr(C)]
+struct Calls {
     run: unsafe extern "C-unwind" fn(*mut c_void, *const Call<'_>) -> Reply,
     free: unsafe extern "C-unwind" fn(*mut c_void),
 }
@@ -121,7 +152,13 @@ struct Reply {
 
 impl Routine {
     fn of<W: Writer + 'static>(name: &'static CStr, access_method: *const c_char) -> Self {
-        Self { name: name.as_ptr(), access_method, begin: begin::<W>, run, free }
+        Self {
+            name: name.as_ptr(),
+            access_method,
+            begin: begin::<W>,
+            version: VERSION,
+            calls: &Calls { run, free },
+        }
     }
 
     pub fn name(&self) -> &'static CStr {
@@ -146,6 +183,7 @@ unsafe extern "C-unwind" fn begin<W: Writer + 'static>(
     // SAFETY: `Plugged` has the table open.
     unsafe {
         called_by_server(|| {
+            check_version(library_version().iter().next().copied());
             let resources = Resources::for_batches_of(batch_size);
             let load = Load::within::<W>(Relation::from_raw(table), options, resources);
             Box::into_raw(Box::new(Some(load))).cast()
@@ -191,6 +229,7 @@ pub(super) struct Plugged {
 
 impl Plugged {
     pub fn new(routine: &'static Routine, target: &Target<'_>) -> Self {
+        check_version(Some(routine.version));
         let (table, options, size) = (target.table.as_ptr(), target.options(), target.batch_size());
         // SAFETY: the table is open.
         let load = unsafe { guarded(|| (routine.begin)(table, options, size)) };
@@ -243,7 +282,7 @@ impl Plugged {
         let on_flush = if has_callback { &raw const callback } else { null() };
         let call = Call { step, table, row, on_flush };
         // SAFETY: see `run`.
-        let reply = unsafe { guarded(|| (self.routine.run)(self.load, &call)) };
+        let reply = unsafe { guarded(|| (self.routine.calls.run)(self.load, &call)) };
         target.load.totals += reply.totals.since(self.totals);
         (self.totals, self.memory) = (reply.totals, reply.memory);
     }
@@ -252,6 +291,6 @@ impl Plugged {
 impl Drop for Plugged {
     fn drop(&mut self) {
         // SAFETY: see `free`.
-        unsafe { guarded(|| (self.routine.free)(self.load)) }
+        unsafe { guarded(|| (self.routine.calls.free)(self.load)) }
     }
 }

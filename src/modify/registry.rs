@@ -28,7 +28,8 @@ pub(super) fn is_built_in(name: &CStr) -> bool {
 }
 
 /// Call when the library is loaded.
-pub(crate) fn define_setting() {
+pub(crate) fn register_own_writers() {
+    plugin::publish_version();
     BUILT_IN.iter().zip(0..).for_each(|(&(name, _), number)| SETTING.add_option(name, number));
     SETTING.define(c"Selects how batched rows are written.");
 }

@@ -5,14 +5,15 @@
 
 use std::ops::Range;
 
+use crate::decide;
 use crate::exec::checks::check_row;
-use crate::fallback;
 use crate::modify::Totals;
-use crate::page::{Layout, RowBuffer};
+use crate::page::RowBuffer;
+use crate::pg::RowLayout;
 use crate::pg::executor::handover::{CHUNKS_PER_WORKER, Handover, OpenChunk};
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::ranges::{Position, RangeReader, RangedPlan};
-use crate::pg::executor::write_node::{Encode, Written};
+use crate::pg::intercept::write_node::{Encode, Written};
 use crate::pg::sys::elog;
 use crate::pg::{Slot, VarlenaColumns};
 
@@ -39,7 +40,7 @@ struct Guest<'q> {
     target: Option<Target<'q>>,
     handover: Handover<'q>,
     current: Option<Current<'q>>,
-    layout: Option<Layout>,
+    layout: Option<RowLayout>,
     /// The latest rows, which are not in the chunk yet.
     buffer: RowBuffer,
     buffered_rows: u32,
@@ -61,7 +62,7 @@ pub fn encode(
         target: insert.map(|insert| Target {
             insert,
             varlenas: VarlenaColumns::of(insert.root().table()),
-            needs_formed_rows: fallback::needs_formed_rows(insert.root()),
+            needs_formed_rows: decide::needs_formed_rows(insert.root()),
         }),
         handover,
         current: None,

@@ -11,7 +11,7 @@ use crate::modify::Totals;
 use crate::pg::executor::crew::Crew;
 use crate::pg::executor::handover::{CHUNKS_PER_WORKER, Handover, Piece, ReadyChunk};
 use crate::pg::executor::ranges::{Position, RangeReader, RangedPlan};
-use crate::pg::executor::write_node::{Encode, WriteNode};
+use crate::pg::intercept::write_node::{Encode, WriteNode};
 use crate::pg::sys::workers;
 use crate::pg::{InsertOptions, Relation, Slot};
 use crate::stats::LoadStats;
@@ -21,6 +21,12 @@ use crate::{memory, settings};
 const CHUNK_SIZE: Range<usize> = 16 * 1024..512 * 1024;
 /// The size of a range once every worker has ended.
 const BLOCKS_ALONE: u32 = 4096;
+
+/// The blocks that the leader reads at once before it has workers. Few ranges cost less, but workers
+/// can join only between two of them.
+fn growing_range(start: Position) -> u32 {
+    1 + start as u32 / 4
+}
 
 pub struct Host<'q> {
     node: WriteNode<'q>,
@@ -35,7 +41,7 @@ pub struct Host<'q> {
 impl<'q> Host<'q> {
     /// Call before the first row is computed.
     pub fn begin(node: WriteNode<'q>, target: Option<u32>, options: InsertOptions) -> Self {
-        Self { node, plan: node.split_input(), target, options, rows: 0 }
+        Self { node, plan: node.split_input(growing_range), target, options, rows: 0 }
     }
 
     /// Gives the inserter all the rows that are left. Call after it has taken one.
@@ -159,7 +165,7 @@ impl<'a> Reader<'a, '_> {
 impl RangeReader for Reader<'_, '_> {
     fn next_range(&mut self, plan: RangedPlan<'_>) -> Option<Range<Position>> {
         let range = if self.crew.get().is_none() && !self.inserter.may_enter_parallel_mode() {
-            plan.growing_range_from(self.position)
+            plan.range_from(self.position, growing_range(self.position))
         } else {
             match self
                 .crew

@@ -2,9 +2,9 @@
 
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::write_node::{Fill, Job, WriteNode};
+use crate::pg::intercept::write_node::{Fill, Job, WriteNode};
 use crate::pg::{InsertOptions, Participant, Relation, Slot};
-use crate::stats::{Load, Tracker};
+use crate::stats::{Report, Tracker};
 
 pub struct Leader<'q> {
     query: QueryDesc<'q>,
@@ -34,7 +34,7 @@ impl<'q> Leader<'q> {
             processes,
             progress: tracker.progress.index(),
         }));
-        tracker.use_writer(WriterId::PAGES);
+        tracker.add(WriterId::PAGES);
         let large_rows = ChosenLoad::begin(WriterId::PAGES, table, options, resources);
         Self { query, node, tracker, large_rows }
     }
@@ -45,7 +45,7 @@ impl<'q> Leader<'q> {
         self.tracker.count_rows(1);
     }
 
-    pub fn finish(self, table: Relation<'_>) -> Load {
+    pub fn finish(self, table: Relation<'_>) -> Report {
         let Self { query, node, mut tracker, mut large_rows } = self;
         let (leader, workers) = node.written();
         tracker.stats.peak_memory += large_rows.memory();

@@ -18,15 +18,15 @@ mod participant;
 pub use host::Host;
 pub use leader::Leader;
 
-use crate::fallback::{self, Workers};
-use crate::pg::executor::write_node::Parts;
-use crate::pg::executor::write_plan::PlannedLoad;
+use crate::decide::workers::{self, Workers};
+use crate::pg::intercept::write_node::Parts;
+use crate::pg::intercept::write_plan::PlannedLoad;
 
 pub const PARTS: Parts = Parts { fill: participant::participate, encode: guest::encode };
 
 /// Adds the nodes for workers to a plan that may have them.
 pub fn plan(load: PlannedLoad<'_>) {
-    match fallback::workers_for(load) {
+    match workers::of_plan(load) {
         Some(Workers::OfPlanner) => load.write_below_gather(),
         Some(Workers::InOrder(count)) => load.gather_in_order(count),
         None => {}

@@ -9,22 +9,24 @@ pub(crate) mod access;
 pub(crate) mod catalog;
 pub(crate) mod commands;
 pub(crate) mod executor;
+pub(crate) mod intercept;
 pub(crate) mod nodes;
 pub(crate) mod storage;
 pub(crate) mod sys;
 
 pub use access::heapam::OldRow;
 pub use access::options::InsertOptions;
+pub(crate) use access::relation::Format;
 pub use access::relation::Relation;
-pub(crate) use access::relation::{Format, OpenRelation};
+pub(crate) use access::table as open;
 pub(crate) use catalog::{ServerText, TableName};
 pub(crate) use executor::row_type::RowType;
-pub(crate) use executor::slot::VarlenaColumns;
+pub(crate) use executor::slot::{RowLayout, VarlenaColumns};
 pub use executor::slot::{Slot, Tid};
 pub(crate) use executor::slot_pool::SlotPool;
 pub use pgrx::pg_sys::Oid;
 pub(crate) use storage::bulk_state::{BulkInsertState, Participant};
-pub(crate) use storage::images::ImageTrials;
+
 pub(crate) use storage::new_pages::NewPages;
 pub(crate) use sys::elog::Error;
 pub(crate) use sys::version::reserve_settings_prefix;

@@ -6,7 +6,7 @@
 use pgrx::prelude::*;
 
 use crate::hooks::Bulkheap;
-use crate::pg::access::tableam;
+use crate::pg::intercept::tableam;
 use crate::pg::sys::session;
 use crate::pg::{Error, Format, Oid, ServerText};
 use crate::{am, on_commit, stats};
@@ -50,7 +50,7 @@ fn verify(
 }
 
 #[pg_extern(sql = false)]
-fn last_load() -> TableIterator<
+fn get_last_load() -> TableIterator<
     'static,
     (
         name!(schema_name, ServerText),
@@ -64,30 +64,6 @@ fn last_load() -> TableIterator<
         name!(deferred_indexes, i32),
         name!(peak_memory, i64),
         name!(reason, Option<ServerText>),
-    ),
-> {
-    TableIterator::new(stats::last_load().map(|load| {
-        (
-            load.table.schema,
-            load.table.table,
-            load.command.into(),
-            ServerText(load.writer.name().to_bytes().into()),
-            load.totals.rows as i64,
-            load.totals.pages as i64,
-            load.totals.flushes as i64,
-            load.workers as i32,
-            load.deferred_indexes as i32,
-            load.peak_memory as i64,
-            load.reason.map(|reason| reason.describe()),
-        )
-    }))
-}
-
-/// The columns that came after 0.1.0. A function's result cannot grow while users' views depend on it.
-#[pg_extern(sql = false)]
-fn last_load_details() -> TableIterator<
-    'static,
-    (
         name!(batched_indexes, i32),
         name!(index_reason, Option<ServerText>),
         name!(batched_foreign_keys, i32),
@@ -97,13 +73,36 @@ fn last_load_details() -> TableIterator<
 > {
     TableIterator::new(stats::last_load().map(|load| {
         (
+            load.table.schema,
+            load.table.table,
+            load.command.into(),
+            ServerText(load.verdict.writer().name().to_bytes().into()),
+            load.totals.rows as i64,
+            load.totals.pages as i64,
+            load.totals.flushes as i64,
+            load.workers as i32,
+            load.deferred_indexes as i32,
+            load.peak_memory as i64,
+            load.verdict.reason.map(|reason| reason.describe()),
             load.batched_indexes as i32,
-            load.index_reason.map(|reason| reason.describe()),
+            load.verdict.index_reason.map(|reason| reason.describe()),
             load.batched_foreign_keys as i32,
-            load.foreign_key_reason.map(|reason| reason.describe()),
+            load.verdict.foreign_key_reason.map(|reason| reason.describe()),
             load.parsed_rows as i64,
         )
     }))
+}
+
+/// The catalogs of 0.1.0 and 0.2.0 name this function and the next, so their scripts must find both.
+#[pg_extern(sql = false)]
+fn last_load() {
+    let message = "the view bulkheap.last_load needs ALTER EXTENSION bulkheap UPDATE";
+    Error::new(PgSqlErrorCode::ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, message).raise()
+}
+
+#[pg_extern(sql = false)]
+fn last_load_details() {
+    last_load();
 }
 
 #[pg_extern(sql = false)]
@@ -205,11 +204,11 @@ fn history() -> TableIterator<
             shown.map(|it| it.workers as i32),
             shown.map(|it| it.deferred_indexes as i32),
             shown.map(|it| it.peak_memory as i64),
-            shown.and_then(|it| it.reason?.describe()),
+            shown.and_then(|it| Some(it.reason?.describe())),
             shown.map(|it| it.batched_indexes as i32),
-            shown.and_then(|it| it.index_reason?.describe()),
+            shown.and_then(|it| Some(it.index_reason?.describe())),
             shown.map(|it| it.batched_foreign_keys as i32),
-            shown.and_then(|it| it.foreign_key_reason?.describe()),
+            shown.and_then(|it| Some(it.foreign_key_reason?.describe())),
             shown.map(|it| it.parsed_rows as i64),
         )
     }))

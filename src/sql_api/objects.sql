@@ -33,14 +33,11 @@ COMMENT ON FUNCTION bulkheap.release IS 'switch a table from bulkheap to heap wi
 
 CREATE FUNCTION bulkheap.get_last_load() RETURNS TABLE (
     schema_name text, table_name text, command text, writer text, rows bigint, pages bigint,
-    flushes bigint, workers integer, deferred_indexes integer, peak_memory bigint, reason text
-) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'last_load_wrapper';
-CREATE FUNCTION bulkheap.get_last_load_details() RETURNS TABLE (
+    flushes bigint, workers integer, deferred_indexes integer, peak_memory bigint, reason text,
     batched_indexes integer, index_reason text, batched_foreign_keys integer, foreign_key_reason text,
     parsed_rows bigint
-) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'last_load_details_wrapper';
-CREATE VIEW bulkheap.last_load AS
-    SELECT * FROM bulkheap.get_last_load(), bulkheap.get_last_load_details();
+) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'get_last_load_wrapper';
+CREATE VIEW bulkheap.last_load AS SELECT * FROM bulkheap.get_last_load();
 
 CREATE FUNCTION bulkheap.get_on_commit() RETURNS TABLE (tracked bigint, truncated bigint, skipped bigint)
     PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'on_commit_counts_wrapper';

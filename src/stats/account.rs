@@ -118,7 +118,7 @@ impl Account {
     fn record(self, stats: &LoadStats, end: Mark) {
         let (cost, query_id) = (self.0.cost_until(end), self.0.query_id);
         drop(self);
-        cumulative::count(stats.reason.as_ref(), stats.totals.rows);
+        cumulative::count(stats.verdict.reason.as_ref(), stats.totals.rows);
         if stats.totals.rows >= settings::min_rows()
             && let Some(id) = history::add(stats, cost, query_id, Outcome::InProgress)
         {

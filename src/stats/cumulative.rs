@@ -2,15 +2,17 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use strum::EnumCount;
+
 use super::progress;
-use crate::fallback::Reason;
+use crate::decide::{Kind, Reason};
 use crate::pg::Oid;
 use crate::pg::sys::{session, shared_memory};
 
 /// The first line counts for every role that finds no line of its own.
 const LINES: usize = 256;
 /// A role's OID, then loads and rows: first at full speed, then for each kind of reason.
-const LINE_WORDS: usize = 1 + 2 * (1 + Reason::KINDS);
+const LINE_WORDS: usize = 1 + 2 * (1 + Kind::COUNT);
 pub(super) const WORDS: usize = LINES * LINE_WORDS;
 
 fn lines() -> Option<&'static [[AtomicU64; LINE_WORDS]]> {
@@ -27,7 +29,7 @@ pub(super) fn count(reason: Option<&Reason>, rows: u64) {
         owner => owner == role,
     };
     let line = own.iter().find(|line| is_ours(&line[0])).unwrap_or(shared);
-    let at = 1 + 2 * reason.map_or(0, |reason| 1 + reason.number());
+    let at = 1 + 2 * reason.map_or(0, |reason| 1 + reason.kind as usize);
     line[at].fetch_add(1, Relaxed);
     line[at + 1].fetch_add(rows, Relaxed);
 }
@@ -45,7 +47,7 @@ pub fn totals() -> Option<Vec<Total>> {
     let totals = lines()?.iter().flat_map(|[role, counts @ ..]| {
         counts.as_chunks().0.iter().enumerate().map(|(n, [loads, rows])| Total {
             role: Oid::from(role.load(Relaxed) as u32),
-            reason: n.checked_sub(1).and_then(Reason::describe_number),
+            reason: n.checked_sub(1).and_then(Kind::from_repr).map(Kind::describe),
             loads: loads.load(Relaxed),
             rows: rows.load(Relaxed),
         })

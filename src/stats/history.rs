@@ -2,7 +2,7 @@
 
 use super::account::Cost;
 use super::{Command, LoadStats};
-use crate::fallback::Reason;
+use crate::decide::{Kind, Reason};
 use crate::modify::Totals;
 use crate::pg::access::xact::{self, Status};
 use crate::pg::sys::session;
@@ -64,15 +64,15 @@ pub struct PastLoad {
 }
 
 #[derive(Clone, Copy)]
-pub struct PastReason(usize, Option<SharedText<128>>);
+pub struct PastReason(Kind, Option<SharedText<128>>);
 
 impl PastReason {
     fn of(reason: &Reason) -> Self {
-        Self(reason.number(), reason.object().map(|object| SharedText::new(&object.0)))
+        Self(reason.kind, reason.object.as_ref().map(|object| SharedText::new(&object.0)))
     }
 
-    pub fn describe(self) -> Option<ServerText> {
-        Some(Reason::of_parts(self.0, self.1.map(SharedText::get))?.describe())
+    pub fn describe(self) -> ServerText {
+        self.0.because_of(self.1.map(SharedText::get)).describe()
     }
 }
 
@@ -96,16 +96,16 @@ pub(super) fn add(stats: &LoadStats, cost: Cost, query_id: i64, outcome: Outcome
         schema: SharedText::new(&stats.table.schema.0),
         table: SharedText::new(&stats.table.table.0),
         command: stats.command,
-        writer: SharedText::new(stats.writer.name().to_bytes()),
+        writer: SharedText::new(stats.verdict.writer().name().to_bytes()),
         totals: stats.totals,
         workers: stats.workers,
         deferred_indexes: stats.deferred_indexes,
         peak_memory: stats.peak_memory,
-        reason: stats.reason.as_ref().map(PastReason::of),
+        reason: stats.verdict.reason.as_ref().map(PastReason::of),
         batched_indexes: stats.batched_indexes,
-        index_reason: stats.index_reason.as_ref().map(PastReason::of),
+        index_reason: stats.verdict.index_reason.as_ref().map(PastReason::of),
         batched_foreign_keys: stats.batched_foreign_keys,
-        foreign_key_reason: stats.foreign_key_reason.as_ref().map(PastReason::of),
+        foreign_key_reason: stats.verdict.foreign_key_reason.as_ref().map(PastReason::of),
         parsed_rows: stats.parsed_rows,
     })?;
     RING.change(|ring| {

@@ -19,12 +19,12 @@ pub(super) fn write(stats: &LoadStats, cost: Cost) {
         ("rows", stats.totals.rows.to_string().into()),
         ("duration", format!("{:.3}ms", cost.microseconds as f64 / 1e3).into()),
         ("wal_bytes", cost.wal_bytes.to_string().into()),
-        ("writer", text(stats.writer.name().to_bytes())),
+        ("writer", text(stats.verdict.writer().name().to_bytes())),
     ];
     let reasons = [
-        ("reason", &stats.reason),
-        ("index_reason", &stats.index_reason),
-        ("foreign_key_reason", &stats.foreign_key_reason),
+        ("reason", &stats.verdict.reason),
+        ("index_reason", &stats.verdict.index_reason),
+        ("foreign_key_reason", &stats.verdict.foreign_key_reason),
     ];
     let reasons = (reasons.into_iter())
         .filter_map(|(name, reason)| Some((name, reason.as_ref()?.describe().to_json().0)));

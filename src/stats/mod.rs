@@ -17,8 +17,8 @@ pub use progress::{Phase, PhaseCell, running_loads};
 pub use tracker::Tracker;
 
 use crate::backend;
-use crate::fallback::Reason;
-use crate::modify::{Totals, WriterId};
+use crate::decide::Verdict;
+use crate::modify::Totals;
 use crate::pg::TableName;
 use crate::pg::executor::modify_table::Operation;
 use crate::pg::nodes::utility::IntoKind;
@@ -79,27 +79,22 @@ impl From<IntoKind> for Command {
 pub struct LoadStats {
     pub table: TableName,
     pub command: Command,
-    /// The fastest writer that took part.
-    pub writer: WriterId,
+    pub verdict: Verdict,
     /// Its rows are those of any path, the server's too.
     pub totals: Totals,
     pub workers: usize,
     /// The most memory that buffered rows took at once.
     pub peak_memory: usize,
     pub deferred_indexes: usize,
-    /// Why some or all rows took a slower path.
-    pub reason: Option<Reason>,
+
     pub batched_indexes: usize,
     pub batched_foreign_keys: usize,
-    /// Why an index or a foreign key of a batched load was not batched itself.
-    pub index_reason: Option<Reason>,
-    pub foreign_key_reason: Option<Reason>,
     /// The rows of a COPY that our own code split into fields.
     pub parsed_rows: u64,
 }
 
-/// A load that has ended, and that users will see once it is published.
-pub struct Load {
+/// What users will see of a load that has ended, once it is published.
+pub struct Report {
     pub stats: LoadStats,
     /// `None` for one process's part.
     account: Option<Account>,
@@ -119,16 +114,15 @@ impl LoadStats {
         Self {
             table,
             command,
-            writer: WriterId::SINGLE,
+            verdict: Verdict::default(),
             totals: Totals::default(),
             workers: 0,
             peak_memory: 0,
             deferred_indexes: 0,
-            reason: None,
+
             batched_indexes: 0,
             batched_foreign_keys: 0,
-            index_reason: None,
-            foreign_key_reason: None,
+
             parsed_rows: 0,
         }
     }
@@ -145,7 +139,7 @@ impl LoadStats {
     }
 }
 
-impl Load {
+impl Report {
     /// Makes it this connection's last load, and adds it to the totals, the history and the log.
     pub fn publish(self) {
         let Self { stats, account, .. } = self;

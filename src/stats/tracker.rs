@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::account::{Account, Mark};
 use super::progress::{Phase, Progress};
-use super::{Command, Load, LoadStats};
-use crate::fallback::{self, Reason};
+use super::{Command, LoadStats, Report};
+use crate::decide::{Reason, Verdict, pace};
 use crate::modify::{Totals, WriterId};
 use crate::pg::{Oid, TableName};
 
@@ -57,15 +57,18 @@ impl Tracker {
         self.account.iter().for_each(|account| change(&mut account.0.stats.borrow_mut()));
     }
 
-    /// Records why rows took a slower path, if they did. The first reason stands.
-    pub fn note(&mut self, reason: impl Into<Option<Reason>>) {
-        if let (None, Some(reason)) = (&self.stats.reason, reason.into()) {
-            self.set(|stats| stats.reason = Some(reason.clone()));
-        }
+    pub fn add(&mut self, verdict: impl Into<Verdict>) {
+        let verdict = verdict.into();
+        self.set(|stats| stats.verdict.add(verdict.clone()));
     }
 
-    pub fn note_of_index(&mut self, reason: Option<Reason>) {
-        self.stats.index_reason = self.stats.index_reason.take().or(reason);
+    /// Records why rows took a slower path, if they did.
+    pub fn note(&mut self, reason: impl Into<Option<Reason>>) {
+        reason.into().into_iter().for_each(|reason| self.add(reason));
+    }
+
+    pub fn note_of_index(&mut self, index_reason: Option<Reason>) {
+        self.stats.verdict.add(Verdict { index_reason, ..Verdict::default() });
     }
 
     pub fn count_batched_index(&mut self, index: Oid) {
@@ -80,21 +83,11 @@ impl Tracker {
         self.stats.batched_foreign_keys += usize::from(self.batched.insert(constraint.to_u32()));
     }
 
-    pub fn note_of_foreign_key(&mut self, reason: Reason) {
-        self.stats.foreign_key_reason.get_or_insert(reason);
-    }
-
-    /// Records that batching has started with `writer`.
-    pub fn use_writer(&mut self, writer: WriterId) {
-        if self.stats.writer != WriterId::PAGES {
-            self.set(|stats| stats.writer = writer);
-        }
-        self.note(fallback::for_writer(writer));
-    }
-
-    /// The same only for a failure's sake, in a load that names its writer as it ends.
+    /// Names the writer for a failure's sake, in a load that otherwise does so as it ends.
     pub fn draft_writer(&self, writer: WriterId) {
-        self.account.iter().for_each(|account| account.0.stats.borrow_mut().writer = writer);
+        self.account
+            .iter()
+            .for_each(|account| account.0.stats.borrow_mut().verdict.writer = Some(writer));
     }
 
     pub fn use_workers(&mut self, count: usize) {
@@ -120,26 +113,28 @@ impl Tracker {
     }
 
     /// Ends the load, given what its writers stored once batching had started.
-    pub fn finish(mut self, batched: Totals) -> Load {
-        self.note(fallback::for_totals(self.stats.writer, batched));
+    pub fn finish(mut self, batched: Totals) -> Report {
+        if self.stats.verdict.reason.is_none() {
+            self.note(pace::totals(self.stats.verdict.writer(), batched).err());
+        }
         self.stats.totals = Totals { rows: self.stats.totals.rows, ..batched };
-        self.into_load()
+        self.into_report()
     }
 
     /// Ends a load that was left to the server, which stored so many rows.
-    pub fn finish_unbatched(mut self, rows: u64) -> Load {
+    pub fn finish_unbatched(mut self, rows: u64) -> Report {
         self.stats.totals.rows = 0;
         self.count_rows(rows);
         self.finish(Totals::default())
     }
 
     /// Ends it with its figures as they stand.
-    pub fn into_load(self) -> Load {
+    pub fn into_report(self) -> Report {
         let checks_keys = self.stats.batched_foreign_keys > 0;
         if checks_keys {
             self.progress.phase().set(Phase::CheckingForeignKeys);
         }
-        Load {
+        Report {
             stats: self.stats,
             account: self.account,
             _progress: checks_keys.then_some(self.progress),

@@ -71,7 +71,7 @@ impl Ledger {
                     format!("COPY ({rows}) TO PROGRAM 'cat > rows'; {}; COPY shared FROM 'rows'", workers(load as u32 % 2))
                 }
                 Loader::Create { workers: count } => format!(
-                    "{}; SET bulkheap.\"freeze\" = {}; CREATE TABLE load_{load} USING bulkheap AS {rows}",
+                    "{}; SET bulkheap.freeze_rows = {}; CREATE TABLE load_{load} USING bulkheap AS {rows}",
                     workers(count),
                     load.is_multiple_of(4)
                 ),

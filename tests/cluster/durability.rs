@@ -20,7 +20,7 @@ fn load_all(session: &mut Session) {
         session.load(&format!("{}; CREATE TABLE shared AS TABLE created", workers(3))).workers > 0
     );
     session.load(
-        "SET bulkheap.\"freeze\" = on; CREATE TABLE frozen AS TABLE created; RESET bulkheap.\"freeze\"",
+        "SET bulkheap.freeze_rows = on; CREATE TABLE frozen AS TABLE created; RESET bulkheap.freeze_rows",
     );
     session.run("SET max_parallel_workers_per_gather = 0; CREATE TABLE appended (id int PRIMARY KEY, v text)");
     session.load("INSERT INTO appended TABLE rows");

@@ -17,7 +17,7 @@ fn the_first_scan_and_vacuum_find_nothing_to_do() {
         (Way::ALL, 2, "MATERIALIZED VIEW"),
     ] {
         session.run(&format!(
-            "{}; {}; SET bulkheap.\"freeze\" = on",
+            "{}; {}; SET bulkheap.freeze_rows = on",
             way.settings(),
             workers(worker_count)
         ));
@@ -43,49 +43,11 @@ fn the_first_scan_and_vacuum_find_nothing_to_do() {
 
 #[test]
 fn an_older_snapshot_sees_frozen_rows_and_an_insert_is_never_frozen() {
-    let cluster = Cluster::start(&["bulkheap.freeze = on"]);
+    let cluster = Cluster::start(&["bulkheap.freeze_rows = on"]);
     let (mut loader, mut reader) = (cluster.with_extension(), cluster.connect());
     reader.run("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1");
     loader.load(&format!("CREATE TABLE t USING bulkheap AS {ROWS}; {LOAD}"));
     assert_eq!(reader.number("SELECT count(*) FROM t"), 5000);
     loader.run(&format!("BEGIN; CREATE TABLE u USING bulkheap AS {ROWS}; SAVEPOINT s; INSERT INTO u TABLE t; ROLLBACK TO s"));
     assert_eq!(loader.number("SELECT count(*) FROM u"), 5000);
-}
-
-#[test]
-fn both_names_are_one_setting() {
-    let cluster = Cluster::preloaded(&["bulkheap.freeze = on"]);
-    let mut session = cluster.with_extension();
-    session.run(
-        "CREATE EXTENSION pg_visibility; CREATE FUNCTION inside() RETURNS text SET bulkheap.freeze_rows = off
-             RETURN current_setting('bulkheap.freeze')",
-    );
-    let (old, new) = ("bulkheap.\"freeze\"", "bulkheap.freeze_rows");
-    let state = format!(
-        "SHOW {old}; SHOW {new}; CREATE TABLE t USING bulkheap AS {ROWS};
-         SELECT CASE WHEN all_frozen > 0 THEN 'on' ELSE 'off' END FROM pg_visibility_map_summary('t'); DROP TABLE t"
-    );
-    for (one, other) in [(old, new), (new, old)] {
-        for (sql, expected) in [
-            (String::new(), "on"),
-            (format!("SET {one} = off"), "off"),
-            (format!("SET {other} = on"), "on"),
-            (format!("BEGIN; SET LOCAL {one} = off"), "off"),
-            (format!("SAVEPOINT s; SET {other} = on; ROLLBACK TO s"), "off"),
-            ("COMMIT".into(), "on"),
-            (format!("SET {one} = off; RESET {other}"), "on"),
-            (format!("SET {one} = off; BEGIN; SET LOCAL {other} TO DEFAULT"), "on"),
-            ("COMMIT".into(), "off"),
-            ("RESET ALL".into(), "on"),
-        ] {
-            session.run(&sql);
-            assert_eq!(session.run(&state), [expected; 3], "{sql}");
-        }
-    }
-    assert_eq!(
-        session.text(&format!("SET {old} = on; SELECT inside(), current_setting('{new}')")),
-        "off|on"
-    );
-    session.run(&format!("ALTER DATABASE postgres SET {new} = off"));
-    assert_eq!(cluster.connect().run(&state), ["off"; 3]);
 }

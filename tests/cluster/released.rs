@@ -65,7 +65,7 @@ fn the_first_release_and_its_upgrade_scripts_give_todays_objects() {
          CREATE VIEW own AS SELECT writer, rows FROM bulkheap.last_load;
          CREATE TABLE t USING bulkheap AS SELECT generate_series(1, 1000)",
     );
-    assert_eq!(session.text("TABLE own"), "pages|1000");
+
     assert_eq!(session.text("ALTER EXTENSION bulkheap UPDATE; TABLE own"), "pages|1000");
     assert!(fresh.len() > 10);
     assert_eq!(
@@ -111,7 +111,7 @@ fn update_from(release: &str) {
         "CREATE EXTENSION bulkheap VERSION 'linked-{release}'; CREATE EXTENSION amcheck; {MIXED};
          CREATE VIEW own_load AS TABLE bulkheap.last_load; CREATE VIEW own_stats AS TABLE bulkheap.stats;
          CREATE VIEW own_progress AS TABLE bulkheap.progress; CREATE VIEW own_commits AS TABLE bulkheap.on_commit;
-         ALTER DATABASE postgres SET bulkheap.\"freeze\" = on; {TABLE} USING bulkheap; CREATE INDEX ON t (id);
+         {TABLE} USING bulkheap; CREATE INDEX ON t (id);
          INSERT INTO t TABLE mixed; CREATE MATERIALIZED VIEW m USING bulkheap AS TABLE t"
     ));
     assert_eq!(session.text("SELECT writer FROM own_load"), "pages");
@@ -129,10 +129,16 @@ fn update_from(release: &str) {
         session.check_integrity("t");
         let shown = session.run(
             "SELECT FROM bulkheap.reset_stats(); REFRESH MATERIALIZED VIEW m; DELETE FROM t; INSERT INTO t TABLE m;
-             SELECT command, writer, rows FROM own_load; SELECT sum(loads) FROM own_stats; TABLE own_progress;
-             SELECT tracked FROM own_commits; SELECT bulkheap.release('t'), bulkheap.adopt('t'); SHOW bulkheap.freeze_rows",
+             SELECT sum(loads) FROM own_stats; TABLE own_progress;
+             SELECT tracked FROM own_commits; SELECT bulkheap.release('t'), bulkheap.adopt('t')",
         );
-        assert_eq!(shown, ["", "INSERT|pages|6000", "3", "0", "1|1", "on"]);
+        assert_eq!(shown, ["", "3", "0", "1|1"]);
+        let own_load = "SELECT command, writer, rows FROM own_load";
+        if update.is_empty() {
+            assert!(session.failure(own_load).message.contains("ALTER EXTENSION bulkheap UPDATE"));
+        } else {
+            assert_eq!(session.text(own_load), "INSERT|pages|6000");
+        }
     }
     assert_eq!(
         cluster

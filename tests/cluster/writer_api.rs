@@ -13,7 +13,8 @@ fn connect(cluster: &Cluster) -> Session {
         ("load_begin", "(regclass, text) RETURNS void"),
         ("load_insert", "(regclass, text) RETURNS void"),
         ("load_end", "(regclass) RETURNS bigint"),
-        ("load_as_released", "(regclass, text) RETURNS bigint"),
+        ("outdate_writer", "() RETURNS void"),
+        ("load_all", "(regclass, text) RETURNS bigint"),
     ] {
         session.run(&format!(
             "CREATE FUNCTION {name}{signature} LANGUAGE c AS 'probe', '{name}_wrapper'"
@@ -24,14 +25,6 @@ fn connect(cluster: &Cluster) -> Session {
          CREATE TABLE expected (LIKE t); INSERT INTO expected {ROWS}"
     ));
     session
-}
-
-#[test]
-fn the_example_of_the_first_release_stores_its_rows() {
-    let cluster = Cluster::start(&[]);
-    let mut session = connect(&cluster);
-    assert_eq!(session.number(&format!("SELECT load_as_released('t', $${ROWS}$$)")), 101);
-    assert_eq!(session.digest("t"), session.digest("expected"));
 }
 
 #[test]
@@ -107,7 +100,9 @@ fn another_library_knows_a_bulkheap_table() {
     assert_eq!(session.digest("t"), session.digest("expected"));
 
     // Its batches are not those of the COPY that calls it.
-    session.run("BEGIN; CREATE TABLE copied (id int, n bigint DEFAULT load_as_released('t', 'TABLE expected'))");
+    session.run(
+        "BEGIN; CREATE TABLE copied (id int, n bigint DEFAULT load_all('t', 'TABLE expected'))",
+    );
     session.copy_in("COPY copied (id) FROM STDIN", b"1\n2\n").unwrap();
     assert_eq!(session.number("SAVEPOINT s; SELECT count(*) FROM t"), 3 * 1005);
 }
@@ -142,4 +137,15 @@ fn a_writer_gets_the_rows_of_updates_and_upserts() {
         assert_eq!(twin.ours.last_load().writer, "counting");
         twin.same_rows("t");
     }
+}
+
+#[test]
+fn a_writer_of_another_version_is_refused() {
+    let cluster = Cluster::start(&[]);
+    let mut session = connect(&cluster);
+    session.run("LOAD 'bulkheap'; SET bulkheap.tables = 'all'; SET bulkheap.writer = counting");
+    let load = "INSERT INTO t TABLE expected";
+    session.run(&format!("{load}; SELECT outdate_writer()"));
+    assert!(session.failure(load).message.contains("built for another version of bulkheap"));
+    assert_eq!(session.digest("t"), session.digest("expected"));
 }

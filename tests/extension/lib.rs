@@ -3,7 +3,6 @@
 mod heap_writes;
 mod misuse;
 mod redirect;
-mod released;
 
 use bulkheap::modify::{self, Pages, Target, Writer};
 use bulkheap::pg::{OldRow, Slot};
@@ -68,4 +67,15 @@ extern "C-unwind" fn _PG_init() {
     modify::register::<Counting>(c"counting");
     redirect::install();
     heap_writes::install();
+}
+
+/// Makes the latest writer look as if it had been built for another version of bulkheap.
+#[pgrx::pg_extern(sql = false)]
+fn outdate_writer() {
+    // SAFETY: the list is a count, and so many entries of five words. The fourth is the version.
+    unsafe {
+        let list =
+            (*pg_sys::find_rendezvous_variable(c"bulkheap writers 2".as_ptr())).cast::<usize>();
+        *list.add(*list * 5 - 1) ^= 1;
+    }
 }

@@ -6,8 +6,6 @@ use bulkheap::modify::{Batch, Load, Multi, Pages, Single, Target, Writer};
 use bulkheap::pg::{InsertOptions, Oid, Relation, Slot};
 use pgrx::prelude::*;
 
-use crate::released;
-
 thread_local! {
     static LOAD: RefCell<Option<Load>> = const { RefCell::new(None) };
     static BATCH: RefCell<Option<Batch>> = const { RefCell::new(None) };
@@ -107,9 +105,14 @@ fn load_end(table: Oid) -> i64 {
     with_table(table, |table| LOAD.take().unwrap().end(table, None).rows as i64)
 }
 
+/// Returns how often the writer has flushed.
 #[pg_extern(sql = false)]
-fn load_as_released(table: Oid, query: &str) -> i64 {
+fn load_all(table: Oid, query: &str) -> i64 {
     with_rows(query, |rows| {
-        with_table(table, |table| released::load_all(table, rows).flushes as i64)
+        with_table(table, |table| {
+            let mut load = Load::begin::<Multi>(table, InsertOptions::current_command());
+            rows.iter_mut().for_each(|row| load.insert(table, row, None));
+            load.end(table, None).flushes as i64
+        })
     })
 }

@@ -6,11 +6,12 @@
 
 use super::{Running, Unbatched};
 use crate::am::held::{self, Holding};
+use crate::decide::Kind;
 use crate::modify::WriterId;
 use crate::pg::nodes::utility;
 use crate::pg::{InsertOptions, Relation, Slot};
 use crate::stats::Command;
-use crate::{backend, fallback};
+use crate::{backend, decide};
 
 /// Returns false to leave the batch to heap.
 pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertOptions) -> bool {
@@ -18,29 +19,29 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
         held::before_access(table);
         return false;
     }
-    let (load, is_first) = match (held::find(table, Some(options)), fallback::for_copy_batch(table))
+    let (load, is_first) = match (held::find(table, Some(options)), decide::held::copy_batch(table))
     {
-        (Some(load), obstacle) => {
-            load.stop_at(|| obstacle.map(|reason| reason()));
+        (Some(load), allowed) => {
+            load.stop_unless(|| allowed.map_err(|reason| reason()));
             (load, false)
         }
-        (None, Some(reason)) => {
+        (None, Err(reason)) => {
             let copy = backend::find()
                 .unwrap_or_else(|| backend::keep(Running::new(Unbatched::default())));
             copy.count(table, reason, |tracker| {
-                tracker.stats.writer = WriterId::MULTI;
+                tracker.stats.verdict.writer = Some(WriterId::MULTI);
                 tracker.stats.totals.flushes += 1;
                 tracker.count_rows(rows.len() as u64);
             });
             return false;
         }
-        (None, None) => {
+        (None, Ok(())) => {
             backend::find::<Running>().iter().for_each(|copy| copy.unbatched.give_way());
             let mut holding = Holding::new(Command::Copy, options);
             // Stock COPY inserts no row singly.
             holding.batching.unbatched_rows = 0;
             holding.batching.is_visible_at_once = options.is_frozen();
-            (holding.begin(table, fallback::for_copy_checks(table)), true)
+            (holding.begin(table, decide::held::copy_checks(table)), true)
         }
     };
     // A load takes every row or none.
@@ -57,7 +58,11 @@ pub fn count_single_row(table: Relation<'_>) {
     if let Some(copy) =
         backend::find::<Running>().filter(|copy| copy.call.is_some() && !copy.is_taken.get())
     {
-        copy.count(table, || fallback::for_copy_row(table), |tracker| tracker.count_rows(1));
+        copy.count(
+            table,
+            || Kind::CopyRowByRow.because_of(table.before_row_insert_trigger()),
+            |tracker| tracker.count_rows(1),
+        );
     }
 }
 

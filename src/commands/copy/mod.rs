@@ -16,16 +16,16 @@ use unbatched::Unbatched;
 pub use unbatched::around_other_hooks;
 
 use crate::backend::{self, Hold};
-use crate::fallback::{self, Reason};
+use crate::decide::{self, Reason};
 use crate::keys::lent;
 use crate::pg::commands::copy_state::CopyFromState;
-use crate::pg::commands::copy_trap::{Trap, UtilityCall};
 use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::executor::triggers::Events;
+use crate::pg::intercept::copy_trap::{Trap, UtilityCall};
 use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Format, Relation, ServerText};
-use crate::settings;
-use crate::stats::{Load, Tracker};
+use crate::pg::{Relation, ServerText};
+
+use crate::stats::{Report, Tracker};
 
 /// The innermost command, as far as it is a COPY.
 struct Running {
@@ -34,7 +34,7 @@ struct Running {
     call: Option<UtilityCall>,
     is_taken: Cell<bool>,
     /// What we loaded, until the command has fired its triggers.
-    loaded: Cell<Option<Load>>,
+    loaded: Cell<Option<Report>>,
     unbatched: Unbatched,
     /// For rows that reach our access method, and are left to heap.
     tracker: RefCell<Option<Tracker>>,
@@ -68,20 +68,13 @@ pub fn is_running() -> bool {
 
 pub fn write_permitted(table: Relation<'_>) {
     let Some(copy) = backend::find::<Running>() else { return };
-    let is_ours =
-        table.is_partitioned() || (table.is_plain_table() && settings::covers(table.format()));
-    let is_reported = is_ours || settings::covers(Format::Heap);
-    let Some(call) = copy.call.filter(|call| is_reported && call.has_reached_server()) else {
-        return;
-    };
-    let obstacle = ((!is_ours).then(|| fallback::for_storage(table)))
-        .or_else(fallback::for_copy_settings)
-        .or_else(|| fallback::for_statement_trigger(table));
-    match obstacle {
-        Some(reason) => copy.unbatched.decline(table, reason),
-        None => {
+    let Some(call) = copy.call.filter(|call| call.has_reached_server()) else { return };
+    match decide::copy::command(table) {
+        None => {}
+        Some(Err(reason)) => copy.unbatched.decline(table, reason),
+        Some(Ok(())) => {
             // The server copies the table's triggers before we have control.
-            if table.may_have_triggers() && fallback::for_any_key(table).is_none() {
+            if table.may_have_triggers() && decide::keys::can_be_screened(table).is_ok() {
                 lent::add(table.oid(), Events::INSERT, false);
             }
             backend::keep(Set(Trap::set(table, call, take), copy));
@@ -90,12 +83,12 @@ pub fn write_permitted(table: Relation<'_>) {
 }
 
 pub fn relation_changed() {
-    backend::all::<Set>().iter().for_each(|set| set.0.relation_changed());
+    backend::all::<Set>().iter().for_each(|set| set.0.correct_count());
 }
 
 fn take<'q>(state: CopyFromState<'q>, open: &dyn Fn() -> &'q InsertTarget) -> Option<u64> {
     let copy = backend::find::<Running>()?;
-    let loaded = fallback::for_copy(state)?.and_then(|()| {
+    let loaded = decide::copy::rows(state)?.and_then(|()| {
         copy.is_taken.set(true);
         rows::load(state, open(), &copy.unbatched)
     });
@@ -130,8 +123,8 @@ impl Running {
     }
 
     fn finish(&self) {
-        let counted = || self.tracker.take().map(Tracker::into_load);
-        self.loaded.take().or_else(counted).into_iter().for_each(Load::publish);
+        let counted = || self.tracker.take().map(Tracker::into_report);
+        self.loaded.take().or_else(counted).into_iter().for_each(Report::publish);
         self.call.inspect(|&call| self.unbatched.finish(call));
     }
 }

@@ -1,8 +1,8 @@
 //! Our own loop over the rows of a COPY.
 
 use super::Unbatched;
-use crate::exec::Inserter;
-use crate::fallback::{self, InsertRules, Reason};
+use crate::decide::{self, Decided, Reason, Statement};
+use crate::exec::{Inserter, pending};
 use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::commands::copy_reader::CopyReader;
 use crate::pg::commands::copy_state::CopyFromState;
@@ -10,7 +10,7 @@ use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::sys::session;
 use crate::pg::sys::workers::ThreadPlaces;
 use crate::settings;
-use crate::stats::Load;
+use crate::stats::Report;
 
 /// For its rows, its TOAST values and its waiting triggers.
 const MEMORY_FOR_ONE_TABLE: usize = 4 << 20;
@@ -20,33 +20,40 @@ pub fn load<'q>(
     copy: CopyFromState<'q>,
     target: &'q InsertTarget,
     unbatched: &Unbatched,
-) -> Result<Load, Reason> {
+) -> Result<Report, Reason> {
     target.enter(|insert| {
-        let rules = InsertRules::of_copy(insert, !copy.uses_batches())?;
+        let decided = Decided::of(
+            Statement { query: None, node: insert, is_limited: false },
+            !copy.uses_batches(),
+        )?;
+        decided.waiting_inserts().transpose()?;
         let (table, options) = (copy.table(), copy.options());
-        ErrorContext::around(copy, |errors| {
-            let tracker = unbatched.hand_over(table.public_name());
-            let mut inserter = Inserter::of_copy(tracker, insert, rules, options, errors.clone());
-            let mut reader =
-                CopyReader::new(copy, insert, errors.clone(), settings::COPY_VECTORS.get());
-            let least_size = session::min_parallel_table_scan_size();
-            let mut places = ThreadPlaces::default();
-            while let Some(mut row) = reader.next() {
-                if !inserter.insert(table, &mut row) {
-                    insert.route(&mut row).insert_single_row(&mut row, options, Some(errors));
-                    insert.reset_row_memory();
-                } else if insert.routes_rows() {
-                    inserter.count_line(errors.current_length());
+        pending::scope(|scope| {
+            ErrorContext::around(copy, |errors| {
+                let tracker = unbatched.hand_over(table.public_name());
+                let mut inserter =
+                    Inserter::of_copy(scope, tracker, decided, options, errors.clone());
+                let mut reader =
+                    CopyReader::new(copy, insert, errors.clone(), settings::COPY_VECTORS.get());
+                let least_size = session::min_parallel_table_scan_size();
+                let mut places = ThreadPlaces::default();
+                while let Some(mut row) = reader.next() {
+                    if !inserter.insert(table, &mut row) {
+                        insert.route(&mut row).insert_single_row(&mut row, options, Some(errors));
+                        insert.reset_row_memory();
+                    } else if insert.routes_rows() {
+                        inserter.count_line(errors.current_length());
+                    }
+                    if reader.size_for_threads().is_some_and(|size| size >= least_size) {
+                        places = start_threads(&mut reader, &mut inserter, insert.routes_rows());
+                    }
                 }
-                if reader.size_for_threads().is_some_and(|size| size >= least_size) {
-                    places = start_threads(&mut reader, &mut inserter, insert.routes_rows());
-                }
-            }
-            places.keep(0);
-            let mut load = inserter.finish();
-            load.stats.totals.rows = insert.counted_rows().unwrap_or(0);
-            load.stats.parsed_rows = reader.parsed_rows;
-            Ok(load)
+                places.keep(0);
+                let mut load = inserter.finish();
+                load.stats.totals.rows = insert.counted_rows().unwrap_or(0);
+                load.stats.parsed_rows = reader.parsed_rows;
+                Ok(load)
+            })
         })
     })
 }
@@ -57,7 +64,7 @@ fn start_threads(
     inserter: &mut Inserter<'_>,
     has_partitions: bool,
 ) -> ThreadPlaces {
-    let mut places = ThreadPlaces::take(fallback::threads_for_copy());
+    let mut places = ThreadPlaces::take(decide::workers::threads_for_copy());
     let all = settings::buffer_size();
     let spare = if has_partitions { 0 } else { all.saturating_sub(MEMORY_FOR_ONE_TABLE) };
     let threads = reader.start_threads(places.count(), spare.max(all / 4));

@@ -4,8 +4,8 @@
 use std::cell::RefCell;
 
 use crate::backend::{self, Hold};
-use crate::fallback::{self, Reason};
-use crate::pg::commands::copy_trap::UtilityCall;
+use crate::decide::{Kind, Reason};
+use crate::pg::intercept::copy_trap::UtilityCall;
 use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::{Format, Relation, TableName};
 use crate::settings;
@@ -67,7 +67,7 @@ impl Unbatched {
 
     pub fn finish(&self, call: UtilityCall) {
         if let Some((mut tracker, rows)) = self.tracker.take().zip(call.counted_rows()) {
-            tracker.note(fallback::for_other_extension(None));
+            tracker.note(Kind::OtherExtension.because_of(None));
             tracker.finish_unbatched(rows).publish();
         }
     }

@@ -49,7 +49,7 @@ impl Amcheck {
             .to_c_string()
     }
 
-    /// `table` must be heap, or [listed as that](ListedAsHeap).
+    /// `table` must be heap, or listed as that. This waits for an AccessShareLock on it.
     pub fn check_heap(&self, table: Oid, follows_toast_pointers: bool) -> Vec<Damage> {
         let query = self.query(
             "verify_heapam($1::pg_catalog.regclass, false, $2, 'none'::pg_catalog.text, NULL::bigint, NULL::bigint)",
@@ -67,7 +67,7 @@ impl Amcheck {
         rows.expect(VALID)
     }
 
-    /// Checks a B-tree against its table's rows. Damage is an error.
+    /// Checks a B-tree against its table's rows. It waits for an AccessShareLock on both. Damage is an error.
     pub fn check_btree(&self, index: Oid) {
         let unique = if self.checks_uniqueness { ", true" } else { "" };
         let query = self.query(&format!("bt_index_check($1::pg_catalog.regclass, true{unique})"));
@@ -84,34 +84,5 @@ impl Relation<'_> {
             is_btree && unsafe { pg_sys::get_index_isvalid(index) }
         };
         self.index_list().into_iter().filter(is_one).collect()
-    }
-}
-
-/// A table whose cache entry names heap as its access method, until this is dropped.
-pub struct ListedAsHeap {
-    table: pg_sys::Relation,
-    own: Oid,
-}
-
-impl ListedAsHeap {
-    /// Lends `hold` one, for a table whose files are heap's. It must be dropped by the time that
-    /// `hold` ends, or that its subtransaction does.
-    pub fn around<T>(table: Relation<'_>, hold: impl FnOnce(Self) -> T) -> T {
-        let listed = Self { table: table.as_ptr(), own: table.class().relam };
-        listed.renew();
-        hold(listed)
-    }
-
-    /// Call after each relation cache invalidation.
-    pub fn renew(&self) {
-        // SAFETY: the table is open.
-        unsafe { (*(*self.table).rd_rel).relam = pg_sys::HEAP_TABLE_AM_OID }
-    }
-}
-
-impl Drop for ListedAsHeap {
-    fn drop(&mut self) {
-        // SAFETY: the table is open.
-        unsafe { (*(*self.table).rd_rel).relam = self.own }
     }
 }

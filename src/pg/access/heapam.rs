@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, InvalidBlockNumber};
 
 use crate::page::{self, HeapTupleFields, Run};
-use crate::pg::access::tableam;
+use crate::pg::intercept::tableam;
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
@@ -69,7 +69,7 @@ impl Relation<'_> {
         bulk_state: Option<&BulkInsertState>,
     ) {
         let insert = self.storing_routine().tuple_insert.expect("a required callback");
-        let (table, row) = (self.as_ptr(), row.as_ptr());
+        let (table, row) = (self.as_ptr(), self.own_row(row));
         // SAFETY: the table is open for writing, and the slot holds a row of its type.
         let insert = |state| unsafe {
             guarded(|| insert(table, row, options.command, options.flags, state))
@@ -80,7 +80,8 @@ impl Relation<'_> {
         }
     }
 
-    /// `table_tuple_update`. `None`, with nothing stored, if the old row has changed meanwhile.
+    /// `table_tuple_update`, which waits for any transaction that has locked the old row. `None`, with
+    /// nothing stored, if that row has changed meanwhile.
     #[inline]
     pub(crate) fn update_one(
         self,
@@ -90,12 +91,13 @@ impl Relation<'_> {
     ) -> Option<NewEntries> {
         assert!(old.table == self.oid(), "the old row is of another table");
         let (table, mut tid) = (self.as_ptr(), old.tid.to_raw());
-        let rows = (&raw mut tid, row.as_ptr());
+        let rows = (&raw mut tid, self.own_row(row));
         // SAFETY: see `OldRow::new`. The slot holds a row of the table's type.
         unsafe { guarded(|| version::update_row(table, rows, options.command, old.snapshots)) }
     }
 
-    /// Stores a row that others wait for only until `claim` has returned whether it stays.
+    /// Stores a row that others wait for only until `claim` has returned whether it stays. It holds the
+    /// speculative insertion lock meanwhile.
     #[inline]
     pub(crate) fn insert_speculative(
         self,
@@ -103,7 +105,7 @@ impl Relation<'_> {
         options: InsertOptions,
         claim: impl FnOnce(&mut Slot<'_>) -> bool,
     ) -> bool {
-        let (table, slot, routine) = (self.as_ptr(), row.as_ptr(), self.storing_routine());
+        let (table, slot, routine) = (self.as_ptr(), self.own_row(row), self.storing_routine());
         let insert = routine.tuple_insert_speculative.expect("a required callback");
         let complete = routine.tuple_complete_speculative.expect("a required callback");
         // SAFETY: the steps of `ExecInsert`, for a row of the table's type.

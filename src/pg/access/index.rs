@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, Oid};
+use pgrx::pg_sys::{self, Datum, Oid};
 
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
@@ -16,6 +16,46 @@ pub struct OpenIndex<'q> {
     pub(in crate::pg) relation: pg_sys::Relation,
     pub(in crate::pg) info: *mut pg_sys::IndexInfo,
     lifetime: PhantomData<&'q ()>,
+}
+
+pub(in crate::pg) const MAX_COLUMNS: usize = pg_sys::INDEX_MAX_KEYS as usize;
+
+/// The values of one entry of an index.
+pub struct IndexValues<'a> {
+    pub(in crate::pg) index: OpenIndex<'a>,
+    values: &'a [Datum],
+    nulls: &'a [bool],
+    /// The row is a new version with the old key.
+    pub is_unchanged: bool,
+}
+
+impl<'a> IndexValues<'a> {
+    /// # Safety
+    /// Both slices begin with a value for each of the index's columns.
+    #[inline(always)]
+    pub(in crate::pg) unsafe fn new(
+        index: OpenIndex<'a>,
+        values: &'a [Datum],
+        nulls: &'a [bool],
+    ) -> Self {
+        Self { index, values, nulls, is_unchanged: false }
+    }
+
+    /// The server only reads them.
+    pub(in crate::pg) fn as_ptrs(&self) -> (*mut Datum, *mut bool) {
+        (self.values.as_ptr().cast_mut(), self.nulls.as_ptr().cast_mut())
+    }
+
+    /// A column's datum, or one half of a B-tree's column of 16 bytes. `None` for a null.
+    #[inline(always)]
+    pub fn key_part(&self, column: usize, half: Option<usize>) -> Option<u64> {
+        let datum = (!self.nulls[column]).then_some(self.values[column])?;
+        let Some(half) = half else { return Some(datum.value() as u64) };
+        let size = self.index.columns().get(column).map(|it| it.attlen);
+        assert!(size == Some(16) && self.index.is_btree());
+        // SAFETY: a B-tree's column has the length of its values.
+        Some(unsafe { datum.cast_mut_ptr::<u64>().add(half & 1).read_unaligned() })
+    }
 }
 
 impl<'q> OpenIndex<'q> {
@@ -41,6 +81,22 @@ impl<'q> OpenIndex<'q> {
     pub(in crate::pg) fn definition(&self) -> &pg_sys::FormData_pg_index {
         // SAFETY: an open index has its catalog rows.
         unsafe { &*self.data().rd_index }
+    }
+
+    #[inline]
+    pub(super) fn columns(&self) -> pgrx::PgTupleDesc<'_> {
+        // SAFETY: an open index has a descriptor, which this wrapper does not release.
+        unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) }
+    }
+
+    pub(in crate::pg) fn check_table(self, table: Relation<'_>) {
+        assert!(self.definition().indrelid == table.oid(), "the index is of another table");
+    }
+
+    /// Drops what inserts have cached of its file, with any pin.
+    pub fn end_inserts(self) {
+        // SAFETY: it is open, and the description is its own.
+        unsafe { version::end_index_inserts(self.relation, self.info) }
     }
 
     pub fn oid(self) -> Oid {
@@ -112,18 +168,13 @@ impl<'q> OpenIndex<'q> {
         (self.is_unique() || self.is_exclusion()) && !self.is_deferrable()
     }
 
-    /// Whether it could refuse a row.
-    pub fn can_fail(self) -> bool {
-        self.is_unique()
-            || self.is_exclusion()
-            || self.has_variable_length()
-            || self.expressions().next().is_some()
+    /// Whether it has a constraint or an expression.
+    pub fn checks_values(self) -> bool {
+        self.is_unique() || self.is_exclusion() || self.expressions().next().is_some()
     }
 
     pub fn has_variable_length(self) -> bool {
-        // SAFETY: an open index has a descriptor, which this wrapper does not release.
-        let columns = unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) };
-        columns.iter().any(|column| column.attlen < 0)
+        self.columns().iter().any(|column| column.attlen < 0)
     }
 
     /// Whether the query adds entries to it.
@@ -169,7 +220,7 @@ impl<'q> OpenIndex<'q> {
     }
 }
 
-/// The steps of `reindex_index`, for an index that nobody has open.
+/// The steps of `reindex_index`, for an index that nobody is scanning.
 #[must_use]
 pub struct Reindex<'a> {
     table: Relation<'a>,
@@ -177,12 +228,14 @@ pub struct Reindex<'a> {
 }
 
 impl<'a> Reindex<'a> {
-    /// Gives the index a new file, which one of the builds must then fill.
+    /// Gives the index a new file, which one of the builds must then fill. The table must have an
+    /// AccessExclusiveLock, and the index gets one too.
     pub fn begin(table: Relation<'a>, index: Oid) -> Self {
         assert!(table.is_locked_exclusively());
         // SAFETY: nobody else can use the table.
         let reindex = unsafe {
             let index = pg_sys::index_open(index, pg_sys::AccessExclusiveLock as pg_sys::LOCKMODE);
+            assert!((*(*index).rd_index).indrelid == table.oid());
             guarded(|| raw::TransferPredicateLocksToHeapRelation(index));
             Self { table, index }
         };
@@ -217,6 +270,7 @@ impl<'a> Reindex<'a> {
         }
     }
 
+    /// Closes the index, which stays locked.
     pub fn end(self) {
         // SAFETY: we opened it.
         unsafe { pg_sys::index_close(self.index, pg_sys::NoLock as pg_sys::LOCKMODE) }

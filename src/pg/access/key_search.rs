@@ -15,11 +15,11 @@ use pgrx::pg_sys::{self, Buffer, Datum, Oid};
 use crate::btree::{LeafPage, Opaque};
 use crate::pg::Tid;
 use crate::pg::access::nbtree;
-use crate::pg::storage::wal;
+
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 
-const BT_READ: c_int = pg_sys::BUFFER_LOCK_SHARE as c_int;
+const BT_READ: c_int = raw::BT_READ as c_int;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Found {
@@ -52,7 +52,7 @@ impl KeySearch {
         // SAFETY: with no tuple, the key is set up for every column and claims none.
         unsafe {
             let key = guarded(|| raw::_bt_mkscankey(index, null_mut()));
-            ((*key).flags[0], (*key).flags[1]) = nbtree::version_of(index);
+            ((*key).heapkeyspace, (*key).allequalimage) = nbtree::version_of(index);
             (*key).keysz = (*(*index).rd_index).indnkeyatts.into();
             let search = Self { key, last_leaf: pg_sys::InvalidBlockNumber, is_clustered: false };
             for (column, function) in (0..(*key).keysz as usize).zip(comparisons) {
@@ -159,7 +159,7 @@ impl KeySearch {
             }
             let mut leaf = 0;
             raw::_bt_freestack(version::search_btree(index, table, self.key, &mut leaf, BT_READ));
-            let block = (leaf != 0).then(|| wal::BufferGetBlockNumber(leaf))?;
+            let block = (leaf != 0).then(|| raw::BufferGetBlockNumber(leaf))?;
             self.is_clustered = std::mem::replace(&mut self.last_leaf, block) == block;
             Some(leaf)
         }

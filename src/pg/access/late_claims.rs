@@ -16,21 +16,18 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use pgrx::PgSqlErrorCode::*;
 use pgrx::{PgTryBuilder, pg_sys};
 
-use super::index::OpenIndex;
-use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
+use super::index::{IndexValues, OpenIndex};
+use crate::pg::executor::indexing::{IndexedTable, Recheck};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{elog, version};
 use crate::pg::{Relation, Slot};
 
 const MILLISECONDS_BETWEEN_LOOKS: c_int = 10;
-/// From `USER_TIMEOUT` up, every id asks for a free one.
-const ANY_TIMEOUT: c_int = c_int::MAX;
-
-static TIMEOUT: OnceLock<c_int> = OnceLock::new();
+static TIMEOUT: OnceLock<raw::TimeoutId::Type> = OnceLock::new();
 static IS_CLAIMING: AtomicBool = AtomicBool::new(false);
 
 /// Runs in the server's handler for its alarm signal.
-extern "C" fn look_again() {
+extern "C-unwind" fn look_again() {
     if let Some(&timeout) = TIMEOUT.get().filter(|_| IS_CLAIMING.load(Relaxed)) {
         // SAFETY: both are safe in that handler, which reads its list of timeouts anew afterwards.
         unsafe {
@@ -46,7 +43,8 @@ pub(super) fn unless_deadlocked<T>(claim: impl FnOnce() -> T) -> Option<T> {
     // back on every way out. A lock's waiter holds no buffer lock, and has left the queue by the
     // time that it reports a deadlock.
     unsafe {
-        let register = || guarded(|| raw::RegisterTimeout(ANY_TIMEOUT, look_again));
+        let register =
+            || guarded(|| raw::RegisterTimeout(raw::TimeoutId::USER_TIMEOUT, Some(look_again)));
         let timeout = *TIMEOUT.get_or_init(register);
         let settings = (pg_sys::DeadlockTimeout, pg_sys::log_lock_waits);
         (pg_sys::DeadlockTimeout, pg_sys::log_lock_waits) = (0, false);
@@ -65,15 +63,8 @@ pub(super) fn unless_deadlocked<T>(claim: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Raises the error of `_bt_check_unique`, or that of an exclusion constraint.
-///
-/// # Safety
-/// There is a value for each of the index's columns.
-pub(super) unsafe fn lose(
-    table: Relation<'_>,
-    index: OpenIndex<'_>,
-    values: *mut pg_sys::Datum,
-    nulls: *mut bool,
-) -> ! {
+pub(super) fn lose(table: Relation<'_>, entry: &IndexValues<'_>) -> ! {
+    let (index, (values, nulls)) = (entry.index, entry.as_ptrs());
     // SAFETY: the key is null if the user may not see it. These are the server's own formats, which
     // it translates, and each takes one string at most.
     unsafe {
@@ -100,25 +91,22 @@ pub(super) unsafe fn lose(
     }
 }
 
-impl ResultRelInfo<'_> {
-    /// As [`Self::insert_index_entries`], for a row whose keys are claimed late.
+impl IndexedTable<'_> {
+    /// As [`Self::insert_entries`], for a row whose keys are claimed late.
     pub fn insert_late_entries(self, stored: &mut Slot<'_>) -> Recheck {
         let ready = || self.indexes().filter(|index| index.is_ready());
         if !ready().any(OpenIndex::claims_keys) {
-            return self.insert_index_entries(stored);
+            return self.insert_entries(stored);
         }
         // One index at a time, to know which one has met a deadlock.
         let (indexes, mut recheck) = (Vec::from_iter(ready()), Recheck::NONE);
         indexes.iter().for_each(|index| index.set_ready(false));
         for &index in &indexes {
             index.set_ready(true);
-            let mut insert = || self.insert_index_entries(stored);
+            let mut insert = || self.insert_entries(stored);
             match if index.claims_keys() { unless_deadlocked(insert) } else { Some(insert()) } {
                 Some(more) => recheck.append(more),
-                // SAFETY: it passes a value for each column.
-                None => self.with_index_values(index, stored, |values, nulls| unsafe {
-                    lose(self.table(), index, values, nulls)
-                }),
+                None => self.with_values(index, stored, |values| lose(self.table(), values)),
             }
             index.set_ready(false);
         }

@@ -1,7 +1,6 @@
 //! Tables, indexes and their access methods.
 
 pub mod amcheck;
-pub mod aminsert;
 pub mod heapam;
 pub mod index;
 pub mod key_search;
@@ -13,7 +12,7 @@ pub mod pgstat;
 pub mod referenced;
 pub mod relation;
 pub mod stored_rows;
-pub mod tableam;
+pub mod table;
 pub mod toast;
 pub mod totals;
 pub mod tuplesort;

@@ -5,29 +5,28 @@
 
 use std::cmp::Ordering;
 use std::ffi::c_int;
+use std::mem::offset_of;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Buffer, Oid};
 
 use crate::btree::{self, HeapTid, IndexTuple, LeafImage, LeafPage, Opaque, Options, Split};
 use crate::page::PAGE_SIZE;
-use crate::pg::access::index::OpenIndex;
+use crate::pg::access::index::{IndexValues, MAX_COLUMNS, OpenIndex};
 use crate::pg::access::late_claims;
 use crate::pg::storage::wal;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 use crate::pg::{Relation, Tid};
 
-const BT_WRITE: c_int = pg_sys::BUFFER_LOCK_EXCLUSIVE as c_int;
-const BTORDER_PROC: u16 = 1;
-const DEFAULT_FILL_PERCENT: usize = 90;
+const BT_WRITE: c_int = raw::BT_WRITE as c_int;
 
 /// A B-tree in which the heap TID is the last key column, as in all that 12 or later has built.
 #[derive(Clone, Copy)]
 pub struct Btree<'q> {
-    pub index: OpenIndex<'q>,
-    pub table: Relation<'q>,
-    pub options: Options,
+    index: OpenIndex<'q>,
+    table: Relation<'q>,
+    options: Options,
 }
 
 /// How a key column is ordered.
@@ -39,7 +38,10 @@ pub struct Order {
 
 /// The server only reads a tuple that it is given.
 fn raw_tuple(tuple: IndexTuple<'_>) -> pg_sys::IndexTuple {
-    assert!(tuple.0.as_ptr().cast::<u64>().is_aligned());
+    assert!(
+        tuple.0.as_ptr().cast::<u64>().is_aligned()
+            && IndexTuple::first_of(tuple.0).0.len() == tuple.0.len()
+    );
     tuple.0.as_ptr().cast_mut().cast()
 }
 
@@ -55,7 +57,9 @@ pub(super) unsafe fn version_of(index: pg_sys::Relation) -> (bool, bool) {
 }
 
 impl<'q> Btree<'q> {
+    /// It may lock the metapage, so no leaf may be locked.
     pub fn of(index: OpenIndex<'q>, table: Relation<'q>) -> Option<Self> {
+        index.check_table(table);
         // SAFETY: it is an open B-tree.
         let (has_tid_key, has_equal_images) =
             index.is_btree().then(|| unsafe { version_of(index.relation) })?;
@@ -67,16 +71,61 @@ impl<'q> Btree<'q> {
                 is_unique: index.is_unique(),
                 has_distinct_nulls: version::has_distinct_nulls(index.definition()),
                 deduplicates: has_equal_images && set.is_none_or(|set| set.deduplicate_items),
-                fill_percent: set.map_or(DEFAULT_FILL_PERCENT, |set| set.fillfactor as usize),
+                fill_percent: set
+                    .map_or(raw::BTREE_DEFAULT_FILLFACTOR as usize, |set| set.fillfactor as usize),
                 has_versions: false,
             };
             Self { index, table, options }
         })
     }
 
+    pub fn index(&self) -> OpenIndex<'q> {
+        self.index
+    }
+
+    pub fn table(&self) -> Relation<'q> {
+        self.table
+    }
+
+    #[inline]
+    pub fn options(&self) -> Options {
+        self.options
+    }
+
+    /// Notes whether an entry is of a row's new version with the old key.
+    #[inline]
+    pub fn expect_versions(&mut self, is_unchanged: bool) {
+        self.options.has_versions |= is_unchanged;
+    }
+
+    /// Runs `work` on the values in one of its tuples.
+    pub(super) fn with_values<T>(
+        &self,
+        tuple: IndexTuple<'_>,
+        work: impl FnOnce(&IndexValues<'_>) -> T,
+    ) -> T {
+        let (mut values, mut nulls) = ([pg_sys::Datum::null(); MAX_COLUMNS], [false; MAX_COLUMNS]);
+        // SAFETY: the tuple is of this index, and no index has more columns.
+        unsafe {
+            pg_sys::index_deform_tuple(
+                raw_tuple(tuple),
+                self.index.data().rd_att,
+                values.as_mut_ptr(),
+                nulls.as_mut_ptr(),
+            );
+            work(&IndexValues::new(self.index, &values, &nulls))
+        }
+    }
+
     fn comparator(&self, column: usize) -> *mut pg_sys::FmgrInfo {
         // SAFETY: every key column has this function. The index keeps the result.
-        unsafe { pg_sys::index_getprocinfo(self.index.relation, column as i16 + 1, BTORDER_PROC) }
+        unsafe {
+            pg_sys::index_getprocinfo(
+                self.index.relation,
+                column as i16 + 1,
+                raw::BTORDER_PROC as u16,
+            )
+        }
     }
 
     /// For each key column.
@@ -98,44 +147,21 @@ impl<'q> Btree<'q> {
         Comparison { index: self.index, columns: functions.zip(self.orders()).collect() }
     }
 
-    /// Has the server insert a tuple. A unique key is a [late claim](late_claims).
+    /// Has the server insert a tuple. No leaf may be locked. A unique key is a
+    /// [late claim](late_claims), which may wait for another transaction.
     pub fn insert(&self, tuple: IndexTuple<'_>) {
         use pg_sys::IndexUniqueCheck::{UNIQUE_CHECK_NO, UNIQUE_CHECK_YES};
-        const MOST: usize = pg_sys::INDEX_MAX_KEYS as usize;
-        let (index, tuple, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
+        let (index, item, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
         let is_unchanged = self.options.has_versions;
         // SAFETY: the tuple is of this index, and its row is in the table.
         let insert = |check| unsafe {
-            guarded(|| raw::_bt_doinsert(index, tuple, check, is_unchanged, table))
+            guarded(|| raw::_bt_doinsert(index, item, check, is_unchanged, table))
         };
         if !self.options.is_unique {
             insert(UNIQUE_CHECK_NO);
         } else if late_claims::unless_deadlocked(|| insert(UNIQUE_CHECK_YES)).is_none() {
-            let (mut values, mut nulls) = ([pg_sys::Datum::null(); MOST], [false; MOST]);
-            let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
-            // SAFETY: no index has more columns.
-            unsafe {
-                pg_sys::index_deform_tuple(tuple, self.index.data().rd_att, values, nulls);
-                late_claims::lose(self.table, self.index, values, nulls);
-            }
+            self.with_values(tuple, |values| late_claims::lose(self.table, values));
         }
-    }
-
-    /// Whether a row that an entry points at is live, with no transaction left to wait for.
-    pub fn is_surely_live(&self, row: HeapTid) -> bool {
-        let dirty = pg_sys::SnapshotType::SNAPSHOT_DIRTY;
-        let mut snapshot = pg_sys::SnapshotData { snapshot_type: dirty, ..Default::default() };
-        let mut tid = Tid { block: row.block(), offset: row.offset() }.to_raw();
-        // SAFETY: the caller holds a lock on the entry's leaf, so VACUUM has left the row's page.
-        let is_found = unsafe {
-            pg_sys::table_index_fetch_tuple_check(
-                self.table.as_ptr(),
-                &mut tid,
-                &mut snapshot,
-                null_mut(),
-            )
-        };
-        is_found && [snapshot.xmin, snapshot.xmax] == [pg_sys::InvalidTransactionId; 2]
     }
 
     /// Locks the leaf for a tuple. For a unique key that is the first one that could have the key,
@@ -152,7 +178,7 @@ impl<'q> Btree<'q> {
                     (*key).scantid = null_mut();
                 }
                 let stack = version::search_btree(index, table, key, &mut buffer, BT_WRITE);
-                let block = wal::BufferGetBlockNumber(buffer);
+                let block = raw::BufferGetBlockNumber(buffer);
                 raw::CheckForSerializableConflictIn(index, null_mut(), block);
                 (key, stack, block)
             })
@@ -170,14 +196,6 @@ pub struct Comparison<'q> {
 impl Comparison<'_> {
     /// `ours` is no pivot. A pivot is less than any tuple that has the columns it keeps.
     pub fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering {
-        unsafe extern "C-unwind" {
-            fn nocache_index_getattr(
-                _: pg_sys::IndexTuple,
-                _: c_int,
-                _: pg_sys::TupleDesc,
-            ) -> usize;
-            fn FunctionCall2Coll(_: *mut pg_sys::FmgrInfo, _: Oid, _: usize, _: usize) -> usize;
-        }
         let (kept, tuples) =
             (other.pivot_columns().unwrap_or(usize::MAX), [ours, other].map(raw_tuple));
         for (number, (function, order)) in self.columns.iter().enumerate() {
@@ -192,9 +210,10 @@ impl Comparison<'_> {
                             *self.index.data();
                         guarded(|| {
                             let [a, b] = tuples.map(|tuple| {
-                                nocache_index_getattr(tuple, number as c_int + 1, rd_att)
+                                raw::nocache_index_getattr(tuple, number as c_int + 1, rd_att)
                             });
-                            FunctionCall2Coll(*function, *rd_indcollation.add(number), a, b) as i32
+                            raw::FunctionCall2Coll(*function, *rd_indcollation.add(number), a, b)
+                                .value() as i32
                         })
                     };
                     if order.is_descending { 0.cmp(&result) } else { result.cmp(&0) }
@@ -234,6 +253,23 @@ impl LockedLeaf<'_> {
         LeafPage(unsafe { &*pg_sys::BufferGetPage(self.buffer).cast() })
     }
 
+    /// Whether a row that an entry of this leaf points at is live, with no transaction left to wait for.
+    pub fn is_surely_live(&self, row: HeapTid) -> bool {
+        let dirty = pg_sys::SnapshotType::SNAPSHOT_DIRTY;
+        let mut snapshot = pg_sys::SnapshotData { snapshot_type: dirty, ..Default::default() };
+        let mut tid = Tid { block: row.block(), offset: row.offset() }.to_raw();
+        // SAFETY: the entry's leaf is locked, so VACUUM has left the row's page.
+        let is_found = unsafe {
+            pg_sys::table_index_fetch_tuple_check(
+                self.tree.table.as_ptr(),
+                &mut tid,
+                &mut snapshot,
+                null_mut(),
+            )
+        };
+        is_found && [snapshot.xmin, snapshot.xmax] == [pg_sys::InvalidTransactionId; 2]
+    }
+
     /// Splitting a root is left to the server.
     pub fn may_split(&self) -> bool {
         !self.stack.is_null()
@@ -250,8 +286,9 @@ impl LockedLeaf<'_> {
     }
 
     /// Has the server delete entries of old row versions that nobody can see, as it does before it
-    /// splits a leaf for an UPDATE. No tuple may be marked dead. Returns the bytes freed.
-    pub fn delete_old_versions(&mut self) -> usize {
+    /// splits a leaf for an UPDATE. No tuple may be marked dead. It locks heap pages meanwhile, and stops
+    /// at `wanted` bytes. Returns the bytes freed.
+    pub fn delete_old_versions(&mut self, wanted: usize) -> usize {
         // The server never meets an empty leaf here, and cannot cope with one.
         if self.page().offsets().is_empty() {
             return 0;
@@ -259,11 +296,11 @@ impl LockedLeaf<'_> {
         let (index, table) = (self.tree.index.relation, self.tree.table.as_ptr());
         let (buffer, before) = (self.buffer, self.page().free_space());
         // SAFETY: it is locked, and nothing points into its page.
-        unsafe { guarded(|| raw::_bt_bottomupdel_pass(index, buffer, table, PAGE_SIZE / 2)) };
+        unsafe { guarded(|| raw::_bt_bottomupdel_pass(index, buffer, table, wanted)) };
         self.page().free_space() - before
     }
 
-    /// Adds each tuple at its offset, with a record for each. They must fit.
+    /// Adds each tuple at its offset, with a record for each. They must fit. It releases the leaf.
     pub fn insert(self, tuples: &[(u16, IndexTuple<'_>)]) {
         let size: usize = tuples.iter().map(|(_, tuple)| tuple.0.len() + 4).sum();
         assert!(size <= self.page().free_space());
@@ -273,10 +310,15 @@ impl LockedLeaf<'_> {
         unsafe {
             let page = page_of(self.buffer);
             wal::in_critical_section(|| {
-                wal::MarkBufferDirty(self.buffer);
+                raw::MarkBufferDirty(self.buffer);
                 for (offset, IndexTuple(tuple)) in tuples {
-                    let added =
-                        wal::PageAddItemExtended(page, tuple.as_ptr(), tuple.len(), *offset, 0);
+                    let added = raw::PageAddItemExtended(
+                        page.as_mut_ptr().cast(),
+                        tuple.as_ptr() as _,
+                        tuple.len(),
+                        *offset,
+                        0,
+                    );
                     assert!(added == *offset, "a B-tree leaf has refused a tuple");
                     if needs_wal {
                         let offset = offset.to_le_bytes();
@@ -294,7 +336,7 @@ impl LockedLeaf<'_> {
         self.release();
     }
 
-    /// `image` has its high key, and all its tuples.
+    /// `image` has its high key, and all its tuples. It releases the leaf.
     pub fn replace(self, image: &LeafImage) {
         let needs_wal = self.needs_wal();
         // SAFETY: it is locked.
@@ -302,7 +344,7 @@ impl LockedLeaf<'_> {
             let page = page_of(self.buffer);
             wal::in_critical_section(|| {
                 image.write(page, Opaque::of(page));
-                wal::MarkBufferDirty(self.buffer);
+                raw::MarkBufferDirty(self.buffer);
                 if needs_wal {
                     pg_sys::log_newpage_buffer(self.buffer, true);
                 }
@@ -311,6 +353,7 @@ impl LockedLeaf<'_> {
         self.release();
     }
 
+    /// Locks the right sibling, a new page and the parent, and releases them all with the leaf.
     /// Returns false, having changed nothing, if its right sibling does not link back to it.
     pub fn split(self, split: Split<'_>) -> bool {
         assert!(self.may_split());
@@ -335,7 +378,7 @@ impl LockedLeaf<'_> {
                 return false;
             }
             let new = guarded(|| version::allocate_btree_page(index, table));
-            let new_block = wal::BufferGetBlockNumber(new);
+            let new_block = raw::BufferGetBlockNumber(new);
             // Lets a VACUUM that has passed the new page come back for it.
             let cycle = guarded(|| raw::_bt_vacuum_cycleid(index));
             let [of_left, mut of_right] = opaque.split(self.block, new_block, cycle);
@@ -350,10 +393,13 @@ impl LockedLeaf<'_> {
                     Opaque { previous: new_block, ..opaque }.write(page_of(sibling));
                 }
                 let buffers = || [self.buffer, new].into_iter().chain(sibling);
-                buffers().for_each(|buffer| wal::MarkBufferDirty(buffer));
+                buffers().for_each(|buffer| raw::MarkBufferDirty(buffer));
                 if needs_wal {
-                    // With an image of the left half, recovery reads only the level, which is 0.
-                    let record = wal::Record::begin(&[0; 10]);
+                    // Given an image of the left half, recovery reads only the `level` of an
+                    // `xl_btree_split`, which is 0 for a leaf.
+                    const SIZE: usize =
+                        offset_of!(raw::xl_btree_split, postingoff) + size_of::<u16>();
+                    let record = wal::Record::begin(&[0; SIZE]);
                     record.add_buffer(
                         0,
                         self.buffer,
@@ -387,6 +433,7 @@ impl LockedLeaf<'_> {
         true
     }
 
+    /// Unlocks and unpins the leaf.
     pub fn release(self) {
         // SAFETY: it is pinned and locked.
         unsafe { guarded(|| raw::_bt_relbuf(self.tree.index.relation, self.buffer)) }

@@ -7,12 +7,26 @@
 
 use pgrx::pg_sys::{self, Datum, Oid};
 
-use crate::pg::Relation;
 use crate::pg::sys::raw::{self, guarded};
+use crate::pg::{Relation, catalog};
 
 const MAX_KEYS: usize = pg_sys::PARTITION_MAX_KEYS as usize;
 
 impl Relation<'_> {
+    /// The column of its partition key, from 0, if that is one column, which is passed by value and
+    /// compared by a built-in function.
+    pub(crate) fn partition_key_by_value(self) -> Option<usize> {
+        // SAFETY: a key has at least one part, and is null for other tables. An expression's number is 0.
+        let (parts, number, function) = unsafe {
+            let key = guarded(|| raw::RelationGetPartitionKey(self.as_ptr()))
+                .cast::<raw::PartitionKeyData>()
+                .as_ref()?;
+            (key.partnatts, *key.partattrs as usize, (*key.partsupfunc).fn_oid)
+        };
+        let column =
+            number.checked_sub(1).filter(|_| parts == 1 && catalog::is_built_in(function))?;
+        self.columns().get(column)?.attbyval.then_some(column)
+    }
     /// `value_of` gives the value of a column, by its attribute number. `None` if there is no such
     /// partition, or while any is being detached, which only a query's snapshot can judge.
     ///
@@ -25,7 +39,8 @@ impl Relation<'_> {
         // SAFETY: a key has an entry in each array for each of its parts. The descriptions are
         // used before any invalidation can be read.
         unsafe {
-            let key = &*guarded(|| raw::RelationGetPartitionKey(self.as_ptr()));
+            let key = &*guarded(|| raw::RelationGetPartitionKey(self.as_ptr()))
+                .cast::<raw::PartitionKeyData>();
             let mut values = [Datum::null(); MAX_KEYS];
             for (n, value) in values[..key.partnatts as usize].iter_mut().enumerate() {
                 *value = value_of(*key.partattrs.add(n))?;

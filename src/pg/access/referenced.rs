@@ -15,6 +15,7 @@
 //! Nothing stays open or pinned between two lookups, since another trigger may alter the parent.
 
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use crate::pg::storage::lmgr::{LockMode, try_lock};
 use pgrx::pg_sys::{self, Datum, Oid};
@@ -25,18 +26,19 @@ use crate::pg::catalog::foreign_key::ForeignKey;
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
-use crate::pg::{Format, OpenRelation, Relation, Slot, Tid};
+use crate::pg::{Format, Relation, Slot, Tid, open};
 
 /// The parent of one foreign key. Drop it once any relation's catalog entry has changed.
 pub struct Referenced {
+    key: Rc<ForeignKey>,
     /// The parent, and those of its partitions that keys have led to. `None` for one that only the
     /// trigger can search.
-    tables: HashMap<Oid, Option<Table>>,
+    tables: HashMap<Oid, Option<ParentTable>>,
     /// Holds the searches' keys.
     memory: OwnedContext,
 }
 
-struct Table {
+struct ParentTable {
     index: Oid,
     /// `None` for a partitioned table.
     search: Option<KeySearch>,
@@ -49,14 +51,7 @@ fn with_both<T>(
     index: Oid,
     work: impl FnOnce(Relation<'_>, Relation<'_>) -> T,
 ) -> Option<T> {
-    let table = OpenRelation::unlocked(table)?;
-    let result = OpenRelation::unlocked(index).map(|index| {
-        let result = work(table.get(), index.get());
-        index.close();
-        result
-    });
-    table.close();
-    result
+    open::if_present(table, |table| open::if_present(index, |index| work(table, index)))?
 }
 
 /// The planner's rule. An index that was built over broken HOT chains misleads an old snapshot.
@@ -72,15 +67,20 @@ fn is_usable(index: Relation<'_>) -> bool {
 }
 
 impl Referenced {
-    pub fn new() -> Self {
-        Self { tables: HashMap::new(), memory: OwnedContext::new(c"bulkheap foreign key") }
+    pub fn new(key: Rc<ForeignKey>) -> Self {
+        assert!(key.columns.iter().all(|column| column.comparison.is_some()));
+        Self { key, tables: HashMap::new(), memory: OwnedContext::new(c"bulkheap foreign key") }
     }
 
-    /// Whether it has locked the parent of a child row whose key has no null. Each column of `key`
-    /// must have a comparison. What those leak is left in the current memory.
+    /// Whether it has locked the parent of a child row whose key has no null. What
+    /// those leak is left in the current memory. The table, the index and
+    /// the partitions that it searches keep a RowShareLock, whatever the answer.
     #[inline]
-    pub fn lock_parent_of(&mut self, key: &ForeignKey, row: &mut Slot<'_>) -> bool {
-        let mut values = [Datum::null(); pg_sys::INDEX_MAX_KEYS as usize];
+    pub fn lock_parent_of(&mut self, row: &mut Slot<'_>) -> bool {
+        let (key, mut values) =
+            (self.key.clone(), [Datum::null(); pg_sys::INDEX_MAX_KEYS as usize]);
+        let key = &*key;
+        key.check_row(row);
         for (value, column) in values.iter_mut().zip(&key.columns) {
             let Some(datum) = row.first_columns(column.child + 1).datum(column.child) else {
                 return false;
@@ -98,8 +98,8 @@ impl Referenced {
         above: Option<Oid>,
         values: &[Datum],
     ) -> Option<bool> {
-        let open = || self.memory.enter(|| Table::open(key, oid, above));
-        let &mut Table { index, ref mut search } =
+        let open = || self.memory.enter(|| ParentTable::open(key, oid, above));
+        let &mut ParentTable { index, ref mut search } =
             self.tables.entry(oid).or_insert_with(open).as_mut()?;
         if let Some(search) = search {
             // SAFETY: the search is of this index, and has a comparison for each of the values.
@@ -117,16 +117,16 @@ impl Referenced {
     }
 }
 
-impl Table {
+impl ParentTable {
     #[cold]
     fn open(key: &ForeignKey, oid: Oid, above: Option<Oid>) -> Option<Self> {
-        let table = try_lock(oid, LockMode::RowShare).then(|| OpenRelation::unlocked(oid))??;
-        let relation = table.get().as_ptr();
-        // SAFETY: the table is open.
-        let index = above.map_or(key.index, |above| unsafe {
-            guarded(|| raw::index_get_partition(relation, above))
-        });
-        table.close();
+        try_lock(oid, LockMode::RowShare).then_some(())?;
+        let index = open::if_present(oid, |table| {
+            // SAFETY: the table is open.
+            above.map_or(key.index, |above| unsafe {
+                guarded(|| raw::index_get_partition(table.as_ptr(), above))
+            })
+        })?;
         (index != Oid::INVALID && try_lock(index, LockMode::RowShare)).then_some(())?;
         with_both(oid, index, |table, open| {
             if !is_usable(open) {

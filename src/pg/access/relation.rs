@@ -6,10 +6,10 @@ use std::ptr::NonNull;
 use pgrx::pg_sys::{self, Oid};
 
 use crate::page::{FillFactor, TOAST_THRESHOLD};
-use crate::pg::access::tableam;
 use crate::pg::access::xact;
 use crate::pg::catalog::{self, ServerText, TableName};
-use crate::pg::nodes::{self, tree::Node};
+use crate::pg::intercept::tableam;
+use crate::pg::nodes::{self, tree::StoredTree};
 use crate::pg::storage::lmgr::{LockMode, try_lock};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{session, version};
@@ -84,17 +84,17 @@ impl Relation<'_> {
         self.has_varlenas_in(column) && self.columns().get(column).is_some_and(is_plain)
     }
 
-    pub(crate) fn check_constraints<'n>(self) -> Vec<Node<'n>> {
+    pub(crate) fn check_constraints(self) -> Vec<StoredTree> {
         // SAFETY: everything is copied before a catalog lookup can rebuild the cache entry.
         unsafe {
             let all = (*self.data().rd_att).constr.as_ref().filter(|all| all.num_check > 0);
             let checks = all
                 .map_or(&[][..], |all| std::slice::from_raw_parts(all.check, all.num_check.into()));
-            checks.iter().filter_map(|check| Node::parse(check.ccbin)).collect()
+            checks.iter().map(|check| StoredTree::from_ptr(check.ccbin)).collect()
         }
     }
 
-    pub(crate) fn generation_expressions<'n>(self) -> Vec<Node<'n>> {
+    pub(crate) fn generation_expressions(self) -> Vec<StoredTree> {
         let columns = self.columns();
         // SAFETY: as above. A default is that of a column, from 1.
         unsafe {
@@ -105,16 +105,17 @@ impl Relation<'_> {
             let is_generated = |default: &&pg_sys::AttrDefault| {
                 columns.get(default.adnum as usize - 1).is_some_and(|it| it.attgenerated != 0)
             };
-            defaults.iter().filter(is_generated).filter_map(|it| Node::parse(it.adbin)).collect()
+            defaults.iter().filter(is_generated).map(|it| StoredTree::from_ptr(it.adbin)).collect()
         }
     }
 
-    /// Those of a partition, with its ancestors'.
-    pub(crate) fn partition_bounds<'n>(self) -> Vec<Node<'n>> {
-        // SAFETY: it returns a copy.
-        let read =
-            || unsafe { Node::from_raw(guarded(|| raw::RelationGetPartitionQual(self.as_ptr()))) };
-        Vec::from_iter(self.is_partition().then(read).flatten())
+    /// Those of a partition, with its ancestors'. It may wait for an AccessShareLock on each of those,
+    /// which the transaction keeps.
+    pub(crate) fn partition_bounds(self) -> Option<StoredTree> {
+        // SAFETY: it returns a list of expressions.
+        self.is_partition().then(|| unsafe {
+            StoredTree::of(guarded(|| raw::RelationGetPartitionQual(self.as_ptr())))
+        })
     }
 
     /// Locks the tables above a partition as a query does, unless that takes a wait.
@@ -325,55 +326,5 @@ impl Relation<'_> {
                 && (trigger.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
                     || !session::acts_as_replica())
         })
-    }
-}
-
-/// A reference of our own to a table. Dropping it does not close the table, since that may happen
-/// after an abort has released the reference.
-#[must_use]
-pub(crate) struct OpenRelation(pg_sys::Relation);
-
-impl OpenRelation {
-    pub fn for_writing(table: Oid) -> Self {
-        // SAFETY: a missing table is an error.
-        Self(unsafe { pg_sys::table_open(table, pg_sys::RowExclusiveLock as pg_sys::LOCKMODE) })
-    }
-
-    /// For any kind of relation. `None` if it has been dropped.
-    pub fn for_reading(relation: Oid) -> Option<Self> {
-        // SAFETY: it accepts any OID.
-        let relation = unsafe {
-            pg_sys::try_relation_open(relation, pg_sys::AccessShareLock as pg_sys::LOCKMODE)
-        };
-        (!relation.is_null()).then_some(Self(relation))
-    }
-
-    /// Opens any kind of relation that the caller has locked, for no longer than `read` takes.
-    pub fn read_locked<T>(relation: Oid, read: impl FnOnce(Relation<'_>) -> T) -> T {
-        // SAFETY: a missing one is an error.
-        let open =
-            Self(unsafe { pg_sys::relation_open(relation, pg_sys::NoLock as pg_sys::LOCKMODE) });
-        let value = read(open.get());
-        open.close();
-        value
-    }
-
-    /// For one that this transaction has locked, or is creating. `None` if it has been dropped.
-    pub fn unlocked(relation: Oid) -> Option<Self> {
-        // SAFETY: nobody else can drop it.
-        let relation = unsafe { pg_sys::RelationIdGetRelation(relation) };
-        (!relation.is_null()).then_some(Self(relation))
-    }
-
-    #[inline]
-    pub fn get(&self) -> Relation<'_> {
-        // SAFETY: it stays open until `self` is consumed.
-        unsafe { Relation::from_raw(self.0) }
-    }
-
-    /// The lock lasts until the transaction ends.
-    pub fn close(self) {
-        // SAFETY: we opened it.
-        unsafe { pg_sys::table_close(self.0, pg_sys::NoLock as pg_sys::LOCKMODE) }
     }
 }

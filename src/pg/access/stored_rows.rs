@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys;
 
 use crate::btree::HeapTid;
+use crate::page::PAGE_HEADER_SIZE;
 use crate::pg::{Format, Relation, Slot, Tid};
 
 impl Relation<'_> {
@@ -39,6 +40,9 @@ impl Relation<'_> {
                 };
                 let page = pg_sys::BufferGetPage(buffer);
                 let header = page.cast::<pg_sys::PageHeaderData>();
+                let lines = (usize::from((*header).pd_lower) - PAGE_HEADER_SIZE)
+                    / size_of::<pg_sys::ItemIdData>();
+                assert!((1..=lines).contains(&offset.into()));
                 let line = *(&raw const (*header).pd_linp)
                     .cast::<pg_sys::ItemIdData>()
                     .add(usize::from(offset) - 1);

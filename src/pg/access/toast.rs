@@ -18,14 +18,12 @@ use std::slice;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use crate::page::{self, ExternalValue, TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE};
-use crate::pg::access::index::OpenIndex;
+use crate::pg::access::index::{IndexValues, OpenIndex};
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{OpenRelation, Relation, Slot, Tid, VarlenaColumns, nodes};
+use crate::pg::{Relation, Slot, Tid, VarlenaColumns, nodes, open};
 
 const PGLZ: u8 = b'p';
-/// The server compresses a larger value. We would have to zero as much memory, and so occupy it.
-const MOST_COMPRESSED: i32 = 4 << 20;
 const ROW_EXCLUSIVE: pg_sys::LOCKMODE = pg_sys::RowExclusiveLock as pg_sys::LOCKMODE;
 
 /// A row as heap would store it.
@@ -72,8 +70,8 @@ impl Toaster<'_> {
         unsafe {
             let size = pg_sys::heap_compute_data_size(
                 self.table.data().rd_att,
-                context.values,
-                context.nulls,
+                context.ttc_values,
+                context.ttc_isnull,
             );
             let find = || {
                 guarded(|| raw::toast_tuple_find_biggest_attribute(context, to_compress, is_main))
@@ -86,7 +84,7 @@ impl Toaster<'_> {
     unsafe fn value<'v>(&mut self, column: c_int) -> (&'v mut Datum, &'v [u8]) {
         // SAFETY: the caller's.
         unsafe {
-            let datum = &mut *self.context.values.add(column as usize);
+            let datum = &mut *self.context.ttc_values.add(column as usize);
             let size = pgrx::varsize_any(datum.cast_mut_ptr());
             let bytes = slice::from_raw_parts(datum.cast_mut_ptr(), size);
             (datum, bytes)
@@ -96,11 +94,14 @@ impl Toaster<'_> {
     unsafe fn compress(&mut self, column: c_int) {
         // SAFETY: the caller's. The rest follows `toast_tuple_try_compression`.
         unsafe {
-            let info = &mut *self.context.columns.add(column as usize);
-            let is_set = info.compression != 0;
-            if (if is_set { info.compression } else { raw::default_toast_compression as u8 })
-                != PGLZ
-                || info.size > MOST_COMPRESSED
+            let info = &mut *self.context.ttc_attr.add(column as usize);
+            let is_set = info.tai_compression != 0;
+            if (if is_set {
+                info.tai_compression as u8
+            } else {
+                raw::default_toast_compression as u8
+            }) != PGLZ
+                || info.tai_size > page::MOST_COMPRESSED as i32
             {
                 return guarded(|| raw::toast_tuple_try_compression(&mut self.context, column));
             }
@@ -108,10 +109,10 @@ impl Toaster<'_> {
             let allocate = |size| slice::from_raw_parts_mut(pg_sys::palloc0(size).cast(), size);
             match page::compress_value(bytes, allocate) {
                 Some(value) => {
-                    (*datum, info.size) = (value.as_ptr().into(), value.len() as i32);
-                    self.context.flags |= raw::TOAST_NEEDS_CHANGE;
+                    (*datum, info.tai_size) = (value.as_ptr().into(), value.len() as i32);
+                    self.context.ttc_flags |= raw::TOAST_NEEDS_CHANGE as u8;
                 }
-                None => info.flags |= raw::TOASTCOL_INCOMPRESSIBLE,
+                None => info.tai_colflags |= raw::TOASTCOL_INCOMPRESSIBLE as u8,
             }
         }
     }
@@ -122,8 +123,9 @@ impl Toaster<'_> {
             let (datum, bytes) = self.value(column);
             let (value, id) = (ExternalValue::of(bytes), new_value_id(toast));
             *datum = nodes::allocate(value.pointer(id.to_u32(), toast.to_u32())).into();
-            (*self.context.columns.add(column as usize)).flags |= raw::TOASTCOL_IGNORE;
-            self.context.flags |= raw::TOAST_NEEDS_CHANGE;
+            (*self.context.ttc_attr.add(column as usize)).tai_colflags |=
+                raw::TOASTCOL_IGNORE as u8;
+            self.context.ttc_flags |= raw::TOAST_NEEDS_CHANGE as u8;
             self.values.push((id, value.data));
         }
     }
@@ -136,15 +138,15 @@ impl Toaster<'_> {
         // SAFETY: the caller's.
         unsafe {
             while let Some(column) = self.next(limit, true, false) {
-                let info = self.context.columns.add(column as usize);
+                let info = self.context.ttc_attr.add(column as usize);
                 let storage =
                     self.table.columns().get(column as usize).map(|it| it.attstorage as u8);
                 if storage == Some(pg_sys::TYPSTORAGE_EXTENDED) {
                     self.compress(column);
                 } else {
-                    (*info).flags |= raw::TOASTCOL_INCOMPRESSIBLE;
+                    (*info).tai_colflags |= raw::TOASTCOL_INCOMPRESSIBLE as u8;
                 }
-                if let Some(toast) = toast.filter(|_| (*info).size as usize > limit) {
+                if let Some(toast) = toast.filter(|_| (*info).tai_size as usize > limit) {
                     self.move_out(column, toast);
                 }
             }
@@ -164,32 +166,36 @@ impl Toaster<'_> {
 
 /// One that no chunk in the table has.
 fn new_value_id(toast: Oid) -> Oid {
-    let table = OpenRelation::for_writing(toast);
     // SAFETY: it is a TOAST table, whose index begins with the id.
-    let id = unsafe {
+    open::for_writing(toast, |table| unsafe {
         let index = guarded(|| raw::toast_get_valid_index(toast, ROW_EXCLUSIVE));
-        pg_sys::GetNewOidWithIndex(table.get().as_ptr(), index, 1)
-    };
-    table.close();
-    id
+        pg_sys::GetNewOidWithIndex(table.as_ptr(), index, 1)
+    })
 }
 
 impl Relation<'_> {
-    /// `None` for a row that heap would store as it is, or for a table that CLUSTER is filling.
+    /// `None` for a row that heap would store as it is, or for a table that CLUSTER is filling. A value
+    /// that moves out of line leaves the TOAST table and its indexes locked for writing.
     pub(crate) fn toast<'r>(self, row: &'r mut Slot<'_>) -> Option<Toasted<'r>> {
         let (memory, count) = (OwnedContext::new(c"bulkheap toast"), self.columns().len());
         let (mut datums, mut nulls) = (vec![Datum::null(); count], vec![false; count]);
-        let blank = raw::ToastAttrInfo { old_value: null_mut(), size: 0, flags: 0, compression: 0 };
-        let mut columns = vec![blank; count];
-        let context = raw::ToastTupleContext {
-            table: self.as_ptr(),
-            values: datums.as_mut_ptr(),
-            nulls: nulls.as_mut_ptr(),
-            old_values: null_mut(),
-            old_nulls: null_mut(),
-            flags: 0,
-            columns: columns.as_mut_ptr(),
+        let blank = |_| raw::ToastAttrInfo {
+            tai_oldexternal: null_mut(),
+            tai_size: 0,
+            tai_colflags: 0,
+            tai_compression: 0,
         };
+        let mut columns = Vec::from_iter((0..count).map(blank));
+        let context = raw::ToastTupleContext {
+            ttc_rel: self.as_ptr(),
+            ttc_values: datums.as_mut_ptr(),
+            ttc_isnull: nulls.as_mut_ptr(),
+            ttc_oldvalues: null_mut(),
+            ttc_oldisnull: null_mut(),
+            ttc_flags: 0,
+            ttc_attr: columns.as_mut_ptr(),
+        };
+        let (values, is_null) = (context.ttc_values, context.ttc_isnull);
         let mut toaster = Toaster { table: self, context, values: Vec::new() };
         // As heap does, which lets an expanded value have a short header.
         if row.has_expanded_value(&VarlenaColumns::of(self)) {
@@ -197,7 +203,7 @@ impl Relation<'_> {
         }
         // SAFETY: the row is of the table's type, and each array has an entry for each column.
         let tuple = memory.enter(|| unsafe {
-            let slot = row.as_ptr();
+            let slot = self.own_row(row);
             let tuple = pg_sys::ExecFetchSlotHeapTuple(slot, false, null_mut());
             let flags = u32::from((*(*tuple).t_data).t_infomask);
             let is_large = (*tuple).t_len as usize > page::TOAST_THRESHOLD
@@ -205,55 +211,54 @@ impl Relation<'_> {
             if !is_large || self.data().rd_toastoid != Oid::INVALID {
                 return None;
             }
-            pg_sys::heap_deform_tuple(tuple, self.data().rd_att, context.values, context.nulls);
+            pg_sys::heap_deform_tuple(tuple, self.data().rd_att, values, is_null);
             guarded(|| raw::toast_tuple_init(&mut toaster.context));
-            let has_null = slice::from_raw_parts(context.nulls, count).contains(&true);
+            let has_null = slice::from_raw_parts(is_null, count).contains(&true);
             toaster.shrink(
                 (TUPLE_HEADER_SIZE + usize::from(has_null) * count.div_ceil(8)).next_multiple_of(8),
             );
             // Forming it again could shorten a value's header.
-            if toaster.context.flags & raw::TOAST_NEEDS_CHANGE == 0 {
+            if toaster.context.ttc_flags & raw::TOAST_NEEDS_CHANGE as u8 == 0 {
                 return Some(tuple);
             }
-            Some(pg_sys::heap_form_tuple(self.data().rd_att, context.values, context.nulls))
+            Some(pg_sys::heap_form_tuple(self.data().rd_att, values, is_null))
         })?;
         Some(Toasted { _memory: memory, row: PhantomData, tuple, values: toaster.values })
-    }
-
-    /// Runs `work` on each index of a TOAST table that takes entries. REINDEX can add a second.
-    pub(crate) fn for_each_toast_index(self, mut work: impl FnMut(OpenIndex<'_>)) {
-        let memory = OwnedContext::new(c"bulkheap toast index");
-        // SAFETY: each index is open while it is used, and keeps its lock like the table.
-        memory.enter(|| unsafe {
-            for oid in self.index_list() {
-                let index = pg_sys::index_open(oid, ROW_EXCLUSIVE);
-                if (*(*index).rd_index).indisready {
-                    work(OpenIndex::from_raw(index, pg_sys::BuildIndexInfo(index)));
-                }
-                pg_sys::index_close(index, pg_sys::NoLock as pg_sys::LOCKMODE);
-            }
-        });
     }
 }
 
 impl OpenIndex<'_> {
-    /// For an index of the TOAST table `table`. The key is a value's id and a chunk's number.
-    pub fn insert_chunk_entry(self, table: Relation<'_>, key: [u32; 2], tid: Tid) {
-        let (mut values, mut nulls, mut tid) = (key.map(Datum::from), [false; 2], tid.to_raw());
-        let check = pg_sys::IndexUniqueCheck::UNIQUE_CHECK_YES;
-        // SAFETY: such an index has these two columns, and is unique.
+    /// Runs `work` on the entry of a TOAST chunk, whose key is a value's id and the chunk's number.
+    pub fn with_chunk_values<T>(
+        self,
+        key: [u32; 2],
+        work: impl FnOnce(&IndexValues<'_>) -> T,
+    ) -> T {
+        assert!(self.columns().iter().map(|it| it.attbyval).eq([true; 2]));
+        let values = key.map(Datum::from);
+        // SAFETY: both columns are passed by value.
+        work(&unsafe { IndexValues::new(self, &values, &[false; 2]) })
+    }
+}
+
+impl IndexValues<'_> {
+    /// Inserts the entry into a unique index of `table`. It may wait for a transaction with its key.
+    pub fn insert_unique(&self, table: Relation<'_>, tid: Tid) {
+        let (index, (values, nulls)) = (self.index, self.as_ptrs());
+        let (tid, check) = (&mut tid.to_raw(), pg_sys::IndexUniqueCheck::UNIQUE_CHECK_YES);
+        index.check_table(table);
+        // SAFETY: the values are the index's.
         unsafe {
-            let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
             pg_sys::index_insert(
-                self.relation,
+                index.relation,
                 values,
                 nulls,
-                &mut tid,
+                tid,
                 table.as_ptr(),
                 check,
                 false,
-                self.info,
-            );
-        }
+                index.info,
+            )
+        };
     }
 }

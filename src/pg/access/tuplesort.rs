@@ -2,16 +2,16 @@
 
 use std::cmp::Ordering;
 
-use pgrx::pg_sys::{self, Datum};
+use pgrx::pg_sys;
 
 use crate::btree::{HeapTid, IndexTuple, MAX_TUPLE_SIZE, Position, SortedEntries};
 use crate::memory;
-use crate::pg::access::aminsert::NewEntry;
+use crate::pg::access::index::IndexValues;
 use crate::pg::access::nbtree::{Btree, Comparison};
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+
+use crate::pg::Tid;
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::version;
-use crate::pg::{Slot, Tid};
 
 /// Entries in memory. The sort's ties go by TID, so each entry has its position there.
 pub struct Tuplesort<'q> {
@@ -26,26 +26,31 @@ impl<'q> Tuplesort<'q> {
         let memory = OwnedContext::new(c"bulkheap sort");
         // SAFETY: both are open.
         let state = memory.enter(|| unsafe {
-            version::begin_btree_sort(tree.table.as_ptr(), tree.index.relation)
+            version::begin_btree_sort(tree.table().as_ptr(), tree.index().relation)
         });
         Self { tree, state, memory }
     }
 
-    /// Adds a row's entry, unless the index's predicate leaves the row out.
-    pub fn push(&mut self, result: ResultRelInfo<'_>, row: &mut Slot<'_>, position: Position) {
-        // SAFETY: it passes a value for each column.
-        result.with_index_values(self.tree.index, row, |values, nulls| unsafe {
-            self.push_values(values, nulls, position)
-        });
+    pub fn push(&mut self, entry: &IndexValues<'_>, position: Position) {
+        let (index, (values, nulls)) = (self.tree.index().relation, entry.as_ptrs());
+        assert!(entry.index.relation == index);
+        // SAFETY: the values are this index's, and the sort copies them.
+        unsafe {
+            pg_sys::tuplesort_putindextuplevalues(
+                self.state,
+                index,
+                &mut tid_for(position),
+                values,
+                nulls,
+            )
+        }
     }
 
-    /// # Safety
-    /// There is a value for each of the index's columns.
-    unsafe fn push_values(&mut self, values: *mut Datum, nulls: *mut bool, position: Position) {
-        let (index, tid) =
-            (self.tree.index.relation, &mut Tid { block: position, offset: 1 }.to_raw());
-        // SAFETY: the caller's. The sort copies them.
-        unsafe { pg_sys::tuplesort_putindextuplevalues(self.state, index, tid, values, nulls) }
+    pub fn push_all(&mut self, tuples: IndexTuples<'q>) {
+        for tuple in (0..tuples.starts.len()).map(|number| tuples.get(number)) {
+            pgrx::check_for_interrupts!();
+            tuples.tree.with_values(tuple, |values| self.push(values, position_in(tuple)));
+        }
     }
 
     pub fn memory(&self) -> usize {
@@ -53,30 +58,48 @@ impl<'q> Tuplesort<'q> {
     }
 
     pub fn sort(self) -> SortedTuples<'q> {
-        let mut tuples = IndexTuples::default();
+        let mut tuples = IndexTuples::new(self.tree);
         // SAFETY: the sort returns index tuples.
         unsafe {
             pg_sys::tuplesort_performsort(self.state);
             while let Some(tuple) = pg_sys::tuplesort_getindextuple(self.state, true).as_ref() {
                 pgrx::check_for_interrupts!();
-                tuples.push(tuple);
+                tuples.push_raw(tuple);
             }
         }
         SortedTuples { comparison: self.tree.comparison(), tuples }
     }
 }
 
+fn tid_for(position: Position) -> pg_sys::ItemPointerData {
+    Tid { block: position, offset: 1 }.to_raw()
+}
+
+#[inline]
+fn position_in(tuple: IndexTuple<'_>) -> Position {
+    tuple.heap_tids().next().map_or(0, HeapTid::block)
+}
+
 /// Tuples of one index.
-#[derive(Default)]
-pub struct IndexTuples {
+pub struct IndexTuples<'q> {
+    tree: Btree<'q>,
     words: Vec<u64>,
     starts: Vec<u32>,
 }
 
-impl IndexTuples {
+impl<'q> IndexTuples<'q> {
+    pub fn new(tree: Btree<'q>) -> Self {
+        Self { tree, words: Vec::new(), starts: Vec::new() }
+    }
+
+    /// How many there are, and their bytes.
+    pub fn size(&self) -> (usize, usize) {
+        (self.starts.len(), size_of_val(&self.words[..]))
+    }
+
     /// # Safety
     /// The server has formed it, so it is aligned, and a whole number of words long.
-    unsafe fn push(&mut self, tuple: *const pg_sys::IndexTupleData) {
+    unsafe fn push_raw(&mut self, tuple: *const pg_sys::IndexTupleData) {
         // SAFETY: the caller's.
         let words = unsafe {
             let size = usize::from((*tuple).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
@@ -86,25 +109,34 @@ impl IndexTuples {
         memory::extend(&mut self.words, words);
     }
 
-    /// Adds an entry's tuple, and returns its size. `None` if the B-tree would refuse it.
-    pub fn push_entry(&mut self, tree: &Btree<'_>, entry: &NewEntry<'_>) -> Option<usize> {
-        let (values, nulls) = (entry.values.as_ptr().cast_mut(), entry.nulls.as_ptr().cast_mut());
-        // SAFETY: the entry is of this index. The server only reads its values.
+    /// Returns false for an entry that the B-tree would refuse.
+    pub fn push(&mut self, entry: &IndexValues<'_>, position: Position) -> bool {
+        let (index, (values, nulls)) = (self.tree.index(), entry.as_ptrs());
+        assert!(entry.index.relation == index.relation);
+        // SAFETY: the values are this index's.
         unsafe {
-            let tuple = pg_sys::index_form_tuple(tree.index.data().rd_att, values, nulls);
-            self.push(tuple);
+            let tuple = pg_sys::index_form_tuple(index.data().rd_att, values, nulls);
+            (*tuple).t_tid = tid_for(position);
+            self.push_raw(tuple);
             pg_sys::pfree(tuple.cast());
         }
-        let size = self.get(self.starts.len() - 1).0.len();
-        if size > MAX_TUPLE_SIZE {
-            self.pop();
-            return None;
+        let fits = self.get(self.starts.len() - 1).0.len() <= MAX_TUPLE_SIZE;
+        if !fits {
+            self.forget(position);
         }
-        Some(size)
+        fits
     }
 
-    pub fn pop(&mut self) {
-        self.words.truncate(self.starts.pop().map_or(0, |start| start as usize));
+    /// Drops the latest tuple, if it is of this position.
+    pub fn forget(&mut self, position: Position) {
+        if self
+            .starts
+            .len()
+            .checked_sub(1)
+            .is_some_and(|last| position_in(self.get(last)) == position)
+        {
+            self.words.truncate(self.starts.pop().map_or(0, |start| start as usize));
+        }
     }
 
     #[inline]
@@ -112,30 +144,11 @@ impl IndexTuples {
         // SAFETY: any words are bytes.
         IndexTuple::first_of(unsafe { self.words[self.starts[number] as usize..].align_to() }.1)
     }
-
-    /// Each one's position is its number here.
-    pub fn sort<'q>(self, tree: Btree<'q>) -> SortedTuples<'q> {
-        const MOST: usize = pg_sys::INDEX_MAX_KEYS as usize;
-        let (mut values, mut nulls) = ([Datum::null(); MOST], [false; MOST]);
-        let (values, nulls) = (values.as_mut_ptr(), nulls.as_mut_ptr());
-        let mut sort = Tuplesort::new(tree);
-        for number in 0..self.starts.len() {
-            pgrx::check_for_interrupts!();
-            // SAFETY: the tuple is of this index, and is only read.
-            unsafe {
-                let tuple = self.get(number).0.as_ptr().cast_mut().cast();
-                pg_sys::index_deform_tuple(tuple, tree.index.data().rd_att, values, nulls);
-                sort.push_values(values, nulls, number as Position);
-            }
-        }
-        drop(self);
-        sort.sort()
-    }
 }
 
 pub struct SortedTuples<'q> {
     comparison: Comparison<'q>,
-    tuples: IndexTuples,
+    tuples: IndexTuples<'q>,
 }
 
 impl SortedTuples<'_> {
@@ -152,7 +165,7 @@ impl SortedEntries for SortedTuples<'_> {
 
     #[inline]
     fn position(&self, entry: usize) -> Position {
-        self.tuple(entry).heap_tids().next().map_or(0, HeapTid::block)
+        position_in(self.tuple(entry))
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, errcodes::PgSqlErrorCode};
 
-use crate::pg::sys::raw::guarded;
+use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 
 /// The id of the outermost subtransaction, which is the transaction itself.
@@ -13,11 +13,8 @@ pub const TOP_SUBTRANSACTION: u32 = 1;
 #[inline]
 pub fn subtransaction() -> u32 {
     // Without `pg_sys`'s guard, as this is asked for every held row.
-    unsafe extern "C-unwind" {
-        fn GetCurrentSubTransactionId() -> pg_sys::SubTransactionId;
-    }
     // SAFETY: reads the transaction stack, which always has an entry, and cannot fail.
-    unsafe { GetCurrentSubTransactionId() }
+    unsafe { raw::GetCurrentSubTransactionId() }
 }
 
 /// Tells the current subtransaction from every other in this backend's life.
@@ -75,15 +72,11 @@ pub fn start_next_command() {
 #[inline]
 pub fn fresh_command() -> u32 {
     // Under one guard, as this is asked for every check of a foreign key.
-    unsafe extern "C-unwind" {
-        fn CommandCounterIncrement();
-        fn GetCurrentCommandId(is_used: bool) -> pg_sys::CommandId;
-    }
     // SAFETY: callers are in a transaction.
     unsafe {
         guarded(|| {
-            CommandCounterIncrement();
-            GetCurrentCommandId(false)
+            raw::CommandCounterIncrement();
+            raw::GetCurrentCommandId(false)
         })
     }
 }

@@ -78,7 +78,8 @@ impl LockedRelation {
         unsafe { nodes::oids(guarded(|| raw::find_inheritance_children(self.0, NO_LOCK))) }
     }
 
-    /// Changes the catalogs alone, so both access methods must be heap's in their files.
+    /// Changes the catalogs alone, so both access methods must be heap's in their files. The new one
+    /// keeps an AccessShareLock until the transaction ends.
     pub fn set_access_method(&self, to: Format) {
         let table = self.0;
         let (tables, methods) = (pg_sys::RelationRelationId, pg_sys::AccessMethodRelationId);

@@ -5,7 +5,7 @@ use pgrx::pg_sys::{self, Oid};
 
 use super::foreign_key::PG_CONSTRAINT;
 use super::{ServerText, scan, tree_in};
-use crate::pg::nodes::tree::Node;
+use crate::pg::nodes::tree::StoredTree;
 
 #[derive(Clone, Copy)]
 pub enum Checked {
@@ -13,7 +13,7 @@ pub enum Checked {
     Domain,
 }
 
-pub fn checks_of<'a>(kind: Checked, owner: Oid) -> Vec<Node<'a>> {
+pub fn checks_of(kind: Checked, owner: Oid) -> Vec<StoredTree> {
     let (index, column) = match kind {
         Checked::Table => (2665, c"conrelid"),
         Checked::Domain => (2666, c"contypid"),

@@ -12,6 +12,7 @@ pub(super) const PG_CONSTRAINT: u32 = 2606;
 
 pub struct ForeignKey {
     pub name: ServerText,
+    child: Oid,
     pub parent: Oid,
     /// The parent's unique index.
     pub index: Oid,
@@ -95,6 +96,7 @@ impl ForeignKey {
                 })
             };
             Some(Self {
+                child: child.oid(),
                 name: ServerText::from_ptr(column(c"conname").cast_mut_ptr()),
                 parent,
                 index,
@@ -109,11 +111,17 @@ impl ForeignKey {
         })?
     }
 
+    #[inline]
+    pub(in crate::pg) fn check_row(&self, row: &Slot<'_>) {
+        assert!(row.table() == self.child, "the row is not of the key's table");
+    }
+
     /// Adds a child row's key to `bytes`, which are the same only for equal keys. Returns how many
     /// of its columns are null.
     #[inline]
     pub fn read(&self, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> usize {
         let mut nulls = 0;
+        self.check_row(row);
         for column in &self.columns {
             match row.first_columns(column.child + 1).datum(column.child) {
                 None => nulls += 1,

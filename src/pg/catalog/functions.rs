@@ -6,7 +6,7 @@ use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::{ServerText, is_built_in, read_row};
 use crate::pg::Tid;
-use crate::pg::nodes::tree::Node;
+use crate::pg::nodes::tree::StoredTree;
 
 /// Whether a function is machine code, which only a superuser can declare.
 pub(in crate::pg) fn is_compiled(function: &pg_sys::FormData_pg_proc) -> bool {
@@ -96,15 +96,11 @@ pub fn aggregate_parts(function: Oid) -> Vec<Oid> {
 }
 
 /// A list of expressions.
-pub fn default_arguments<'a>(function: Oid) -> Option<Node<'a>> {
-    let (cache, column) = (SysCacheIdentifier::PROCOID, pg_sys::Anum_pg_proc_proargdefaults as i16);
-    // SAFETY: the column is a tree, or null.
-    let read = |row| unsafe {
-        let mut is_null = false;
-        let text = pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut is_null);
-        (!is_null).then(|| Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())))?
-    };
-    read_row(cache, function, read).flatten()
+pub fn default_arguments(function: Oid) -> Option<StoredTree> {
+    // SAFETY: the column holds a tree.
+    read_column(function, pg_sys::Anum_pg_proc_proargdefaults, |it| unsafe {
+        StoredTree::of_column(it)
+    })
 }
 
 pub fn argument_count(function: Oid) -> usize {
@@ -156,26 +152,30 @@ impl Procedural {
     }
 }
 
-fn text_of(function: Oid, column: u32) -> Option<*mut std::ffi::c_char> {
+fn read_column<T>(function: Oid, column: u32, read: impl FnOnce(pg_sys::Datum) -> T) -> Option<T> {
     let (cache, mut is_null) = (SysCacheIdentifier::PROCOID, false);
-    // SAFETY: callers name a column that is stored as text.
-    read_row(cache, function, |row| unsafe {
-        let text = pg_sys::SysCacheGetAttr(cache as i32, row, column as i16, &mut is_null);
-        (!is_null).then(|| pg_sys::text_to_cstring(text.cast_mut_ptr()))
+    read_row(cache, function, |row| {
+        // SAFETY: the row is from this cache.
+        let value =
+            unsafe { pg_sys::SysCacheGetAttr(cache as i32, row, column as i16, &mut is_null) };
+        (!is_null).then(|| read(value))
     })?
 }
 
 /// Empty for one that has a [parsed body](parsed_body).
 pub fn source_of(function: Oid) -> Option<ServerText> {
-    // SAFETY: the string is fresh.
-    text_of(function, pg_sys::Anum_pg_proc_prosrc)
-        .map(|it| unsafe { ServerText::from_allocated(it) })
+    // SAFETY: the column is text, and the string is fresh.
+    read_column(function, pg_sys::Anum_pg_proc_prosrc, |it| unsafe {
+        ServerText::from_allocated(pg_sys::text_to_cstring(it.cast_mut_ptr()))
+    })
 }
 
 /// That of a SQL function that is written with RETURN or BEGIN ATOMIC.
-pub fn parsed_body<'a>(function: Oid) -> Option<Node<'a>> {
+pub fn parsed_body(function: Oid) -> Option<StoredTree> {
     // SAFETY: the column holds a tree.
-    unsafe { Node::parse(text_of(function, pg_sys::Anum_pg_proc_prosqlbody)?) }
+    read_column(function, pg_sys::Anum_pg_proc_prosqlbody, |it| unsafe {
+        StoredTree::of_column(it)
+    })
 }
 
 /// All that have this name, in any schema.

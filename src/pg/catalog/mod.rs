@@ -16,8 +16,8 @@ pub use functions::{Function, Parallel, Volatility};
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 pub use text::ServerText;
 
-use crate::pg::nodes::tree::Node;
-use crate::pg::sys::memory::OwnedContext;
+use crate::pg::nodes::tree::StoredTree;
+
 use crate::pg::sys::raw;
 use crate::pg::{Format, nodes};
 
@@ -63,7 +63,8 @@ pub(in crate::pg) fn read_row<T>(
     }
 }
 
-/// Visits each row of a catalog whose `column` is `key`, through an index that starts with that.
+/// Visits each row of a catalog whose `column` is `key`, through an index that starts with that. The
+/// catalog has an AccessShareLock meanwhile.
 pub(in crate::pg) fn scan(
     catalog: (Oid, u32),
     (column, key): (u32, Oid),
@@ -109,16 +110,16 @@ fn scan_where(
 
 /// # Safety
 /// `row` has these columns, and `column` holds an expression tree or null.
-unsafe fn tree_in<'a>(
+unsafe fn tree_in(
     row: pg_sys::HeapTuple,
     columns: pg_sys::TupleDesc,
     column: u32,
-) -> Option<Node<'a>> {
+) -> Option<StoredTree> {
     let mut is_null = false;
     // SAFETY: the caller's.
     unsafe {
         let text = pg_sys::heap_getattr(row, column as i32, columns, &mut is_null);
-        (!is_null).then(|| Node::parse(pg_sys::text_to_cstring(text.cast_mut_ptr())))?
+        (!is_null).then(|| StoredTree::of_column(text))
     }
 }
 
@@ -170,20 +171,15 @@ pub fn is_keyword(word: &[u8]) -> bool {
     unsafe { raw::ScanKeywordLookup(word.as_ptr(), &raw const raw::ScanKeywords) >= 0 }
 }
 
-/// Runs lookups whose trees are not kept, and frees those.
-pub fn in_own_memory<T>(look_up: impl FnOnce() -> T) -> T {
-    OwnedContext::new(c"bulkheap lookups").enter(look_up)
-}
-
 /// The formats of the tables that this apply worker's subscription writes to, partitions too.
 pub fn subscribed_formats() -> Vec<Format> {
-    const PG_SUBSCRIPTION_REL: u32 = 6102;
     let (mut formats, no_lock) = (Vec::new(), pg_sys::NoLock as pg_sys::LOCKMODE);
-    // SAFETY: the subscription is null or the worker's. A row begins with its OID and a table's.
+    // SAFETY: the subscription is null or the worker's. The rows are of that catalog.
     unsafe {
-        let Some(&subscription) = raw::MySubscription.as_ref() else { return formats };
-        scan((PG_SUBSCRIPTION_REL.into(), 0), (1, subscription), |row, _| {
-            let [_, table] = *pg_sys::heap_tuple_get_struct::<[Oid; 2]>(row);
+        let Some(subscription) = raw::MySubscription.as_ref() else { return formats };
+        scan((raw::SubscriptionRelRelationId.into(), 0), (1, subscription.oid), |row, _| {
+            let table =
+                (*pg_sys::heap_tuple_get_struct::<raw::FormData_pg_subscription_rel>(row)).srrelid;
             let members =
                 raw::guarded(|| raw::find_all_inheritors(table, no_lock, std::ptr::null_mut()));
             let classes = nodes::oids(members).into_iter().filter_map(class_of);

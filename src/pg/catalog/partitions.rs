@@ -5,12 +5,12 @@ use pgrx::pg_sys::{self, Oid};
 use super::constraints::{Checked, checks_of};
 use super::triggers::row_insert_triggers;
 use super::{class_of, format_of};
-use crate::pg::nodes::tree::Node;
+use crate::pg::nodes::tree::StoredTree;
 use crate::pg::sys::raw;
 use crate::pg::{Format, Relation, ServerText, nodes};
 
-/// A partition that has none of its own. Its expressions last as long as the current memory.
-pub struct Partition<'a> {
+/// A partition that has none of its own.
+pub struct Partition {
     pub oid: Oid,
     pub name: ServerText,
     /// [`Format::Other`] for a foreign table too.
@@ -18,9 +18,9 @@ pub struct Partition<'a> {
     /// The name of one for INSERT.
     pub before_row_trigger: Option<ServerText>,
     /// For INSERT too, each with its trigger's name.
-    pub when_clauses: Vec<(ServerText, Node<'a>)>,
+    pub when_clauses: Vec<(ServerText, StoredTree)>,
     /// Its CHECK constraints, unless it has only the root's.
-    pub checks: Vec<Node<'a>>,
+    pub checks: Vec<StoredTree>,
 }
 
 /// The table, and all that inherit from it.
@@ -35,7 +35,11 @@ pub(in crate::pg) fn members_of(
     members.into_iter().filter_map(class_of)
 }
 
-pub fn leaves_of<'a>(table: Relation<'_>) -> Vec<Partition<'a>> {
+/// Empty for a table that is not partitioned.
+pub fn leaves_of(table: Relation<'_>) -> Vec<Partition> {
+    if !table.is_partitioned() {
+        return Vec::new();
+    }
     let classes = members_of(table);
     let leaves = classes.filter(|class| class.relkind as u8 != pg_sys::RELKIND_PARTITIONED_TABLE);
     let describe = |class: pg_sys::FormData_pg_class| {
@@ -56,7 +60,7 @@ pub fn leaves_of<'a>(table: Relation<'_>) -> Vec<Partition<'a>> {
     leaves.map(describe).collect()
 }
 
-impl Partition<'_> {
+impl Partition {
     /// A disabled one counts: it too keeps the server's COPY from collecting batches.
     fn read_triggers(&mut self, table: Oid) {
         for trigger in row_insert_triggers(table) {
@@ -67,4 +71,10 @@ impl Partition<'_> {
             }
         }
     }
+}
+
+/// Invalid if it has none.
+pub fn default_of(table: Oid) -> Oid {
+    // SAFETY: a catalog lookup that accepts any OID.
+    unsafe { raw::guarded(|| raw::get_default_partition_oid(table)) }
 }

@@ -67,8 +67,8 @@ pub fn were_accessed() -> bool {
     unsafe { pg_sys::MyXactFlags as u32 & pg_sys::XACT_FLAGS_ACCESSEDTEMPNAMESPACE != 0 }
 }
 
-/// Empties a table as a commit does, for a commit that is over. It keeps no lock, and the current
-/// transaction can still be prepared.
+/// Empties a table as a commit does, for a commit that is over. It holds an AccessExclusiveLock
+/// only while it runs, and the current transaction can still be prepared.
 pub fn truncate(table: Oid) {
     // SAFETY: callers are in a transaction, and the table is this backend's.
     lmgr::briefly(|| unsafe {

@@ -3,13 +3,13 @@
 use pgrx::pg_sys::{self, Oid};
 
 use super::{ServerText, scan, tree_in};
-use crate::pg::nodes::tree::Node;
+use crate::pg::nodes::tree::StoredTree;
 
-pub(super) struct RowTrigger<'a> {
+pub(super) struct RowTrigger {
     pub name: ServerText,
     pub is_before: bool,
-    /// It lasts as long as the current memory.
-    pub when_clause: Option<Node<'a>>,
+
+    pub when_clause: Option<StoredTree>,
 }
 
 const BY_TABLE: u32 = 2701;
@@ -28,7 +28,7 @@ pub fn has_internal_truncate_trigger(table: Oid) -> bool {
 }
 
 /// In the order of their names.
-pub(super) fn row_insert_triggers<'a>(table: Oid) -> Vec<RowTrigger<'a>> {
+pub(super) fn row_insert_triggers(table: Oid) -> Vec<RowTrigger> {
     let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
     let (key, mut triggers) = ((pg_sys::Anum_pg_trigger_tgrelid, table), Vec::new());
     // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.

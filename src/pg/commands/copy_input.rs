@@ -9,16 +9,13 @@ use pgrx::PgSqlErrorCode::ERRCODE_CONNECTION_FAILURE;
 use pgrx::pg_sys;
 
 use super::copy_state::CopyFromState;
-use super::copy_threads::Preview;
-use crate::parse::Eol;
+use crate::parse::{Eol, Input, Preview};
 use crate::pg::Error;
+use crate::pg::sys::raw::CopySource::{COPY_FILE, COPY_FRONTEND};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 
-/// From `copyfrom_internal.h`.
-const RAW_BUF_SIZE: usize = 65536;
-const COPY_FILE: c_int = 0;
-const COPY_FRONTEND: c_int = 1;
+const RAW_BUF_SIZE: usize = raw::RAW_BUF_SIZE as usize;
 
 impl CopyFromState<'_> {
     /// What is ready to be parsed.
@@ -52,12 +49,6 @@ impl CopyFromState<'_> {
         if state.opts.binary { state.raw_buf_index } else { state.input_buf_index }
     }
 
-    /// The same in the whole input.
-    #[inline(always)]
-    pub(super) fn position(self) -> u64 {
-        self.data().bytes_processed - (self.data().raw_buf_len - self.raw_index()) as u64
-    }
-
     /// `None` for a pipe, which can be read only once, and for input in another encoding.
     pub(super) fn preview(self) -> Option<Preview> {
         let state = self.data();
@@ -75,26 +66,6 @@ impl CopyFromState<'_> {
         }
     }
 
-    /// Copies a client's input from `start`, which is not before [`Self::position`], if `size` bytes
-    /// of it have arrived. It waits only for the rest of a message that has begun, since the client may
-    /// be waiting for an error.
-    pub(super) fn preview_messages(self, start: u64, size: usize, to: &mut Vec<u8>) -> Option<()> {
-        let (state, skipped) = (self.data(), (start - self.position()) as usize);
-        // SAFETY: the buffer has so many bytes.
-        let raw = unsafe { slice::from_raw_parts(state.raw_buf.cast(), state.raw_buf_len as _) };
-        let raw: &[u8] = &raw[self.raw_index() as usize..];
-        while raw.len() + self.messages().len() < skipped + size {
-            ((version::has_client_data() || is_socket_readable()) && self.receive_message())
-                .then_some(())?;
-        }
-        to.clear();
-        to.extend_from_slice(&raw[skipped.min(raw.len())..(skipped + size).min(raw.len())]);
-        to.extend_from_slice(
-            &self.messages()[skipped.saturating_sub(raw.len())..][..size - to.len()],
-        );
-        Some(())
-    }
-
     /// A row that ON_ERROR skipped leaves its column behind, until the next is converted.
     #[inline(always)]
     pub(super) fn move_to_line(self, number: u64) {
@@ -107,7 +78,12 @@ impl CopyFromState<'_> {
     /// `None` until the server has read a whole line, and so any header.
     #[inline(always)]
     pub(super) fn eol(self) -> Option<Eol> {
-        [None, Some(Eol::Nl), Some(Eol::Cr), Some(Eol::CrNl)][self.data().eol_type as usize]
+        match self.data().eol_type {
+            raw::EolType::EOL_NL => Some(Eol::Nl),
+            raw::EolType::EOL_CR => Some(Eol::Cr),
+            raw::EolType::EOL_CRNL => Some(Eol::CrNl),
+            _ => None,
+        }
     }
 
     /// Makes the server's loop find no further row, whatever follows an end marker.
@@ -119,13 +95,19 @@ impl CopyFromState<'_> {
         });
     }
 
-    /// Whether the whole input is one buffer of at most `rows` rows. Call before reading any.
-    pub fn is_within(self, rows: u64) -> bool {
-        let (is_binary, fields) = (self.data().opts.binary, self.listed_columns().len());
-        let mut counter = RowCounter::default();
+    /// How many fields each row has, if the format is binary.
+    pub fn binary_fields(self) -> Option<usize> {
+        self.data().opts.binary.then(|| self.listed_columns().len())
+    }
+
+    /// Shows `goes_on` the input piece by piece, and consumes none. Returns whether the input has ended
+    /// within one buffer, with no piece refused. Call before reading any.
+    pub fn ends_while(self, mut goes_on: impl FnMut(&[u8]) -> bool) -> bool {
+        let (is_binary, mut size) = (self.data().opts.binary, 0);
+        assert!(is_binary || self.data().raw_buf_len == 0, "the input is being read");
         let mut is_within = |bytes: &[u8]| {
-            counter.add(bytes);
-            counter.size < RAW_BUF_SIZE && counter.most_rows(is_binary, fields) <= rows
+            size += bytes.len();
+            size < RAW_BUF_SIZE && goes_on(bytes)
         };
         if self.data().copy_src == COPY_FILE && !is_binary {
             self.read_first_buffer();
@@ -198,7 +180,7 @@ impl CopyFromState<'_> {
             };
             if let Some(longest) = longest {
                 let mut head = [0u8; 5];
-                (raw::pq_getbytes(head.as_mut_ptr(), head.len()) == 0).then_some(())?;
+                (raw::pq_getbytes(head.as_mut_ptr().cast(), head.len()) == 0).then_some(())?;
                 let [kind, length @ ..] = head;
                 let length =
                     Some(i32::from_be_bytes(length)).filter(|it| (4..=longest).contains(it))? - 4;
@@ -209,7 +191,7 @@ impl CopyFromState<'_> {
                 }
                 raw::enlargeStringInfo(messages, length);
                 let data = (*messages).data.cast::<u8>();
-                (raw::pq_getbytes(data.add((*messages).len as usize), length as usize) == 0)
+                (raw::pq_getbytes(data.add((*messages).len as usize).cast(), length as usize) == 0)
                     .then_some(())?;
                 (*messages).len += if kind == b'd' { length } else { 0 };
                 *data.add((*messages).len as usize) = 0;
@@ -227,6 +209,31 @@ impl CopyFromState<'_> {
     }
 }
 
+impl Input for CopyFromState<'_> {
+    #[inline(always)]
+    fn position(&self) -> u64 {
+        self.data().bytes_processed - (self.data().raw_buf_len - self.raw_index()) as u64
+    }
+
+    /// It waits only for the rest of a message that has begun, since the client may be waiting for an error.
+    fn preview_messages(&self, start: u64, size: usize, to: &mut Vec<u8>) -> Option<()> {
+        let (state, skipped) = (self.data(), (start - self.position()) as usize);
+        // SAFETY: the buffer has so many bytes.
+        let raw = unsafe { slice::from_raw_parts(state.raw_buf.cast(), state.raw_buf_len as _) };
+        let raw: &[u8] = &raw[self.raw_index() as usize..];
+        while raw.len() + self.messages().len() < skipped + size {
+            ((version::has_client_data() || is_socket_readable()) && self.receive_message())
+                .then_some(())?;
+        }
+        to.clear();
+        to.extend_from_slice(&raw[skipped.min(raw.len())..(skipped + size).min(raw.len())]);
+        to.extend_from_slice(
+            &self.messages()[skipped.saturating_sub(raw.len())..][..size - to.len()],
+        );
+        Some(())
+    }
+}
+
 fn is_socket_readable() -> bool {
     // SAFETY: a backend with a client has a `Port`, which starts with its socket.
     unsafe {
@@ -241,28 +248,4 @@ fn is_socket_readable() -> bool {
 pub(super) fn show_progress(column: u32, value: u64) {
     // SAFETY: it only stores the value, and cannot fail.
     unsafe { raw::pgstat_progress_update_param(column as c_int, value as i64) }
-}
-
-/// An upper bound on the rows in some input, with no parsing.
-#[derive(Default)]
-struct RowCounter {
-    size: usize,
-    newlines: usize,
-    returns: usize,
-    is_in_line: bool,
-}
-
-impl RowCounter {
-    fn add(&mut self, bytes: &[u8]) {
-        let bytes = &bytes[..bytes.len().min(RAW_BUF_SIZE)];
-        self.size += bytes.len();
-        self.newlines += memchr::memchr_iter(b'\n', bytes).count();
-        self.returns += memchr::memchr_iter(b'\r', bytes).count();
-        self.is_in_line = bytes.last().map_or(self.is_in_line, |last| !b"\r\n".contains(last));
-    }
-
-    fn most_rows(&self, is_binary: bool, fields: usize) -> u64 {
-        let lines = self.newlines.max(self.returns) + usize::from(self.is_in_line);
-        (if is_binary { self.size / (2 + 4 * fields) } else { lines }) as u64
-    }
 }

@@ -8,8 +8,8 @@ use super::copy_input::show_progress;
 use super::copy_lines::ErrorContext;
 use super::copy_row::RowMaker;
 use super::copy_state::CopyFromState;
-use super::copy_threads::{Preview, Threads};
-use crate::parse::{BinarySplitter, Extent, LineSplitter, Splitter};
+
+use crate::parse::{BinarySplitter, Extent, LineSplitter, Preview, Splitter, Threads};
 use crate::pg::Slot;
 use crate::pg::executor::expression;
 use crate::pg::executor::modify_table::ModifyTableState;
@@ -23,7 +23,7 @@ pub struct CopyReader<'a> {
     maker: RowMaker<'a>,
     /// Until threads are started.
     preview: Option<Preview>,
-    threads: Option<Threads<'a>>,
+    threads: Option<Threads<CopyFromState<'a>>>,
     excluded: u64,
     /// Those that the server has not had to read for us.
     pub parsed_rows: u64,
@@ -69,7 +69,11 @@ impl<'a> CopyReader<'a> {
 
     /// Starts up to `count`, within `memory` bytes. Call once, after the first row.
     #[cold]
-    pub fn start_threads(&mut self, count: usize, memory: usize) -> Option<&Threads<'a>> {
+    pub fn start_threads(
+        &mut self,
+        count: usize,
+        memory: usize,
+    ) -> Option<&Threads<CopyFromState<'a>>> {
         let (preview, parser) =
             (self.preview.take()?, self.maker.chunk_parser(self.splitter.clone()?));
         self.threads = Threads::start(self.copy, preview, parser, count, memory);

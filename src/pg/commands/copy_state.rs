@@ -7,7 +7,8 @@ use pgrx::pg_sys;
 
 use crate::parse::{Csv, Dialect};
 use crate::pg::nodes::tree::Node;
-use crate::pg::sys::version::{self, CopyFromStateData};
+use crate::pg::sys::raw::CopyFromStateData;
+use crate::pg::sys::version;
 use crate::pg::{InsertOptions, Relation};
 
 /// A COPY that the server has checked and set up, and whose loop has lent itself to us.

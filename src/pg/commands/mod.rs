@@ -6,6 +6,5 @@ pub mod copy_lines;
 pub mod copy_reader;
 pub mod copy_row;
 pub mod copy_state;
-pub mod copy_threads;
-pub mod copy_trap;
+
 pub mod explain;

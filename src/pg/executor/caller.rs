@@ -7,6 +7,7 @@ use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::sys::memory;
+use crate::pg::sys::raw;
 
 /// What a function can change around itself, as it was where an INSERT runs.
 pub struct Caller<'q> {
@@ -21,11 +22,8 @@ pub struct Caller<'q> {
 fn current_user() -> (Oid, i32) {
     let (mut user, mut restrictions) = (Oid::INVALID, 0);
     // Without `pg_sys`'s guard, as this is asked for every row that has triggers.
-    unsafe extern "C-unwind" {
-        fn GetUserIdAndSecContext(user: *mut Oid, restrictions: *mut i32);
-    }
     // SAFETY: reads two variables.
-    unsafe { GetUserIdAndSecContext(&mut user, &mut restrictions) };
+    unsafe { raw::GetUserIdAndSecContext(&mut user, &mut restrictions) };
     (user, restrictions)
 }
 
@@ -66,7 +64,11 @@ impl<'q> Caller<'q> {
         unsafe {
             let per_tuple = (&raw mut (*estate).es_per_tuple_exprcontext).replace(null_mut());
             let of_node = (&raw mut (*node).ps.ps_ExprContext).replace(null_mut());
-            let error_context = (&raw mut pg_sys::error_context_stack).replace(self.error_context);
+            let error_context = pg_sys::error_context_stack;
+            let mut live =
+                std::iter::successors(Some(error_context), |it| Some(it.as_ref()?.previous));
+            pg_sys::error_context_stack =
+                live.find(|&it| it == self.error_context).unwrap_or(error_context);
             let owner = (&raw mut pg_sys::CurrentResourceOwner).replace(self.owner);
             pg_sys::SetUserIdAndSecContext(self.user.0, self.user.1);
             let role = (&raw mut pg_sys::SessionReplicationRole).replace(self.replication_role);

@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys;
 
 use crate::pg::executor::handover::Handover;
-use crate::pg::executor::write_node::{Encode, Job, WriteNode};
+use crate::pg::intercept::write_node::{Encode, Job, WriteNode};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::{memory, version};
 
@@ -41,10 +41,10 @@ impl<'q> Crew<'q> {
                     raw::ExecInitParallelPlan(top, estate, null_mut(), count as i32, -1)
                 });
                 *permissions = checked;
-                pg_sys::LaunchParallelWorkers((*executor).context);
-                let count = (*(*executor).context).nworkers_launched;
+                pg_sys::LaunchParallelWorkers((*executor).pcxt);
+                let count = (*(*executor).pcxt).nworkers_launched;
                 (*node.gather).nworkers_launched = count;
-                version::count_workers(&mut *estate, &*(*executor).context);
+                version::count_workers(&mut *estate, &*(*executor).pcxt);
                 let (row_type, kind) = ((*top).ps_ResultTupleDesc, &pg_sys::TTSOpsMinimalTuple);
                 let slot = pg_sys::ExecInitExtraTupleSlot(estate, row_type, kind);
                 Self { node, executor, slot, count: count as usize }
@@ -66,7 +66,7 @@ impl<'q> Crew<'q> {
     /// Fails if a worker could not start.
     pub fn wait_until_started(&self) {
         // SAFETY: the context lasts until `end`.
-        unsafe { pg_sys::WaitForParallelWorkersToAttach((*self.executor).context) }
+        unsafe { pg_sys::WaitForParallelWorkersToAttach((*self.executor).pcxt) }
     }
 
     /// Waits for the workers, and raises any error of theirs. Call when no range is left.

@@ -35,6 +35,8 @@ struct Header {
 #[repr(align(8))]
 struct ChunkHeader {
     is_ready: AtomicBool,
+    /// Some handle has it.
+    is_taken: AtomicBool,
     contents: UnsafeCell<Contents>,
 }
 
@@ -72,12 +74,13 @@ pub struct Handover<'a> {
 impl<'a> Handover<'a> {
     /// `chunk_size` is a multiple of eight.
     pub fn size_for(workers: usize, chunk_size: usize) -> usize {
+        assert!(chunk_size.is_multiple_of(8));
         size_of::<Header>() + workers * CHUNKS_PER_WORKER * (size_of::<ChunkHeader>() + chunk_size)
     }
 
     /// # Safety
     /// `memory` is aligned, has the [size](Self::size_for) for these, and is not in use.
-    pub(super) unsafe fn initialize(
+    pub(in crate::pg) unsafe fn initialize(
         memory: *mut u8,
         workers: usize,
         chunk_size: usize,
@@ -96,7 +99,7 @@ impl<'a> Handover<'a> {
 
     /// # Safety
     /// `memory` is initialized, and outlasts `'a` as `slot` does. Only the leader needs a slot.
-    pub(super) unsafe fn from_raw(memory: *mut u8, slot: *mut TupleTableSlot) -> Self {
+    pub(in crate::pg) unsafe fn from_raw(memory: *mut u8, slot: *mut TupleTableSlot) -> Self {
         Self { header: memory.cast(), slot, lifetime: PhantomData }
     }
 
@@ -122,8 +125,16 @@ impl<'a> Handover<'a> {
 
     fn set_ready(self, number: usize, is_ready: bool) {
         // SAFETY: see `from_raw`.
-        unsafe { (*self.place_of(number)).is_ready.store(is_ready, Release) };
+        let chunk = unsafe { &*self.place_of(number) };
+        chunk.is_taken.store(false, Relaxed);
+        chunk.is_ready.store(is_ready, Release);
         self.signal();
+    }
+
+    fn take(self, number: usize) -> usize {
+        // SAFETY: the memory is initialized.
+        assert!(!unsafe { &*self.place_of(number) }.is_taken.swap(true, Relaxed));
+        number
     }
 
     fn signal(self) {
@@ -185,21 +196,22 @@ impl<'a> Handover<'a> {
             let contents = unsafe { &*(*self.place_of(number)).contents.get() };
             (contents.range.start == start).then(|| ReadyChunk {
                 handover: self,
-                number,
+                number: self.take(number),
                 contents: contents.clone(),
             })
         })
     }
 
     fn own_chunks(self) -> Range<usize> {
-        let worker = super::write_node::worker_number().expect("only a worker has chunks");
+        let worker =
+            crate::pg::intercept::write_node::worker_number().expect("only a worker has chunks");
         worker * CHUNKS_PER_WORKER..(worker + 1) * CHUNKS_PER_WORKER
     }
 
     /// For a worker that has no other open chunk.
     pub fn wait_for_empty_chunk(self) -> OpenChunk<'a> {
         let number = self.wait_for(|| self.own_chunks().find(|&number| !self.is_ready(number)));
-        OpenChunk { handover: self, number, size: 0 }
+        OpenChunk { handover: self, number: self.take(number), size: 0 }
     }
 
     /// For a worker. Waits until the leader has finished all its ranges.

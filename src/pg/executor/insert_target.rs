@@ -27,11 +27,12 @@ impl InsertTarget {
         }
     }
 
-    /// For the table at `place` in a range table.
+    /// For the table at `place` in a range table, which stays open until `close`. Outside a worker the
+    /// table must be locked already.
     ///
     /// # Safety
     /// As above, and the range table lasts as long.
-    pub(super) unsafe fn open(
+    pub(in crate::pg) unsafe fn open(
         tables: version::RangeTable,
         place: u32,
         options: InsertOptions,
@@ -72,7 +73,7 @@ impl InsertTarget {
 
     /// # Safety
     /// It is not closed within the chosen lifetime.
-    pub(super) unsafe fn node<'q>(&self) -> ModifyTableState<'q> {
+    pub(in crate::pg) unsafe fn node<'q>(&self) -> ModifyTableState<'q> {
         // SAFETY: the caller's.
         unsafe { ModifyTableState::from_raw(self.0) }
     }

@@ -30,7 +30,7 @@ pub enum Operation {
 
 impl Operation {
     #[inline]
-    pub(super) fn of(command: CmdType::Type) -> Self {
+    pub(in crate::pg) fn of(command: CmdType::Type) -> Self {
         match command {
             CmdType::CMD_INSERT => Self::Insert,
             CmdType::CMD_UPDATE => Self::Update,
@@ -59,7 +59,7 @@ impl<'q> ModifyTableState<'q> {
     }
 
     #[inline]
-    pub(super) fn plan(&self) -> &pg_sys::ModifyTable {
+    pub(in crate::pg) fn plan(&self) -> &pg_sys::ModifyTable {
         // SAFETY: that is this node's kind of plan.
         unsafe { self.state().ps.plan.cast::<pg_sys::ModifyTable>().as_ref() }
             .expect("it is not a COPY's")
@@ -128,7 +128,7 @@ impl<'q> ModifyTableState<'q> {
 
     /// Changes what EXPLAIN ANALYZE counts, if it is running.
     #[inline]
-    pub(super) fn instrument(self, count: impl FnMut(&mut pg_sys::Instrumentation)) {
+    pub(in crate::pg) fn instrument(self, count: impl FnMut(&mut pg_sys::Instrumentation)) {
         // SAFETY: the counts are the node's own.
         unsafe { self.state().ps.instrument.as_mut() }.into_iter().for_each(count);
     }
@@ -240,14 +240,30 @@ impl<'q> ModifyTableState<'q> {
         self.partitions_of_query().skip(seen).filter(is_own).collect()
     }
 
-    /// The table that `row` belongs in.
+    /// The slot of a row that is about to be read as the root's. Panics for a row of another type. The
+    /// last descriptor that has passed is kept in a field that only a foreign table uses.
+    #[inline(always)]
+    pub(in crate::pg) fn root_row(self, row: &mut Slot<'_>) -> *mut pg_sys::TupleTableSlot {
+        let (root, columns) = (self.root(), row.columns().as_ptr().cast());
+        if root.info().ri_FdwState != columns {
+            root.table().check_row(row);
+            if !root.is_foreign() {
+                // SAFETY: the query is running.
+                unsafe { (*root.info).ri_FdwState = columns };
+            }
+        }
+        row.as_ptr()
+    }
+
+    /// The table that `row` belongs in. A partition's first row opens it, and locks it for writing until
+    /// the transaction ends.
     #[inline(always)]
     pub fn route(self, row: &mut Slot<'_>) -> ResultRelInfo<'q> {
         let (routing, root) = (self.state().mt_partition_tuple_routing, self.root());
         if routing.is_null() {
             return root;
         }
-        let (estate, row) = (self.estate(), row.as_ptr());
+        let (estate, row) = (self.estate(), self.root_row(row));
         // SAFETY: the row is of the root's type.
         let info =
             unsafe { guarded(|| raw::ExecFindPartition(self.0, root.info, routing, row, estate)) };

@@ -117,7 +117,8 @@ impl<'q> Arbiters<'q> {
     pub fn probe(&mut self, row: &mut Slot<'_>) -> Probe {
         let mut answer = Probe::Free;
         for scan in &mut self.scans {
-            self.result.with_index_values(scan.index, row, |values, nulls| {
+            self.result.indexed().with_values(scan.index, row, |entry| {
+                let (values, nulls) = entry.as_ptrs();
                 // SAFETY: there is a value for each key, and the slot is the table's kind.
                 answer = unsafe { scan.probe(values, nulls, self.snapshot, self.found) };
             });
@@ -129,7 +130,8 @@ impl<'q> Arbiters<'q> {
     }
 
     /// What the statement does for `excluded`, which conflicts with the row at `tid`. Not for a
-    /// table with check options.
+    /// table with check options. For DO UPDATE it locks that row if it can without a wait, and pins its
+    /// page until [`Self::end_conflict`].
     #[inline]
     pub fn action(&mut self, tid: Tid, excluded: &mut Slot<'_>) -> Action<'q> {
         let Self { result, found, .. } = *self;
@@ -153,13 +155,13 @@ impl<'q> Arbiters<'q> {
                 return Action::Other;
             }
             (*context).ecxt_scantuple = existing;
-            (*context).ecxt_innertuple = excluded.as_ptr();
+            (*context).ecxt_innertuple = result.table().own_row(excluded);
             (*context).ecxt_outertuple = null_mut();
             if !expression::holds(upsert.oc_WhereClause, context) {
                 result.node.instrument(|counts| counts.nfiltered1 += 1.0);
                 return Action::Nothing;
             }
-            Action::Update(result.old_row(tid), expression::project(upsert.oc_ProjInfo))
+            result.replace(tid, expression::project(upsert.oc_ProjInfo))
         }
     }
 

@@ -13,16 +13,20 @@ use crate::pg::storage::lmgr::{LockMode, briefly, try_lock};
 
 impl ResultRelInfo<'_> {
     /// `look` finds the table's indexes open.
-    pub fn preview(self, look: impl FnOnce(Self)) {
+    pub fn preview(self, look: impl FnOnce(ResultRelInfo<'_>)) {
         briefly(|| {
             let indexes = self.table().index_list();
             if indexes.iter().all(|&it| try_lock(it, LockMode::RowExclusive)) {
                 if !self.info().ri_IndexRelationDescs.is_null() {
                     return look(self);
                 }
-                self.open_unprepared(&indexes);
-                look(self);
-                self.close_indexes();
+                // Only a copy has them, so that none can be used once it is closed.
+                let mut info = *self.info();
+                let copy = Self { info: &raw mut info, ..self };
+                copy.open_unprepared(&indexes);
+                look(copy);
+                // SAFETY: they are open. This releases the locks that opening them took.
+                unsafe { pg_sys::ExecCloseIndices(copy.info) };
             }
         });
     }

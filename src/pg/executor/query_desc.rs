@@ -6,7 +6,7 @@ use pgrx::pg_sys::{self, CommandDest, Oid};
 
 use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::nodes::tree::PlanState;
-use crate::pg::sys::raw::guarded;
+use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version;
 use crate::pg::{InsertOptions, ServerText, nodes};
 
@@ -30,6 +30,12 @@ impl<'a> QueryDesc<'a> {
     }
 
     #[inline]
+    fn estate(self) -> *mut pg_sys::EState {
+        assert!(!self.data().estate.is_null(), "the query has not started");
+        self.data().estate
+    }
+
+    #[inline]
     pub fn has_modifying_cte(self) -> bool {
         // SAFETY: a query has a plan.
         unsafe { (*self.data().plannedstmt).hasModifyingCTE }
@@ -44,7 +50,7 @@ impl<'a> QueryDesc<'a> {
     pub fn subplans(self) -> impl Iterator<Item = PlanState<'a>> {
         // SAFETY: a started query has its plan states. A subplan that was never set up is null.
         unsafe {
-            nodes::pointers((*self.data().estate).es_subplanstates)
+            nodes::pointers((*self.estate()).es_subplanstates)
                 .filter_map(|state| PlanState::from_raw(state))
         }
     }
@@ -134,7 +140,7 @@ impl<'a> QueryDesc<'a> {
     /// Its data-modifying CTEs.
     #[inline]
     pub fn modifying_ctes(self) -> impl Iterator<Item = ModifyTableState<'a>> + Clone {
-        let (estate, top) = (self.data().estate, self.data().planstate);
+        let (estate, top) = (self.estate(), self.data().planstate);
         // SAFETY: the list holds ModifyTable nodes. A rule's statement is on it too, at the top.
         unsafe {
             nodes::pointers::<pg_sys::ModifyTableState>((*estate).es_auxmodifytables)
@@ -146,13 +152,13 @@ impl<'a> QueryDesc<'a> {
     /// Adds to the count in its command tag, from its destination's shutdown.
     pub fn count_rows(self, rows: u64) {
         // SAFETY: a started query has its state.
-        version::add_processed(unsafe { &mut *self.data().estate }, rows);
+        version::add_processed(unsafe { &mut *self.estate() }, rows);
     }
 
     /// The count in its command tag.
     pub fn counted_rows(self) -> u64 {
         // SAFETY: a started query has its state.
-        unsafe { (*self.data().estate).es_processed }
+        unsafe { (*self.estate()).es_processed }
     }
 
     /// Tells it from the backend's other queries, while it lasts.
@@ -230,13 +236,10 @@ pub struct CustomWrite {
 pub(in crate::pg) unsafe fn next_row_unguarded(
     node: *mut pg_sys::PlanState,
 ) -> *mut pg_sys::TupleTableSlot {
-    unsafe extern "C-unwind" {
-        fn ExecReScan(node: *mut pg_sys::PlanState);
-    }
     // SAFETY: the caller's.
     unsafe {
         if !(*node).chgParam.is_null() {
-            ExecReScan(node);
+            raw::ExecReScan(node);
         }
         let slot = (*node).ExecProcNode.unwrap_unchecked()(node);
         let is_end = slot.is_null() || u32::from((*slot).tts_flags) & pg_sys::TTS_FLAG_EMPTY != 0;

@@ -20,7 +20,7 @@ use crate::pg::executor::query_desc::next_row;
 use crate::pg::nodes::tree;
 use crate::pg::sys::memory;
 use crate::pg::sys::raw::{self, called_by_server, guarded};
-use crate::pg::{Relation, Slot};
+use crate::pg::{Format, Relation, Slot};
 
 /// The number of a leading scan in the upper half, and a block in the lower.
 pub type Position = u64;
@@ -52,8 +52,9 @@ struct Ranges {
     /// One that a later scan will read.
     chosen: Cell<Option<Range<Position>>>,
     is_ended: Cell<bool>,
-    /// With none, each range follows the last.
+    /// With none, each range follows the last, and has so many blocks.
     reader: Cell<Option<NonNull<dyn RangeReader>>>,
+    blocks_alone: fn(Position) -> u32,
 }
 
 #[derive(Clone, Copy)]
@@ -61,13 +62,17 @@ pub struct RangedPlan<'q>(NonNull<Ranges>, PhantomData<&'q ()>);
 
 impl<'q> RangedPlan<'q> {
     /// # Safety
-    /// `top` has not run, outlasts `'q`, and has a plan that `fallback` allows in workers.
-    pub(super) unsafe fn split(top: *mut PlanState) -> Self {
+    /// `top` has not run, and outlasts `'q`.
+    pub(in crate::pg) unsafe fn split(
+        top: *mut PlanState,
+        blocks_alone: fn(Position) -> u32,
+    ) -> Self {
         let (mut scans, mut hash_joins, mut left) = (Vec::new(), Vec::new(), vec![top]);
         // SAFETY: each cast follows a tag. Only a parallel scan uses `pscan_len`, and the query's
         // memory outlasts its nodes.
         unsafe {
             while let Some(node) = left.pop() {
+                assert!(!node.is_null(), "a leading scan is not sequential");
                 match (*node).type_ {
                     NodeTag::T_SeqScanState => scans.push(Scan {
                         node: node.cast(),
@@ -90,11 +95,25 @@ impl<'q> RangedPlan<'q> {
                 }
             }
             let (current, position, chosen, is_ended, reader) = Default::default();
-            let ranges =
-                Ranges { top, scans, hash_joins, current, position, chosen, is_ended, reader };
+            let ranges = Ranges {
+                top,
+                scans,
+                hash_joins,
+                current,
+                position,
+                chosen,
+                is_ended,
+                reader,
+                blocks_alone,
+            };
             let ranges =
                 PgMemoryContexts::For((*(*top).state).es_query_cxt).leak_and_drop_on_delete(ranges);
             for scan in &(*ranges).scans {
+                assert!(
+                    (*scan.node).pscan_len == 0
+                        && Relation::from_raw((*scan.node).ss.ss_currentRelation).format()
+                            != Format::Other
+                );
                 (*scan.node).pscan_len = ranges.expose_provenance();
                 pg_sys::ExecSetExecProcNode(scan.node.cast(), Some(next_in_ranges));
             }
@@ -140,12 +159,6 @@ impl<'q> RangedPlan<'q> {
         Some(start..if is_last { ((start >> 32) + 1) << 32 } else { start + u64::from(blocks) })
     }
 
-    /// The same for a process that is alone. Few ranges cost less, but others could join only
-    /// between two of them.
-    pub fn growing_range_from(self, start: Position) -> Option<Range<Position>> {
-        self.range_from(start, 1 + start as u32 / 4)
-    }
-
     /// Whether its hash joins have kept no row for a later batch.
     pub fn gives_rows_in_order(self) -> bool {
         // SAFETY: each is a running node, whose table is null until it is built.
@@ -172,7 +185,7 @@ impl<'q> RangedPlan<'q> {
         unsafe {
             let any: NonNull<dyn RangeReader + '_> = reader;
             let any: NonNull<dyn RangeReader> = std::mem::transmute(any);
-            ranges.reader.set(Some(any));
+            assert!(ranges.reader.replace(Some(any)).is_none(), "the plan is being read");
             scopeguard::defer!(ranges.reader.set(None));
             while let Some(mut row) = next_row(ranges.top) {
                 (*reader.as_ptr()).take(self, &mut row);
@@ -186,7 +199,7 @@ impl<'q> RangedPlan<'q> {
             _ if ranges.is_ended.get() => None,
             // SAFETY: see `read`.
             Some(reader) => unsafe { (*reader.as_ptr()).next_range(self) },
-            None => self.growing_range_from(self.position()),
+            None => self.range_from(self.position(), (ranges.blocks_alone)(self.position())),
         };
         ranges.is_ended.set(next.is_none());
         next.inspect(|range| assert!(ranges.position.replace(range.end) <= range.start))

@@ -4,9 +4,9 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, WCOKind};
 
-use crate::pg::access::heapam::NewEntries;
 use crate::pg::access::index::OpenIndex;
 use crate::pg::executor::expression;
+use crate::pg::executor::indexing::IndexedTable;
 use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::slot::SlotPlace;
 use crate::pg::nodes::{self, tree::Node};
@@ -21,26 +21,9 @@ pub struct ResultRelInfo<'q> {
     pub node: ModifyTableState<'q>,
 }
 
-/// The deferrable indexes in which a row may have a duplicate.
-pub struct Recheck(pub(super) *mut pg_sys::List);
-
-impl Recheck {
-    pub const NONE: Self = Self(null_mut());
-
-    pub fn append(&mut self, more: Self) {
-        if !more.0.is_null() {
-            // SAFETY: both are lists of OIDs, and ours. The second is copied.
-            unsafe {
-                self.0 = pg_sys::list_concat(self.0, more.0);
-                pg_sys::list_free(more.0);
-            }
-        }
-    }
-}
-
 impl<'q> ResultRelInfo<'q> {
     #[inline]
-    pub(super) fn info(&self) -> &pg_sys::ResultRelInfo {
+    pub(in crate::pg) fn info(&self) -> &pg_sys::ResultRelInfo {
         // SAFETY: the query is running.
         unsafe { &*self.info }
     }
@@ -112,30 +95,26 @@ impl<'q> ResultRelInfo<'q> {
         unsafe { Node::from_raw(self.info().ri_returningList) }
     }
 
+    /// Each gets a RowExclusiveLock, and stays open until the query ends.
     pub fn open_indexes(self) {
         if self.table().may_have_indexes() && self.info().ri_IndexRelationDescs.is_null() {
             // SAFETY: they are not open yet. The query closes them when it ends.
-            unsafe { pg_sys::ExecOpenIndices(self.info, self.node.has_on_conflict()) }
+            self.node.enter(|| unsafe {
+                pg_sys::ExecOpenIndices(self.info, self.node.has_on_conflict())
+            })
         }
     }
 
-    /// The open indexes, in the order in which a row enters them.
+    #[inline]
+    pub fn indexed(self) -> IndexedTable<'q> {
+        // SAFETY: both last as long as the query.
+        unsafe { IndexedTable::from_raw(self.info, self.node.estate()) }
+    }
+
+    /// As [`IndexedTable::indexes`].
+    #[inline]
     pub fn indexes(self) -> impl DoubleEndedIterator<Item = OpenIndex<'q>> {
-        let (indexes, infos) =
-            (self.info().ri_IndexRelationDescs, self.info().ri_IndexRelationInfo);
-        // SAFETY: both arrays have `ri_NumIndices` entries.
-        (0..self.info().ri_NumIndices as usize)
-            .map(move |n| unsafe { OpenIndex::from_raw(*indexes.add(n), *infos.add(n)) })
-    }
-
-    /// That drops what is cached of their files. No [`OpenIndex`] of them may be kept.
-    pub fn close_indexes(self) {
-        // SAFETY: the query closes none again.
-        unsafe {
-            pg_sys::ExecCloseIndices(self.info);
-            (*self.info).ri_NumIndices = 0;
-            (*self.info).ri_IndexRelationDescs = null_mut();
-        }
+        self.indexed().indexes()
     }
 
     /// Whether anything is left to do for a row once it is stored.
@@ -166,11 +145,18 @@ impl<'q> ResultRelInfo<'q> {
     /// A row of the root's type as a row of this table. Its values stay where they are.
     #[inline(always)]
     pub fn adapt<'r>(self, row: &'r mut Slot<'_>) -> Slot<'r> {
+        // SAFETY: the row is of the root's type.
+        unsafe { self.map(self.node.root_row(row)) }
+    }
+
+    /// # Safety
+    /// The slot has a row of the root's type, and is ours for `'r`.
+    #[inline(always)]
+    unsafe fn map<'r>(self, mut slot: *mut pg_sys::TupleTableSlot) -> Slot<'r> {
         let estate = self.node.estate();
         // SAFETY: routing makes a slot exactly for the partitions that need a map. The slots
         // returned are the query's, and next used for the next row.
         unsafe {
-            let mut slot = row.as_ptr();
             if !self.info().ri_PartitionTupleSlot.is_null() {
                 let map = version::root_to_partition_map(self.info, estate);
                 slot = pg_sys::execute_attr_map_slot(
@@ -197,11 +183,11 @@ impl<'q> ResultRelInfo<'q> {
         self.constraints().is_some_and(|constraints| constraints.has_generated_stored)
     }
 
-    /// The same in just the form that `ExecInsert` gives it: materialized in the kind of slot that
+    /// A row of the root's type in just the form that `ExecInsert` gives it: materialized in the kind of slot that
     /// the server uses, past its BEFORE triggers, and with its generated columns computed. `None`
     /// if a trigger skips it.
     pub fn form<'r>(self, row: &'r mut Slot<'_>) -> Option<Slot<'r>> {
-        let (estate, input) = (self.node.estate(), row.as_ptr());
+        let (estate, input) = (self.node.estate(), self.node.root_row(row));
         // SAFETY: the slot is the root's kind, and the server keeps no row in it. The
         // one returned is the query's, and next used for the next row.
         unsafe {
@@ -211,7 +197,7 @@ impl<'q> ResultRelInfo<'q> {
             } else {
                 guarded(|| (*(*slot).tts_ops).copyslot.unwrap_unchecked()(slot, input));
             }
-            let mut formed = Slot::from_raw(self.adapt(&mut Slot::from_raw(slot)).as_ptr());
+            let mut formed = self.map(slot);
             formed.materialize();
             if self.has_before_row_trigger() && !self.fire_before_row_triggers(&mut formed) {
                 return None;
@@ -227,11 +213,16 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     #[inline]
-    pub(super) fn run_check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
+    pub(in crate::pg) fn run_check_options(self, kind: WCOKind::Type, row: &mut Slot<'_>) {
         if self.has_check_options() {
-            // SAFETY: the row is of this table's type, as in each step below.
+            // SAFETY: the row is of this table's type.
             unsafe {
-                pg_sys::ExecWithCheckOptions(kind, self.info, row.as_ptr(), self.node.estate())
+                pg_sys::ExecWithCheckOptions(
+                    kind,
+                    self.info,
+                    self.table().own_row(row),
+                    self.node.estate(),
+                )
             }
         }
     }
@@ -245,8 +236,10 @@ impl<'q> ResultRelInfo<'q> {
     #[inline(always)]
     pub fn check_constraints(self, row: &mut Slot<'_>) {
         if self.constraints().is_some() {
-            // SAFETY: see `run_check_options`.
-            unsafe { pg_sys::ExecConstraints(self.info, row.as_ptr(), self.node.estate()) }
+            // SAFETY: the row is of this table's type.
+            unsafe {
+                pg_sys::ExecConstraints(self.info, self.table().own_row(row), self.node.estate())
+            }
         }
     }
 
@@ -257,11 +250,16 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     #[inline(always)]
-    pub(super) fn check_partition_bounds(self, row: &mut Slot<'_>) {
+    pub fn check_partition_bounds(self, row: &mut Slot<'_>) {
         if self.must_check_bounds() {
-            // SAFETY: see `run_check_options`.
+            // SAFETY: the row is of this table's type.
             unsafe {
-                pg_sys::ExecPartitionCheck(self.info, row.as_ptr(), self.node.estate(), true)
+                pg_sys::ExecPartitionCheck(
+                    self.info,
+                    self.table().own_row(row),
+                    self.node.estate(),
+                    true,
+                )
             };
         }
     }
@@ -275,77 +273,6 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     #[inline]
-    fn add_entries(
-        self,
-        stored: &mut Slot<'_>,
-        update: Option<NewEntries>,
-        conflict: *mut bool,
-    ) -> Recheck {
-        if self.info().ri_NumIndices == 0 || update == Some(NewEntries::None) {
-            return Recheck::NONE;
-        }
-        let (row, estate) = (stored.as_ptr(), self.node.estate());
-        // SAFETY: see `run_check_options`.
-        Recheck(unsafe { version::insert_index_tuples(self.info, row, estate, update, conflict) })
-    }
-
-    #[inline]
-    pub fn insert_index_entries(self, stored: &mut Slot<'_>) -> Recheck {
-        self.add_entries(stored, None, null_mut())
-    }
-
-    /// The same for a row that has replaced another.
-    #[inline]
-    pub fn update_index_entries(self, stored: &mut Slot<'_>, entries: NewEntries) -> Recheck {
-        self.add_entries(stored, Some(entries), null_mut())
-    }
-
-    /// The same for a speculative row. `None` if an arbiter may have its key.
-    #[inline]
-    pub fn claim_index_entries(self, stored: &mut Slot<'_>) -> Option<Recheck> {
-        let mut has_conflict = false;
-        let recheck = self.add_entries(stored, None, &raw mut has_conflict);
-        (!has_conflict).then_some(recheck)
-    }
-
-    /// Runs `work` on a row's values for one index, unless its predicate leaves the row out.
-    pub(in crate::pg) fn with_index_values(
-        self,
-        index: OpenIndex<'_>,
-        row: &mut Slot<'_>,
-        work: impl FnOnce(*mut pg_sys::Datum, *mut bool),
-    ) {
-        const MOST: usize = pg_sys::INDEX_MAX_KEYS as usize;
-        let (estate, info) = (self.node.estate(), index.info);
-        let (mut values, mut nulls) = ([pg_sys::Datum::null(); MOST], [false; MOST]);
-        // SAFETY: the steps of `ExecInsertIndexTuples`, for a row of this table's type.
-        unsafe {
-            let mut context = (*estate).es_per_tuple_exprcontext;
-            if context.is_null() {
-                context = pg_sys::MakePerTupleExprContext(estate);
-            }
-            (*context).ecxt_scantuple = row.as_ptr();
-            if !(*info).ii_Predicate.is_null() {
-                if (*info).ii_PredicateState.is_null() {
-                    (*info).ii_PredicateState =
-                        pg_sys::ExecPrepareQual((*info).ii_Predicate, estate);
-                }
-                if !expression::holds((*info).ii_PredicateState, context) {
-                    return;
-                }
-            }
-            pg_sys::FormIndexDatum(
-                info,
-                row.as_ptr(),
-                estate,
-                values.as_mut_ptr(),
-                nulls.as_mut_ptr(),
-            );
-        }
-        work(values.as_mut_ptr(), nulls.as_mut_ptr());
-    }
-
-    #[inline]
     pub fn check_view_options(self, stored: &mut Slot<'_>) {
         self.run_check_options(WCOKind::WCO_VIEW_CHECK, stored);
     }
@@ -355,16 +282,25 @@ impl<'q> ResultRelInfo<'q> {
     /// # Safety
     /// `slot` is the table's kind, and its row is not in use.
     #[inline]
-    pub(super) unsafe fn fetch_into(self, slot: *mut pg_sys::TupleTableSlot, tid: Tid) -> bool {
+    pub(in crate::pg) unsafe fn fetch_into(
+        self,
+        slot: *mut pg_sys::TupleTableSlot,
+        tid: Tid,
+    ) -> bool {
         let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
         // SAFETY: the caller's.
         unsafe {
-            let fetch = (*(*table).rd_tableam).tuple_fetch_row_version.unwrap_unchecked();
+            let fetch = (*table)
+                .rd_tableam
+                .as_ref()
+                .expect("the table has storage")
+                .tuple_fetch_row_version
+                .unwrap_unchecked();
             guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot))
         }
     }
 
-    /// Reads back a row that this statement stored.
+    /// Reads back a row that this statement stored. Its page is pinned while `work` runs.
     pub fn with_stored_row<T>(self, tid: Tid, work: impl FnOnce(&mut Slot<'_>) -> T) -> T {
         // SAFETY: the slot is the table's kind, and the server keeps no row in it between rows.
         unsafe {
@@ -377,19 +313,43 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
-    /// What RETURNING gives for a new row. It may point into that row, and into the `input` that
-    /// the row was made from. A list that names columns of the input needs it.
+    /// What RETURNING gives for a new row, and the `input` that it was made from. It may point into both.
     #[inline]
-    pub fn project_returning(self, row: &mut Slot<'_>, input: Option<SlotPlace>) -> Slot<'q> {
-        let projection = self.info().ri_projectReturning;
+    pub fn project_returning(self, row: &mut Slot<'_>, input: SlotPlace<'_>) -> SlotPlace<'q> {
+        self.returned(row, input.0).place()
+    }
+
+    /// `None` if its RETURNING list names a column of the input.
+    pub fn late_returning(self) -> Option<LateReturning<'q>> {
+        (!self.returning_list()?.all_nodes().any(Node::is_input_column))
+            .then_some(LateReturning(self))
+    }
+
+    #[inline]
+    fn returned(self, row: &mut Slot<'_>, input: *mut pg_sys::TupleTableSlot) -> Slot<'q> {
+        let (projection, row) = (self.info().ri_projectReturning, self.table().own_row(row));
         assert!(!projection.is_null());
         // SAFETY: the steps of `ExecProcessReturning`.
         unsafe {
             let context = (*projection).pi_exprContext;
-            (*context).ecxt_scantuple = row.as_ptr();
-            (*context).ecxt_outertuple = input.map_or(null_mut(), |input| input.0);
-            version::set_inserted_row(self.info, self.node.estate(), row.as_ptr());
+            (*context).ecxt_scantuple = row;
+            (*context).ecxt_outertuple = input;
+            version::set_inserted_row(self.info, self.node.estate(), row);
             expression::project(projection)
         }
+    }
+}
+
+/// A RETURNING list that needs nothing but the stored row.
+#[derive(Clone, Copy)]
+pub struct LateReturning<'q>(ResultRelInfo<'q>);
+
+impl<'q> LateReturning<'q> {
+    pub fn project(self, tid: Tid) -> SlotPlace<'q> {
+        self.0.with_stored_row(tid, |row| {
+            let mut returned = self.0.returned(row, null_mut());
+            returned.materialize();
+            returned.place()
+        })
     }
 }

@@ -19,6 +19,7 @@ impl ResultRelInfo<'_> {
         options: InsertOptions,
         errors: Option<&ErrorContext<'_>>,
     ) {
+        assert!(self.is_foreign() || self.table().is_stored_table());
         self.open_indexes();
         let Some(mut row) = self.form(row) else { return };
         if self.is_foreign() {
@@ -28,7 +29,7 @@ impl ResultRelInfo<'_> {
         }
         let mut store = || {
             if let Some(mut stored) = self.store(&mut row, options) {
-                let recheck = self.insert_index_entries(&mut stored);
+                let recheck = self.indexed().insert_entries(&mut stored);
                 self.node.count_row();
                 self.queue_after_row_triggers(&mut stored, recheck);
                 self.check_view_options(&mut stored);

@@ -1,5 +1,6 @@
 //! Rows in the executor's slots.
 
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::ptr::{NonNull, null_mut};
 use std::slice;
@@ -8,7 +9,7 @@ use pgrx::{PgTupleDesc, pg_sys};
 
 use crate::page::{self, Column, Layout, RowBuffer, Storage, TUPLE_FIELDS_SIZE, Values};
 use crate::pg::Relation;
-use crate::pg::sys::raw::guarded;
+use crate::pg::sys::raw::{self, guarded};
 
 /// Where a row is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +41,7 @@ pub struct Slot<'a>(NonNull<pg_sys::TupleTableSlot>, PhantomData<&'a mut ()>);
 
 /// Names a slot to the server, and gives no access to it.
 #[derive(Clone, Copy)]
-pub(crate) struct SlotPlace(pub(in crate::pg) *mut pg_sys::TupleTableSlot);
+pub(crate) struct SlotPlace<'a>(pub(in crate::pg) *mut pg_sys::TupleTableSlot, PhantomData<&'a ()>);
 
 /// A row as its slot holds it.
 enum Contents<'a> {
@@ -49,7 +50,7 @@ enum Contents<'a> {
     Values(SlotValues<'a>),
 }
 
-impl Slot<'_> {
+impl<'s> Slot<'s> {
     /// Wraps one of the server's slots.
     ///
     /// # Safety
@@ -72,14 +73,32 @@ impl Slot<'_> {
     }
 
     #[inline]
-    pub(crate) fn place(&self) -> SlotPlace {
-        SlotPlace(self.as_ptr())
+    pub(crate) fn place(&self) -> SlotPlace<'s> {
+        SlotPlace(self.as_ptr(), PhantomData)
     }
 
     /// Where the row is stored, once it has been written.
     pub fn tid(&self) -> Tid {
         // SAFETY: the slot is valid.
         Tid::from_raw(unsafe { (*self.as_ptr()).tts_tid })
+    }
+
+    /// The table whose row it is known to be.
+    #[inline(always)]
+    pub(in crate::pg) fn table(&self) -> pg_sys::Oid {
+        // SAFETY: the slot is valid.
+        unsafe { (*self.as_ptr()).tts_tableOid }
+    }
+
+    #[inline(always)]
+    pub(in crate::pg) fn columns(&self) -> PgTupleDesc<'_> {
+        // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
+        unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) }
+    }
+
+    #[inline(always)]
+    fn has_varlenas_in(&self, column: usize) -> bool {
+        self.columns().get(column).is_some_and(|it| it.attlen == -1)
     }
 
     pub(crate) fn set_tid(&mut self, tid: Tid) {
@@ -89,16 +108,21 @@ impl Slot<'_> {
 
     /// The slot's own row type, which is what heap would form its tuple with. `None` if it has a
     /// C string column, which only catalogs can store.
-    pub(crate) fn layout(&self) -> Option<Layout> {
-        // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
-        let descriptor =
-            unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) };
-        layout_of(&descriptor)
+    pub(crate) fn layout(&self) -> Option<RowLayout> {
+        layout_of(&self.columns())
     }
 
-    /// Adds the row to `buffer`, unless it needs TOAST. `layout` is as for [`Self::contents`].
+    /// Adds the row to `buffer`, unless it needs TOAST. Panics for a row of another type.
     #[inline(always)]
-    pub(crate) fn encode(&mut self, layout: &Layout, buffer: &mut RowBuffer) -> bool {
+    pub(crate) fn encode(
+        &mut self,
+        RowLayout { layout, checked }: &RowLayout,
+        buffer: &mut RowBuffer,
+    ) -> bool {
+        if checked.get() != self.columns().as_ptr() {
+            self.check_lengths(layout.columns().iter().map(|it| it.storage.length()));
+            checked.set(self.columns().as_ptr());
+        }
         let is_buffered = match self.contents(layout) {
             Contents::Tuple(tuple) => buffer.push_tuple(layout, tuple),
             Contents::Values(values) => buffer.push_values(layout, &values),
@@ -165,12 +189,13 @@ impl Slot<'_> {
     /// Whether it is a row of loose values, one of which is an array or record expanded in memory.
     #[inline(always)]
     pub(crate) fn has_expanded_value(&self, varlenas: &VarlenaColumns) -> bool {
-        // SAFETY: the columns are of this row type, and a virtual slot has all its values.
+        // SAFETY: a virtual slot has all its values.
         unsafe {
             let slot = self.0.as_ref();
             slot.tts_ops == &raw const pg_sys::TTSOpsVirtual
                 && varlenas.0.iter().any(|&column| {
-                    !*slot.tts_isnull.add(column)
+                    self.has_varlenas_in(column)
+                        && !*slot.tts_isnull.add(column)
                         && is_expanded((*slot.tts_values.add(column)).cast_mut_ptr())
                 })
         }
@@ -179,6 +204,9 @@ impl Slot<'_> {
     /// The size that these columns of its table's have once they are fetched and decompressed.
     #[inline]
     pub(crate) fn raw_size_of(&mut self, varlenas: &VarlenaColumns) -> usize {
+        assert!(
+            varlenas.0.iter().all(|&column| self.has_varlenas_in(column) || self.is_null(column))
+        );
         let row = self.first_columns(varlenas.0.last().map_or(0, |last| last + 1));
         // SAFETY: each is a varlena. Only one that is compressed or external takes a call.
         let size_of = |value: usize| unsafe {
@@ -211,9 +239,6 @@ impl Slot<'_> {
     /// Whether two rows of one type have the same bytes in these columns, which are in order.
     #[inline]
     pub(in crate::pg) fn has_bytes_of(&mut self, other: &mut Slot<'_>, columns: &[usize]) -> bool {
-        unsafe extern "C-unwind" {
-            fn datumIsEqual(a: usize, b: usize, is_by_value: bool, length: i32) -> bool;
-        }
         // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
         let types = unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) };
         let count = columns.last().map_or(0, |last| last + 1);
@@ -221,7 +246,7 @@ impl Slot<'_> {
         columns.iter().all(|&column| match (ours.datum(column), theirs.datum(column)) {
             (Some(a), Some(b)) if a != b => types.get(column).is_some_and(|kind| {
                 // SAFETY: both are values of this column. Comparing them cannot fail.
-                unsafe { datumIsEqual(a, b, kind.attbyval, kind.attlen.into()) }
+                unsafe { raw::datumIsEqual(a.into(), b.into(), kind.attbyval, kind.attlen.into()) }
             }),
             (a, b) => a == b,
         })
@@ -281,12 +306,12 @@ impl Slot<'_> {
 
 impl Relation<'_> {
     /// As [`Slot::layout`], for the table's own row type.
-    pub(crate) fn layout(self) -> Option<Layout> {
+    pub(crate) fn layout(self) -> Option<RowLayout> {
         layout_of(&self.columns())
     }
 }
 
-fn layout_of(descriptor: &PgTupleDesc<'_>) -> Option<Layout> {
+fn layout_of(descriptor: &PgTupleDesc<'_>) -> Option<RowLayout> {
     let columns = descriptor.iter().map(|attribute| {
         let storage = match attribute.attlen {
             size if attribute.attbyval => Storage::ByValue(size as u8),
@@ -304,7 +329,15 @@ fn layout_of(descriptor: &PgTupleDesc<'_>) -> Option<Layout> {
         };
         Some(Column { storage, align })
     });
-    columns.collect::<Option<Vec<_>>>().map(Layout::new)
+    let columns = columns.collect::<Option<Vec<_>>>()?;
+    Some(RowLayout { layout: Layout::new(columns), checked: Cell::new(null_mut()) })
+}
+
+/// How the values of some row type are stored.
+pub(crate) struct RowLayout {
+    pub layout: Layout,
+    /// The descriptor of the last slot that it was used for.
+    checked: Cell<pg_sys::TupleDesc>,
 }
 
 /// Some columns of a row.
@@ -313,34 +346,10 @@ pub(crate) struct Columns<'a> {
     datums: &'a [usize],
 }
 
-impl<'a> Columns<'a> {
-    #[inline(always)]
-    pub(in crate::pg) fn new(values: &'a [pg_sys::Datum], nulls: &'a [bool]) -> Self {
-        // SAFETY: a datum is a word.
-        let datums = unsafe { slice::from_raw_parts(values.as_ptr().cast(), values.len()) };
-        Self { nulls, datums }
-    }
-
-    /// What [`PackedKeys`](crate::btree::PackedKeys) asks of a column.
-    #[inline(always)]
-    pub fn key_part(&self, column: usize, half: Option<usize>) -> Option<u64> {
-        match half {
-            None => self.datum(column).map(|datum| datum as u64),
-            Some(half) => self.half_of_uuid(column, half),
-        }
-    }
-
+impl Columns<'_> {
     #[inline(always)]
     pub fn datum(&self, column: usize) -> Option<usize> {
         (!self.nulls[column]).then(|| self.datums[column])
-    }
-
-    /// One half of a column that the caller knows to be a uuid.
-    #[inline(always)]
-    fn half_of_uuid(&self, column: usize, half: usize) -> Option<u64> {
-        // SAFETY: a uuid's datum points at 16 bytes.
-        self.datum(column)
-            .map(|uuid| unsafe { (uuid as *const u64).add(half & 1).read_unaligned() })
     }
 }
 

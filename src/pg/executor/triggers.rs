@@ -4,9 +4,10 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys;
 
-use crate::pg::executor::key_triggers;
-use crate::pg::executor::result_rel_info::{Recheck, ResultRelInfo};
-use crate::pg::nodes::tree::Node;
+use crate::pg::executor::indexing::Recheck;
+use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::intercept::key_triggers;
+use crate::pg::nodes::tree::StoredTree;
 use crate::pg::sys::{session, version};
 use crate::pg::{Oid, ServerText, Slot, Tid};
 
@@ -25,7 +26,7 @@ impl Events {
     }
 
     /// Whether any of them fires the trigger.
-    pub(super) fn fires(self, trigger: &pg_sys::Trigger) -> bool {
+    pub(in crate::pg) fn fires(self, trigger: &pg_sys::Trigger) -> bool {
         trigger.tgtype as u32 & self.0 != 0
     }
 }
@@ -38,7 +39,7 @@ pub struct RowTrigger {
     pub is_deferrable: bool,
     enabled: u8,
     /// Among all the table's triggers.
-    pub(super) number: usize,
+    pub(in crate::pg) number: usize,
 }
 
 impl RowTrigger {
@@ -60,7 +61,10 @@ impl<'q> ResultRelInfo<'q> {
         unsafe { self.info().ri_TrigDesc.as_ref() }
     }
 
-    fn triggers_for(&self, events: Events) -> impl Iterator<Item = (usize, &pg_sys::Trigger)> {
+    pub(in crate::pg) fn triggers_for(
+        &self,
+        events: Events,
+    ) -> impl Iterator<Item = (usize, &pg_sys::Trigger)> {
         // SAFETY: a trigger description has `numtriggers` entries.
         let all = self.triggers().map_or(&[][..], |all| unsafe {
             std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
@@ -114,7 +118,7 @@ impl<'q> ResultRelInfo<'q> {
 
     /// The WHEN clauses of the triggers that the query fires once it has inserted a row, each with
     /// its trigger's name.
-    pub fn when_clauses(self) -> Vec<(ServerText, Node<'q>)> {
+    pub fn when_clauses(self) -> Vec<(ServerText, StoredTree)> {
         let triggers = self.triggers_for(Events::INSERT).filter(|(_, trigger)| {
             trigger.tgtype as u32 & (pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_TIMING_MASK)
                 == pg_sys::TRIGGER_TYPE_ROW
@@ -122,9 +126,9 @@ impl<'q> ResultRelInfo<'q> {
         });
         // SAFETY: a trigger has a name, and a clause is the text of an expression.
         let read = |(_, trigger): (_, &pg_sys::Trigger)| unsafe {
-            Some((ServerText::from_ptr(trigger.tgname), Node::parse(trigger.tgqual)?))
+            (ServerText::from_ptr(trigger.tgname), StoredTree::from_ptr(trigger.tgqual))
         };
-        triggers.filter_map(read).collect()
+        triggers.map(read).collect()
     }
 
     /// One that the statement fires, and that has a transition table.
@@ -146,7 +150,7 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     /// Returns false if one of them skips the row, which must be [formed](Self::form).
-    pub(super) fn fire_before_row_triggers(self, row: &mut Slot<'_>) -> bool {
+    pub(in crate::pg) fn fire_before_row_triggers(self, row: &mut Slot<'_>) -> bool {
         // SAFETY: the row is of this table's type, in a slot that a trigger may refill.
         let is_kept =
             unsafe { pg_sys::ExecBRInsertTriggers(self.node.estate(), self.info, row.as_ptr()) };
@@ -162,42 +166,53 @@ impl<'q> ResultRelInfo<'q> {
     pub fn queue_after_row_triggers(self, stored: &mut Slot<'_>, recheck: Recheck) {
         let (estate, transition) = (self.node.estate(), self.node.state().mt_transition_capture);
         if self.triggers().is_some() || !transition.is_null() {
-            // SAFETY: the row is of this table's type. The list is ours to free.
-            unsafe {
-                let (row, list) = (stored.as_ptr(), recheck.0);
-                pg_sys::ExecARInsertTriggers(estate, self.info, row, list, transition);
-                pg_sys::list_free(list);
-            }
+            let row = self.table().own_row(stored);
+            // SAFETY: the row is of this table's type.
+            recheck.lend(|list| unsafe {
+                pg_sys::ExecARInsertTriggers(estate, self.info, row, list, transition)
+            });
         }
     }
 
-    /// The same for a table with no WHEN clause, in a statement with no transition table. The server
-    /// then keeps only the row's place.
-    #[inline]
-    pub fn queue_after_row_triggers_at(self, tid: Tid, recheck: Recheck) {
-        debug_assert!(!self.node.has_transition_table());
-        let mut place = pg_sys::TupleTableSlot { tts_tid: tid.to_raw(), ..Default::default() };
-        let (estate, list) = (self.node.estate(), recheck.0);
-        // SAFETY: `AfterTriggerSaveEvent` reads nothing else of the slot. The list is ours to free.
-        unsafe {
-            pg_sys::ExecARInsertTriggers(estate, self.info, &mut place, list, null_mut());
-            if !list.is_null() {
-                pg_sys::list_free(list);
-            }
-        }
+    /// `None` if queuing a new row's triggers needs more than the row's place.
+    pub fn triggers_by_place(self) -> Option<TriggersByPlace<'q>> {
+        let needs_row = self.node.has_transition_table()
+            || self.is_foreign()
+            || !self.when_clauses().is_empty();
+        (!needs_row).then_some(TriggersByPlace(self))
     }
 
-    /// For a statement with no transition table.
+    /// For a statement with no transition table, which has just replaced the row at `old`.
     #[inline]
     pub fn queue_after_update_triggers(self, old: Tid, stored: &mut Slot<'_>, recheck: Recheck) {
         if self.triggers().is_some() {
             let (mut old, estate) = (old.to_raw(), self.node.estate());
-            // SAFETY: as above. This statement has just replaced the old row.
-            unsafe {
-                let rows = (&raw mut old, stored.as_ptr());
-                version::queue_update_triggers(self.info, rows, estate, recheck.0);
-                pg_sys::list_free(recheck.0);
-            }
+            let rows = (&raw mut old, self.table().own_row(stored));
+            // SAFETY: the row is of this table's type.
+            recheck.lend(|list| unsafe {
+                version::queue_update_triggers(self.info, rows, estate, list)
+            });
         }
+    }
+}
+
+/// The triggers of a table for which the server keeps only each new row's place.
+#[derive(Clone, Copy)]
+pub struct TriggersByPlace<'q>(ResultRelInfo<'q>);
+
+impl TriggersByPlace<'_> {
+    #[inline]
+    pub fn queue(self, tid: Tid, recheck: Recheck) {
+        let mut place = pg_sys::TupleTableSlot { tts_tid: tid.to_raw(), ..Default::default() };
+        // SAFETY: with no WHEN clause and no transition table, `AfterTriggerSaveEvent` reads nothing else.
+        recheck.lend(|list| unsafe {
+            pg_sys::ExecARInsertTriggers(
+                self.0.node.estate(),
+                self.0.info,
+                &mut place,
+                list,
+                null_mut(),
+            )
+        });
     }
 }

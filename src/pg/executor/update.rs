@@ -92,7 +92,7 @@ impl<'q> ResultRelInfo<'q> {
         [self.when_matched(), self.when_not_matched_by_source()]
     }
 
-    pub(super) fn old_row(self, tid: Tid) -> OldRow<'q> {
+    fn old_row(self, tid: Tid) -> OldRow<'q> {
         // SAFETY: the query has its snapshots, and has found a row of this table there.
         unsafe {
             let estate = &*self.node.estate();
@@ -105,29 +105,40 @@ impl<'q> ResultRelInfo<'q> {
     fn fetch_old(self, tid: Tid) -> Option<*mut pg_sys::TupleTableSlot> {
         let slot = self.info().ri_oldTupleSlot;
         // SAFETY: the slot is the table's kind.
-        (self.info().ri_projectNewInfoValid && unsafe { self.fetch_into(slot, tid) })
-            .then_some(slot)
+        (self.info().ri_projectNewInfoValid
+            && !slot.is_null()
+            && unsafe { self.fetch_into(slot, tid) })
+        .then_some(slot)
     }
 
-    /// For an UPDATE. The new row lasts until the next one.
+    /// The new row owns its values, since it may outlive the memory that they were computed in.
+    #[inline]
+    pub(in crate::pg) fn replace(self, old: Tid, mut new: Slot<'q>) -> Action<'q> {
+        new.materialize();
+        // SAFETY: a projection for this table has made the row.
+        unsafe { (*new.as_ptr()).tts_tableOid = self.table().oid() };
+        Action::Update(self.old_row(old), new)
+    }
+
+    /// For an UPDATE. The new row lasts until the next one, and the old row's page stays pinned as long.
     #[inline]
     pub fn updated_row(self, tid: Tid, input: &mut Slot<'_>) -> Action<'q> {
-        let Some(old) = self.fetch_old(tid) else { return Action::Other };
+        let Some(old) = self.fetch_old(tid).filter(|_| !self.info().ri_projectNew.is_null()) else {
+            return Action::Other;
+        };
         // SAFETY: the input is the node's, and the projection is set up.
         let new = unsafe {
             Slot::from_raw(pg_sys::ExecGetUpdateNewTuple(self.info, input.as_ptr(), old))
         };
-        Action::Update(self.old_row(tid), new)
+        self.replace(tid, new)
     }
 
     /// Completes and checks a new version. Returns false if it belongs in another partition.
     #[inline]
     pub fn check_new_version(self, row: &mut Slot<'_>) -> bool {
-        let (estate, slot) = (self.node.estate(), row.as_ptr());
-        row.materialize();
+        let (estate, slot) = (self.node.estate(), self.table().own_row(row));
         // SAFETY: the row is of this table's type.
         unsafe {
-            (*slot).tts_tableOid = self.table().oid();
             if self.has_stored_generated_columns() {
                 let update = CmdType::CMD_UPDATE;
                 guarded(|| raw::ExecComputeStoredGenerated(self.info, estate, slot, update));
@@ -172,17 +183,8 @@ impl<'q> ResultRelInfo<'q> {
 }
 
 impl<'q> WhenClauses<'q> {
-    /// Those that the server uses for every source row with no match.
-    pub fn not_matched(node: ModifyTableState<'q>) -> Self {
-        ResultRelInfo { info: node.state().resultRelInfo, node }.clauses(Match::NoTarget)
-    }
-
     pub fn is_empty(&self) -> bool {
         self.clauses.is_empty()
-    }
-
-    pub fn may_insert(&self) -> bool {
-        self.clauses.iter().any(|clause| clause.command == CmdType::CMD_INSERT)
     }
 
     pub fn may_write(&self) -> bool {
@@ -217,7 +219,7 @@ impl<'q> WhenClauses<'q> {
         }
     }
 
-    /// For the clauses of a matched row. The new row lasts until the next one.
+    /// For a matched row. The new row lasts until the next one, and the old row's page stays pinned as long.
     #[inline]
     pub fn action(&self, tid: Tid, input: &mut Slot<'_>) -> Action<'q> {
         let Some(old) = self.result.fetch_old(tid) else { return Action::Other };
@@ -225,25 +227,38 @@ impl<'q> WhenClauses<'q> {
         unsafe {
             match self.choose(old, input).map(|clause| (clause.command, clause.projection)) {
                 Some((CmdType::CMD_UPDATE, projection)) => {
-                    Action::Update(self.result.old_row(tid), expression::project(projection))
+                    self.result.replace(tid, expression::project(projection))
                 }
                 None | Some((CmdType::CMD_NOTHING, _)) => Action::Nothing,
                 Some(_) => Action::Other,
             }
         }
     }
+}
 
-    /// For the clauses of a row with no match: the row of the root's type that is to be inserted.
+/// The clauses that the server uses for every source row with no match.
+pub struct WhenNotMatched<'q>(WhenClauses<'q>);
+
+impl<'q> WhenNotMatched<'q> {
+    pub fn of(node: ModifyTableState<'q>) -> Self {
+        Self(ResultRelInfo { info: node.state().resultRelInfo, node }.clauses(Match::NoTarget))
+    }
+
+    pub fn may_insert(&self) -> bool {
+        self.0.clauses.iter().any(|clause| clause.command == CmdType::CMD_INSERT)
+    }
+
+    /// The row of the root's type that is to be inserted.
     #[inline]
     pub fn new_row(&self, input: &mut Slot<'_>) -> Option<Slot<'q>> {
-        // SAFETY: as above.
+        // SAFETY: these clauses refer to no old row, and `choose` sets the context up for the projection.
         unsafe {
-            let clause = self.choose(std::ptr::null_mut(), input)?;
+            let clause = self.0.choose(std::ptr::null_mut(), input)?;
             (clause.command == CmdType::CMD_INSERT).then(|| {
                 let mut row = expression::project(clause.projection);
                 // Storing earlier rows resets the memory of its values.
                 row.materialize();
-                version::count_merged(&mut *self.result.node.0, CmdType::CMD_INSERT);
+                version::count_merged(&mut *self.0.result.node.0, CmdType::CMD_INSERT);
                 row
             })
         }
@@ -254,7 +269,10 @@ impl<'q> WhenClauses<'q> {
 ///
 /// # Safety
 /// `set` is valid, or null.
-pub(super) unsafe fn has_any_column(set: *const pg_sys::Bitmapset, columns: &[usize]) -> bool {
+pub(in crate::pg) unsafe fn has_any_column(
+    set: *const pg_sys::Bitmapset,
+    columns: &[usize],
+) -> bool {
     let bit = |&column| column as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber;
     // SAFETY: the caller's.
     columns.iter().map(bit).any(|bit| unsafe { pg_sys::bms_is_member(bit, set) })

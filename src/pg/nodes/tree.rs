@@ -1,17 +1,55 @@
 //! Expression trees and plan trees, one level at a time.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::marker::PhantomData;
 use std::ptr::NonNull;
 
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
+use crate::pg::ServerText;
 use crate::pg::nodes::{self, plan::Plan};
+use crate::pg::sys::memory::OwnedContext;
 
-/// An expression, a query, or a list of them. One that is read from a catalog lasts until the
-/// current memory context is reset.
+/// An expression, a query, or a list of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Node<'a>(NonNull<pg_sys::Node>, PhantomData<&'a ()>);
+
+/// A tree in the form that catalogs keep. It depends on no memory context.
+#[derive(Clone)]
+pub struct StoredTree(CString);
+
+impl StoredTree {
+    /// # Safety
+    /// `text` is a tree in that form.
+    pub(in crate::pg) unsafe fn from_ptr(text: *const c_char) -> Self {
+        // SAFETY: it is a string.
+        Self(unsafe { CStr::from_ptr(text) }.into())
+    }
+
+    /// # Safety
+    /// `tree` is a node, or null.
+    pub(in crate::pg) unsafe fn of<T>(tree: *mut T) -> Self {
+        // SAFETY: it writes that form, into a fresh string.
+        Self(unsafe { ServerText::from_allocated(pg_sys::nodeToString(tree.cast())) }.to_c_string())
+    }
+
+    /// # Safety
+    /// `column` is a value of type `pg_node_tree`.
+    pub(in crate::pg) unsafe fn of_column(column: pg_sys::Datum) -> Self {
+        // SAFETY: such a value is stored as text. The string is fresh.
+        Self(
+            unsafe { ServerText::from_allocated(pg_sys::text_to_cstring(column.cast_mut_ptr())) }
+                .to_c_string(),
+        )
+    }
+
+    /// Parses it for the length of `work`. `None` for an empty list.
+    pub fn read<T>(&self, work: impl FnOnce(Node<'_>) -> T) -> Option<T> {
+        let memory = OwnedContext::new(c"bulkheap tree");
+        // SAFETY: the text is a tree, and the memory outlasts `work`.
+        memory.enter(|| unsafe { Node::from_raw(pg_sys::stringToNode(self.0.as_ptr())) }).map(work)
+    }
+}
 
 /// A node of a started query's plan.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,13 +73,6 @@ impl<'a> Node<'a> {
     /// `tree` is null or a node that outlives `'a`.
     pub(in crate::pg) unsafe fn from_raw<T>(tree: *mut T) -> Option<Self> {
         NonNull::new(tree.cast()).map(|tree| Self(tree, PhantomData))
-    }
-
-    /// # Safety
-    /// `text` is a tree in the form that catalogs keep.
-    pub(in crate::pg) unsafe fn parse(text: *const std::ffi::c_char) -> Option<Self> {
-        // SAFETY: the caller's.
-        unsafe { Self::from_raw(pg_sys::stringToNode(text)) }
     }
 
     pub(in crate::pg) fn as_ptr(self) -> *mut pg_sys::Node {

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
 
 use crate::pg::nodes::tree::Node;
+use crate::pg::nodes::tree::StoredTree;
 use crate::pg::sys::raw;
 use crate::pg::{Relation, ServerText, nodes};
 
@@ -225,12 +226,12 @@ impl ExplainedCreateAs {
         }
     }
 
-    /// Its query, with views and policies expanded.
-    pub fn rewritten(&self) -> Option<Node<'_>> {
+    /// Its query, with views and policies expanded. The tables behind those views stay locked.
+    pub fn rewritten(&self) -> StoredTree {
         // SAFETY: as above. Rewriting works on a copy.
         unsafe {
             let execute = (*self.query).utilityStmt;
-            Node::from_raw(
+            StoredTree::of(
                 match nodes::cast::<_, pg_sys::ExecuteStmt>(execute, NodeTag::T_ExecuteStmt) {
                     Some(execute) => {
                         (*(*pg_sys::FetchPreparedStatement((*execute).name, true)).plansource)

@@ -10,6 +10,7 @@ use pgrx::pg_sys;
 use crate::page::PAGE_SIZE;
 use crate::pg::Relation;
 use crate::pg::storage::wal;
+use crate::pg::sys::raw;
 use crate::pg::sys::version;
 
 /// A buffer that this backend has pinned.
@@ -20,7 +21,8 @@ pub struct PinnedBuffer<'a> {
 }
 
 impl<'a> PinnedBuffer<'a> {
-    /// Lengthens a table by at least one page, and at most `count`.
+    /// Lengthens a table by at least one page, and at most `count`. It holds the extension lock briefly,
+    /// and returns each page pinned.
     pub(in crate::pg) fn extend(
         table: Relation<'a>,
         strategy: pg_sys::BufferAccessStrategy,
@@ -38,6 +40,7 @@ impl<'a> PinnedBuffer<'a> {
     }
 
     /// Locks the page for its first write, unless another backend has found it and used it first.
+    /// In that case it releases the pin.
     pub fn lock_if_new(self) -> Option<NewPage<'a>> {
         // SAFETY: the page is read under the lock.
         unsafe {
@@ -73,7 +76,7 @@ impl NewPage<'_> {
         // LSN given writes a record for the map.
         unsafe {
             wal::in_critical_section(|| {
-                wal::MarkBufferDirty(buffer);
+                raw::MarkBufferDirty(buffer);
                 seal(self.bytes(), buffer);
             });
             if let Some(map) = map {

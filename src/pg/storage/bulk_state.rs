@@ -2,13 +2,13 @@
 
 use std::cell::RefCell;
 
-use pgrx::pg_sys::{self, InvalidBlockNumber};
+use pgrx::pg_sys;
 
 use crate::page::PAGE_SIZE;
 use crate::pg::storage::append_queue::AppendQueue;
 use crate::pg::storage::direct_pages::{MAX_DIRECT_PAGES, PrivatePage};
 use crate::pg::sys::memory::OwnedContext;
-use crate::pg::sys::raw;
+use crate::pg::sys::version;
 
 /// A ring of shared buffers, so that a load evicts little else, and private pages that bypass them.
 pub(crate) struct BulkInsertState {
@@ -73,13 +73,7 @@ impl BulkInsertState {
     /// Lends heap a fresh state of its own kind. One that lasted would keep heap on its old page,
     /// and from 16 make it extend ahead, leaving empty pages between ours.
     pub(in crate::pg) fn lend(&self, insert: impl FnOnce(pg_sys::BulkInsertState)) {
-        let mut state = raw::BulkInsertStateData {
-            strategy: self.strategy,
-            current_buffer: pg_sys::InvalidBuffer as pg_sys::Buffer,
-            next_free: InvalidBlockNumber,
-            last_free: InvalidBlockNumber,
-            already_extended_by: 0,
-        };
+        let mut state = version::bulk_insert_state(self.strategy);
         let state = (&raw mut state).cast();
         insert(state);
         // SAFETY: the state has the server's layout.

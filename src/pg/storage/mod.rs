@@ -4,7 +4,7 @@ pub mod append_queue;
 pub mod buffer;
 pub mod bulk_state;
 pub mod direct_pages;
-pub mod images;
+
 pub mod lmgr;
 pub mod new_pages;
 mod old_pages;

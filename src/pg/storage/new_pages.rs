@@ -12,23 +12,20 @@
 
 use pgrx::pg_sys;
 
-use crate::page::{HeapTupleFields, PAGE_SIZE, RecordFlags, Run};
+use crate::page::{HeapTupleFields, ImageTrials, PAGE_SIZE, RecordFlags, Run};
 use crate::pg::storage::append_queue::Turn;
 use crate::pg::storage::buffer::{PinnedBuffer, VisibilityMapPin};
 use crate::pg::storage::direct_pages::DirectWrite;
-use crate::pg::storage::wal;
-use crate::pg::sys::{raw, session, version};
-use crate::pg::{BulkInsertState, Format, ImageTrials, InsertOptions, Relation};
 
-/// A smaller write is not worth a signal.
-const MIN_PAGES_TO_WAKE: usize = 8;
+use crate::pg::sys::{raw, session, version};
+use crate::pg::{BulkInsertState, Format, InsertOptions, Relation};
 
 /// Appends pages to one table.
 pub(crate) struct NewPages<'a> {
     pub(super) table: Relation<'a>,
     pub(super) bulk_state: &'a BulkInsertState,
     pub(super) fields: HeapTupleFields,
-    pub(super) needs_wal: bool,
+    pub needs_wal: bool,
     bypasses_buffers: bool,
     pub(super) flags: RecordFlags,
     /// `None` unless images are compressed, and no decoder needs the rows.
@@ -73,9 +70,6 @@ impl<'a> NewPages<'a> {
             self.append_in_buffers(runs)
         };
         turn.into_iter().for_each(Turn::end);
-        if self.needs_wal && blocks.len() >= MIN_PAGES_TO_WAKE {
-            wal::wake_wal_writer();
-        }
         blocks
     }
 
@@ -138,8 +132,10 @@ impl<'a> NewPages<'a> {
         let log_image = || {
             let (mut file, main) =
                 (version::file_of(self.table.data()), pg_sys::ForkNumber::MAIN_FORKNUM);
-            // SAFETY: the caller's. It gives the page its LSN.
+            let before = session::wal_usage().wal_bytes;
+            // SAFETY: the page is ours, and filled. This gives it its LSN.
             unsafe { pg_sys::log_newpage(&mut file, main, block, page.cast(), true) };
+            session::wal_usage().wal_bytes - before
         };
         if !self.needs_wal
             || self.images.is_some_and(|it| it.try_one(run.record_data().len(), log_image))
@@ -156,7 +152,7 @@ impl<'a> NewPages<'a> {
             pg_sys::XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8);
             let end = pg_sys::XLogInsert(
                 pg_sys::RmgrIds::RM_HEAP2_ID as u8,
-                raw::XLOG_HEAP2_MULTI_INSERT | raw::XLOG_HEAP_INIT_PAGE,
+                (raw::XLOG_HEAP2_MULTI_INSERT | raw::XLOG_HEAP_INIT_PAGE) as u8,
             );
             (*page.cast::<pg_sys::PageHeaderData>()).pd_lsn =
                 pg_sys::PageXLogRecPtr { xlogid: (end >> 32) as u32, xrecoff: end as u32 };

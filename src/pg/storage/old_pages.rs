@@ -14,13 +14,10 @@ use crate::pg::sys::raw;
 /// Where a tuple has its own TID's offset.
 const CTID_OFFSET: usize = 16;
 
-unsafe extern "C-unwind" {
-    fn PageGetHeapFreeSpace(page: *const [u8; PAGE_SIZE]) -> usize;
-}
-
 impl NewPages<'_> {
     /// Adds as many of the first rows as heap would to this block, and returns them with their
-    /// offsets, and the rest. With `is_end`, no row of the same batch follows `rows`.
+    /// offsets, and the rest. With `is_end`, no row of the same batch follows `rows`. It locks the page,
+    /// and leaves no pin or lock.
     pub fn add_to_page<'r>(
         &self,
         block: u32,
@@ -52,13 +49,14 @@ impl NewPages<'_> {
             wal::in_critical_section(|| {
                 for row in rows.iter().take_while(|_| is_open) {
                     let size = row.tuple_size();
-                    if fill.space_wanted(size) > PageGetHeapFreeSpace(page) {
+                    if fill.space_wanted(size) > raw::PageGetHeapFreeSpace(page.as_mut_ptr().cast())
+                    {
                         break;
                     }
                     row.write_tuple(self.fields, block, 0, &mut tuple);
-                    let offset = wal::PageAddItemExtended(
-                        page,
-                        tuple.as_ptr(),
+                    let offset = raw::PageAddItemExtended(
+                        page.as_mut_ptr().cast(),
+                        tuple.as_ptr() as _,
                         size,
                         0,
                         pg_sys::PAI_IS_HEAP as c_int,
@@ -74,7 +72,7 @@ impl NewPages<'_> {
                     return;
                 }
                 split = rows.split_first(offsets.len());
-                wal::MarkBufferDirty(buffer);
+                raw::MarkBufferDirty(buffer);
                 if self.needs_wal {
                     let run =
                         if is_end && split.1.size() == 0 { split.0 } else { split.0.continued() };

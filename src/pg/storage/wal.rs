@@ -2,32 +2,12 @@
 //!
 //! An error in a critical section stops the server and never returns, so these calls need no guard.
 
-use std::ffi::c_int;
-
 use pgrx::pg_sys::{self, Buffer, RmgrIds};
 
 use crate::page::PAGE_SIZE;
+use crate::pg::sys::raw;
 
 type Page = [u8; PAGE_SIZE];
-
-unsafe extern "C-unwind" {
-    pub fn BufferGetBlockNumber(buffer: Buffer) -> u32;
-    pub fn MarkBufferDirty(buffer: Buffer);
-    pub fn PageAddItemExtended(
-        page: *mut Page,
-        item: *const u8,
-        size: usize,
-        offset: u16,
-        flags: c_int,
-    ) -> u16;
-    fn GetFullPageWriteInfo(checkpoint: *mut u64, is_on: *mut bool);
-    fn XLogBeginInsert();
-    fn XLogRegisterData(data: *const u8, size: u32);
-    fn XLogRegisterBuffer(number: u8, buffer: Buffer, flags: u8);
-    fn XLogRegisterBufData(number: u8, data: *const u8, size: u32);
-    fn XLogSetRecordFlags(flags: u8);
-    fn XLogInsert(manager: u8, kind: u8) -> u64;
-}
 
 /// A panic in `work` stops the server too, since it never ends the section.
 pub fn in_critical_section(work: impl FnOnce()) {
@@ -49,7 +29,7 @@ pub fn wake_wal_writer() {
 pub fn is_image_due(page: &Page) -> bool {
     let (mut checkpoint, mut is_on) = (0, false);
     // SAFETY: copies two variables.
-    unsafe { GetFullPageWriteInfo(&mut checkpoint, &mut is_on) };
+    unsafe { raw::GetFullPageWriteInfo(&mut checkpoint, &mut is_on) };
     // An LSN is stored as two halves, the high one first.
     let lsn = u64::from_le_bytes(*page.first_chunk().expect("a header")).rotate_left(32);
     is_on && lsn <= checkpoint
@@ -65,8 +45,8 @@ impl<'a> Record<'a> {
     pub unsafe fn begin(data: &'a [u8]) -> Self {
         // SAFETY: the caller's.
         unsafe {
-            XLogBeginInsert();
-            XLogRegisterData(data.as_ptr(), data.len() as u32);
+            raw::XLogBeginInsert();
+            raw::XLogRegisterData(data.as_ptr() as _, data.len() as _);
         }
         Self(std::marker::PhantomData)
     }
@@ -76,9 +56,9 @@ impl<'a> Record<'a> {
     pub unsafe fn add_buffer(&self, number: u8, buffer: Buffer, flags: u32, data: &'a [u8]) {
         // SAFETY: the caller's.
         unsafe {
-            XLogRegisterBuffer(number, buffer, flags as u8);
+            raw::XLogRegisterBuffer(number, buffer, flags as u8);
             if !data.is_empty() {
-                XLogRegisterBufData(number, data.as_ptr(), data.len() as u32);
+                raw::XLogRegisterBufData(number, data.as_ptr() as _, data.len() as _);
             }
         }
     }
@@ -86,18 +66,18 @@ impl<'a> Record<'a> {
     /// Names the replication origin, by which logical decoding filters.
     pub fn include_origin(&self) {
         // SAFETY: see `begin`.
-        unsafe { XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8) }
+        unsafe { raw::XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8) }
     }
 
     /// Gives its LSN to the pages that it changes.
     pub fn insert<'p>(
         self,
         manager: RmgrIds::Type,
-        kind: u8,
+        kind: u32,
         pages: impl IntoIterator<Item = &'p mut Page>,
     ) {
         // SAFETY: see `begin`.
-        let end = unsafe { XLogInsert(manager as u8, kind) };
+        let end = unsafe { raw::XLogInsert(manager as u8, kind as u8) };
         pages
             .into_iter()
             .for_each(|page| page[..8].copy_from_slice(&end.rotate_left(32).to_le_bytes()));

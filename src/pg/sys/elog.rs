@@ -5,20 +5,8 @@ use std::ptr::null_mut;
 
 use pgrx::{PgLogLevel, PgSqlErrorCode, pg_sys};
 
-use super::raw::guarded;
+use super::raw::{self, guarded};
 use crate::pg::{Relation, ServerText};
-
-unsafe extern "C-unwind" {
-    fn errstart(level: i32, domain: *const c_char) -> bool;
-    fn errcode(code: i32) -> i32;
-    fn errmsg(format: *const c_char, ...) -> i32;
-    fn errdetail(format: *const c_char, ...) -> i32;
-    fn errhint(format: *const c_char, ...) -> i32;
-    fn errtableconstraint(table: pg_sys::Relation, name: *const c_char) -> i32;
-    fn errhidestmt(hides: bool) -> i32;
-    fn errhidecontext(hides: bool) -> i32;
-    fn errfinish(file: *const c_char, line: i32, function: *const c_char);
-}
 
 /// An error whose texts are in the database's encoding, which pgrx's own cannot carry.
 pub struct Error<'a> {
@@ -47,16 +35,16 @@ impl<'a> Error<'a> {
         // SAFETY: `ereport`, with arguments that match the formats.
         unsafe {
             guarded(|| {
-                errstart(PgLogLevel::ERROR as i32, std::ptr::null());
-                errcode(code as i32);
-                errmsg(text, message.len() as i32, message.as_ptr());
+                raw::errstart(PgLogLevel::ERROR as i32, std::ptr::null());
+                raw::errcode(code as i32);
+                raw::errmsg(text, message.len() as i32, message.as_ptr());
                 if !detail.is_empty() {
-                    errdetail(text, detail.len() as i32, detail.as_ptr());
+                    raw::errdetail(text, detail.len() as i32, detail.as_ptr());
                 }
                 if !hint.is_empty() {
-                    errhint(text, hint.len() as i32, hint.as_ptr());
+                    raw::errhint(text, hint.len() as i32, hint.as_ptr());
                 }
-                errfinish(c"elog.rs".as_ptr(), line!() as i32, c"raise".as_ptr());
+                raw::errfinish(c"elog.rs".as_ptr(), line!() as i32, c"raise".as_ptr());
             });
         }
         unreachable!("an error does not return")
@@ -78,12 +66,12 @@ pub(in crate::pg) unsafe fn raise_violation(
     // SAFETY: `ereport`, with arguments that match the formats. The table is open.
     unsafe {
         guarded(|| {
-            errstart(PgLogLevel::ERROR as i32, std::ptr::null());
-            errcode(code as i32);
-            errmsg(message.as_ptr(), name.as_ptr());
-            detail.inspect(|&(format, argument)| _ = errdetail(format.as_ptr(), argument));
-            errtableconstraint(table.as_ptr(), name.as_ptr());
-            errfinish(c"elog.rs".as_ptr(), line!() as i32, c"raise_violation".as_ptr());
+            raw::errstart(PgLogLevel::ERROR as i32, std::ptr::null());
+            raw::errcode(code as i32);
+            raw::errmsg(message.as_ptr(), name.as_ptr());
+            detail.inspect(|&(format, argument)| _ = raw::errdetail(format.as_ptr(), argument));
+            raw::errtableconstraint(table.as_ptr(), name.as_ptr());
+            raw::errfinish(c"elog.rs".as_ptr(), line!() as i32, c"raise_violation".as_ptr());
         });
     }
     unreachable!("an error does not return")
@@ -108,11 +96,11 @@ pub fn log(line: &[u8]) {
     // SAFETY: `ereport`, with arguments that match the format.
     unsafe {
         guarded(|| {
-            if errstart(PgLogLevel::LOG as i32, std::ptr::null()) {
-                errmsg(c"%.*s".as_ptr(), line.len() as i32, line.as_ptr());
-                errhidestmt(true);
-                errhidecontext(true);
-                errfinish(c"elog.rs".as_ptr(), line!() as i32, c"log".as_ptr());
+            if raw::errstart(PgLogLevel::LOG as i32, std::ptr::null()) {
+                raw::errmsg(c"%.*s".as_ptr(), line.len() as i32, line.as_ptr());
+                raw::errhidestmt(true);
+                raw::errhidecontext(true);
+                raw::errfinish(c"elog.rs".as_ptr(), line!() as i32, c"log".as_ptr());
             }
         });
     }
@@ -171,4 +159,11 @@ pub fn before_raising_data_error<T>(
         before(state);
     }
     std::panic::resume_unwind(error)
+}
+
+/// Raises the error of `palloc`. It is only a panic until it reaches the server, so any thread may.
+pub fn raise_out_of_memory(size: usize) -> ! {
+    let code = PgSqlErrorCode::ERRCODE_OUT_OF_MEMORY;
+    let error = pg_sys::panic::ErrorReport::new(code, "out of memory", "raise_out_of_memory");
+    std::panic::panic_any(error.set_detail(format!("Failed on request of size {size}.")))
 }

@@ -32,7 +32,7 @@ impl Watch {
 
 /// # Safety
 /// Call once, when the library is loaded.
-pub(super) unsafe fn install() {
+pub(in crate::pg) unsafe fn install() {
     extern "C-unwind" fn relation_changed(_: Datum, _: Oid) {
         COUNT.fetch_add(1, Relaxed);
     }

@@ -2,6 +2,7 @@
 
 use pgrx::pg_sys::{self, Oid};
 
+use crate::pg::sys::raw;
 use crate::pg::sys::version;
 
 pub fn process_id() -> i32 {
@@ -93,11 +94,8 @@ pub fn statement_start() -> i64 {
 #[inline]
 pub fn clock() -> i64 {
     // Without `pg_sys`'s guard, as every UPDATE asks.
-    unsafe extern "C-unwind" {
-        fn GetCurrentTimestamp() -> i64;
-    }
     // SAFETY: it cannot fail.
-    unsafe { GetCurrentTimestamp() }
+    unsafe { raw::GetCurrentTimestamp() }
 }
 
 /// What this backend has written, and its workers that have ended.

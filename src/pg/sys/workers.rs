@@ -79,3 +79,9 @@ impl ThreadPlaces {
         }
     }
 }
+
+#[inline]
+pub fn setup_cost() -> f64 {
+    // SAFETY: a setting, read on the backend's only thread.
+    unsafe { pg_sys::parallel_setup_cost }
+}

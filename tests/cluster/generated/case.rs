@@ -103,7 +103,7 @@ impl Case {
             min_rows: generator.pick(&[Some(0), Some(0), Some(1), Some(200), None]),
         };
         let settings = format!(
-            "SET bulkheap.buffer_size = {}; SET bulkheap.\"freeze\" = {}; SET bulkheap.defer_indexes = {};
+            "SET bulkheap.buffer_size = {}; SET bulkheap.freeze_rows = {}; SET bulkheap.defer_indexes = {};
              SET maintenance_work_mem = {}",
             generator.pick(&[64, 256, 1024, 16_384]),
             generator.chance(30),

@@ -1,70 +1,9 @@
 //! The differences in COPY FROM.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 
+use crate::pg::sys::raw::{self, CopyFromStateData};
 use pgrx::pg_sys::*;
-
-/// From `copyfrom_internal.h`.
-#[repr(C)]
-#[allow(non_snake_case)]
-pub struct CopyFromStateData {
-    #[cfg(feature = "pg18")]
-    routine: *const c_void,
-    pub copy_src: c_int,
-    pub copy_file: *mut c_void,
-    pub fe_msgbuf: StringInfo,
-    pub eol_type: c_int,
-    file_encoding: c_int,
-    pub need_transcoding: bool,
-    conversion_proc: Oid,
-    pub rel: Relation,
-    pub attnumlist: *mut List,
-    filename: *mut c_char,
-    is_program: bool,
-    data_source_cb: *const c_void,
-    pub opts: CopyFormatOptions,
-    pub convert_select_flags: *mut bool,
-    pub whereClause: *mut Node,
-    cur_relname: *const c_char,
-    pub cur_lineno: u64,
-    pub cur_attname: *const c_char,
-    pub cur_attval: *const c_char,
-    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
-    relname_only: bool,
-    copycontext: MemoryContext,
-    pub num_defaults: AttrNumber,
-    pub in_functions: *mut FmgrInfo,
-    pub typioparams: *mut Oid,
-    #[cfg(any(feature = "pg17", feature = "pg18"))]
-    escontext: *mut ErrorSaveContext,
-    #[cfg(any(feature = "pg17", feature = "pg18"))]
-    num_errors: u64,
-    pub defmap: *mut c_int,
-    pub defexprs: *mut *mut ExprState,
-    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
-    defaults: *mut bool,
-    pub volatile_defexprs: bool,
-    range_table: *mut List,
-    #[cfg(not(any(feature = "pg14", feature = "pg15")))]
-    rteperminfos: *mut List,
-    pub qualexpr: *mut ExprState,
-    pub transition_capture: *mut TransitionCaptureState,
-    attribute_buf: StringInfoData,
-    max_fields: c_int,
-    raw_fields: *mut *mut c_char,
-    pub line_buf: StringInfoData,
-    pub line_buf_valid: bool,
-    pub input_buf: *mut c_char,
-    pub input_buf_index: c_int,
-    pub input_buf_len: c_int,
-    pub input_reached_eof: bool,
-    pub input_reached_error: bool,
-    pub raw_buf: *mut c_char,
-    pub raw_buf_index: c_int,
-    pub raw_buf_len: c_int,
-    pub raw_reached_eof: bool,
-    pub bytes_processed: u64,
-}
 
 /// A range table, and from 16 its permissions.
 pub type RangeTable = [*mut List; 2];
@@ -166,16 +105,10 @@ pub unsafe fn skips_row(_copy: *mut CopyFromStateData) -> bool {
 pub fn has_client_data() -> bool {
     by_version! {
         "pg14" | "pg15" | "pg16" => {
-            unsafe extern "C" {
-                fn pq_buffer_has_data() -> bool;
-            }
-            unsafe { pq_buffer_has_data() }
+            unsafe { raw::pq_buffer_has_data() }
         }
         _ => {
-            unsafe extern "C" {
-                fn pq_buffer_remaining_data() -> isize;
-            }
-            unsafe { pq_buffer_remaining_data() > 0 }
+            unsafe { raw::pq_buffer_remaining_data() > 0 }
         }
     }
 }

@@ -53,7 +53,7 @@ mod hooks {
     use pgrx::pg_sys::*;
 
     use super::Print;
-    use crate::pg::sys::raw::{called_by_server, guarded};
+    use crate::pg::sys::raw::{self, called_by_server, guarded};
 
     static INSTALLED: OnceLock<(Print, ExplainOneQuery_hook_type, ExecutorEnd_hook_type)> =
         OnceLock::new();
@@ -114,9 +114,6 @@ mod hooks {
     }
 
     unsafe extern "C-unwind" fn executor_end(query: *mut QueryDesc) {
-        unsafe extern "C-unwind" {
-            fn standard_ExecutorEnd(query: *mut QueryDesc);
-        }
         let &(print, _, next) = INSTALLED.wait();
         unsafe {
             if let Some((state, source)) = RUNNING.get()
@@ -124,7 +121,7 @@ mod hooks {
             {
                 called_by_server(|| print((*query).plannedstmt, state));
             }
-            next.unwrap_or(standard_ExecutorEnd)(query);
+            next.unwrap_or(raw::standard_ExecutorEnd)(query);
         }
     }
 }

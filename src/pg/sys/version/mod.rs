@@ -26,8 +26,8 @@ mod explain;
 mod modify;
 mod pgstat;
 pub use copy::{
-    CopyFromStateData, RangeTable, call_input_function, default_marker, has_client_data,
-    init_range_table, nth_default, range_table_of_copy, range_table_of_query, skips_row,
+    RangeTable, call_input_function, default_marker, has_client_data, init_range_table,
+    nth_default, range_table_of_copy, range_table_of_query, skips_row,
 };
 pub use explain::install_explain_hooks;
 pub use modify::{
@@ -72,11 +72,6 @@ pub type FileLocator = RelFileNode;
 #[cfg(not(any(feature = "pg14", feature = "pg15")))]
 pub type FileLocator = RelFileLocator;
 
-#[cfg(any(feature = "pg14", feature = "pg15"))]
-pub type PartitionStrategy = c_char;
-#[cfg(not(any(feature = "pg14", feature = "pg15")))]
-pub type PartitionStrategy = pg_sys::PartitionStrategy::Type;
-
 pub type NewFileCallback = Option<
     unsafe extern "C-unwind" fn(
         Relation,
@@ -110,14 +105,6 @@ pub unsafe fn find_setting(name: &CStr) -> *mut config_generic {
             *all.iter().find(|&&it| CStr::from_ptr((*it).name) == name).expect("it is built in")
         } }
         _ => { unsafe { find_option(name.as_ptr(), false, false, PGERROR as i32) } }
-    }
-}
-
-/// Memory that the server will free with a setting's value, or null.
-pub fn allocate_for_setting(size: usize) -> *mut std::ffi::c_void {
-    by_version! {
-        "pg14" | "pg15" => { unsafe { libc::malloc(size) } }
-        _ => { unsafe { guc_malloc(LOG as i32, size) } }
     }
 }
 
@@ -265,7 +252,7 @@ pub unsafe fn set_new_file(relation: Relation, persistence: c_char) {
     }
 }
 
-/// `_bt_search`. Needs a guard.
+/// `_bt_search`, which leaves the leaf pinned, and locked as `access` asks. Needs a guard.
 pub unsafe fn search_btree(
     index: Relation,
     _table: Relation,
@@ -273,26 +260,16 @@ pub unsafe fn search_btree(
     leaf: *mut Buffer,
     access: i32,
 ) -> BTStack {
-    type Key = *mut BTScanInsertData;
     by_version! {
         "pg14" | "pg15" => {
-            unsafe extern "C-unwind" {
-                fn _bt_search(_: Relation, _: Key, _: *mut Buffer, _: i32, _: Snapshot) -> BTStack;
-            }
-            unsafe { _bt_search(index, key, leaf, access, null_mut()) }
+            unsafe { raw::_bt_search(index, key, leaf, access, null_mut()) }
         }
         _ => { by_version! {
             "pg16" => {
-                unsafe extern "C-unwind" {
-                    fn _bt_search(_: Relation, _: Relation, _: Key, _: *mut Buffer, _: i32, _: Snapshot) -> BTStack;
-                }
-                unsafe { _bt_search(index, _table, key, leaf, access, null_mut()) }
+                unsafe { raw::_bt_search(index, _table, key, leaf, access, null_mut()) }
             }
             _ => {
-                unsafe extern "C-unwind" {
-                    fn _bt_search(_: Relation, _: Relation, _: Key, _: *mut Buffer, _: i32) -> BTStack;
-                }
-                unsafe { _bt_search(index, _table, key, leaf, access) }
+                unsafe { raw::_bt_search(index, _table, key, leaf, access) }
             }
         } }
     }
@@ -303,10 +280,7 @@ pub unsafe fn allocate_btree_page(index: Relation, _table: Relation) -> Buffer {
     by_version! {
         "pg14" | "pg15" => { unsafe { raw::_bt_getbuf(index, InvalidBlockNumber, BUFFER_LOCK_EXCLUSIVE as i32) } }
         _ => {
-            unsafe extern "C-unwind" {
-                fn _bt_allocbuf(_: Relation, _: Relation) -> Buffer;
-            }
-            unsafe { _bt_allocbuf(index, _table) }
+            unsafe { raw::_bt_allocbuf(index, _table) }
         }
     }
 }
@@ -320,16 +294,10 @@ pub unsafe fn finish_btree_split(
 ) {
     by_version! {
         "pg14" | "pg15" => {
-            unsafe extern "C-unwind" {
-                fn _bt_finish_split(_: Relation, _: Buffer, _: BTStack);
-            }
-            unsafe { _bt_finish_split(index, left, stack) }
+            unsafe { raw::_bt_finish_split(index, left, stack) }
         }
         _ => {
-            unsafe extern "C-unwind" {
-                fn _bt_finish_split(_: Relation, _: Relation, _: Buffer, _: BTStack);
-            }
-            unsafe { _bt_finish_split(index, _table, left, stack) }
+            unsafe { raw::_bt_finish_split(index, _table, left, stack) }
         }
     }
 }
@@ -411,15 +379,11 @@ pub fn local_transaction_id() -> LocalTransactionId {
 
 /// Whether a lock's holder is a parallel worker of this backend's.
 pub fn is_own_worker(holder: VirtualTransactionId) -> bool {
-    unsafe extern "C" {
-        #[cfg_attr(any(feature = "pg17", feature = "pg18"), link_name = "ProcNumberGetProc")]
-        fn BackendIdGetProc(number: i32) -> *mut PGPROC;
-    }
-    let number = by_version! {
-        "pg14" | "pg15" | "pg16" => { holder.backendId }
-        _ => { holder.procNumber }
+    let process = by_version! {
+        "pg14" | "pg15" | "pg16" => { unsafe { raw::BackendIdGetProc(holder.backendId) } }
+        _ => { unsafe { raw::ProcNumberGetProc(holder.procNumber) } }
     };
-    unsafe { BackendIdGetProc(number).as_ref().is_some_and(|it| it.lockGroupLeader == MyProc) }
+    unsafe { process.as_ref().is_some_and(|it| it.lockGroupLeader == MyProc) }
 }
 
 pub fn is_parallel_apply_worker() -> bool {
@@ -440,3 +404,23 @@ pub fn owns_table(table: Oid) -> bool {
 /// From 17, a partitioned table names the access method of its future partitions.
 pub const PARTITIONED_TABLES_HAVE_ACCESS_METHOD: bool =
     cfg!(any(feature = "pg17", feature = "pg18"));
+
+/// What heap makes for a bulk insert, with a ring of ours.
+pub fn bulk_insert_state(strategy: BufferAccessStrategy) -> raw::BulkInsertStateData {
+    let current_buf = InvalidBuffer as Buffer;
+    by_version! {
+        "pg14" | "pg15" => { raw::BulkInsertStateData { strategy, current_buf } }
+        _ => {
+            let (next_free, last_free) = (InvalidBlockNumber, InvalidBlockNumber);
+            raw::BulkInsertStateData { strategy, current_buf, next_free, last_free, already_extended_by: 0 }
+        }
+    }
+}
+
+/// Before 17 an insert keeps nothing of an index's file.
+pub unsafe fn end_index_inserts(_index: Relation, _info: *mut IndexInfo) {
+    by_version! {
+        "pg14" | "pg15" | "pg16" => {}
+        _ => { unsafe { index_insert_cleanup(_index, _info) } }
+    }
+}

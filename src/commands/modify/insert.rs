@@ -1,0 +1,93 @@
+//! INSERT ... SELECT and multi-row VALUES.
+
+use super::machine::Batcher;
+use crate::decide::{self, Decided, Statement};
+use crate::exec::pending::Scope;
+use crate::exec::{Inserter, Watch};
+use crate::parallel::Host;
+use crate::pg::executor::slot::SlotPlace;
+use crate::pg::intercept::write_node::WriteNode;
+use crate::pg::{Relation, Slot};
+use crate::stats::{LoadStats, Report, Tracker};
+
+/// What must begin before the first row, though batching may never start.
+pub struct Early<'q> {
+    watch: Option<Watch<'q>>,
+    may_defer_indexes: bool,
+    /// If the query may have workers.
+    host: Option<Host<'q>>,
+}
+
+impl<'q> Early<'q> {
+    /// Call once BEFORE STATEMENT triggers have run. `None` if no row could be batched.
+    pub fn begin(scope: &Scope<'q>, statement: Statement<'q>) -> Option<Box<Self>> {
+        let (node, root) = (statement.node, statement.node.root());
+        statement.obstacle().is_none().then(|| {
+            Box::new(Self {
+                watch: Some(Watch::new(scope, node)),
+                may_defer_indexes: decide::may_build_indexes(root.table()),
+                host: WriteNode::below(node)
+                    .map(|it| Host::begin(it, Some(root.place_in_query()), node.options())),
+            })
+        })
+    }
+
+    pub fn report(self, stats: &mut LoadStats) {
+        self.host.into_iter().for_each(|host| host.report(stats));
+    }
+}
+
+struct Inserts<'q> {
+    table: Relation<'q>,
+    inserter: Inserter<'q>,
+    host: Option<Host<'q>>,
+}
+
+pub fn begin<'q>(
+    decided: Decided<'q>,
+    mut tracker: Box<Tracker>,
+    early: &mut Early<'q>,
+) -> Box<dyn Batcher + 'q> {
+    let (root, watch) =
+        (decided.statement.node.root(), early.watch.take().expect("it begins once"));
+    if let Some(reason) = decided.waiting_inserts().and_then(Result::err).or_else(|| watch.reason())
+    {
+        tracker.note(reason);
+        return tracker;
+    }
+    let inserter = Inserter::of_statement(*tracker, decided, watch, early.may_defer_indexes);
+    let host = early.host.take().filter(|_| decide::workers::suits_parallel_mode(root));
+    Box::new(Inserts { table: root.table(), inserter, host })
+}
+
+impl Batcher for Inserts<'_> {
+    fn tracker(&mut self) -> &mut Tracker {
+        &mut self.inserter.tracker
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.inserter.is_stopped()
+    }
+
+    fn take(&mut self, row: &mut Slot<'_>) -> bool {
+        let is_taken = self.inserter.insert(self.table, row);
+        if let Some(host) = self.host.as_mut().filter(|_| is_taken) {
+            host.take_rest(self.table, &mut self.inserter);
+        }
+        is_taken
+    }
+
+    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+        self.inserter.next_returned()
+    }
+
+    fn complete(&mut self) {
+        self.inserter.complete();
+    }
+
+    fn finish(self: Box<Self>) -> Report {
+        let mut report = self.inserter.finish();
+        self.host.into_iter().for_each(|host| host.report(&mut report.stats));
+        report
+    }
+}

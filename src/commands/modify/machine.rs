@@ -1,0 +1,230 @@
+//! The stages of one run of a ModifyTable node, whatever its command.
+//!
+//! The server's node stays in charge, with a receiver in front of it. That only counts the first
+//! `bulkheap.min_rows` rows, since most statements have few. It then makes the statement's decision,
+//! and offers every further row to the command's [`Batcher`]. Statement triggers, and each row that is
+//! not taken, are handled by the server's own code.
+
+use super::{insert, is_covered, update};
+use crate::commands::unpublished;
+use crate::decide::{Decided, Statement};
+use crate::exec::pending::{self, Scope};
+use crate::modify::Totals;
+use crate::pg::executor::modify_table::Operation;
+use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::executor::slot::SlotPlace;
+use crate::pg::intercept::receiver::{Receiver, ReturningReceiver};
+use crate::pg::{Slot, TableName};
+use crate::settings::{self, Tables};
+use crate::stats::{Command, Mark, Report, Tracker};
+
+/// What takes a command's rows, once they are many.
+pub trait Batcher {
+    /// It counts every row, taken or not.
+    fn tracker(&mut self) -> &mut Tracker;
+
+    /// Whether it will take no further row.
+    fn is_stopped(&self) -> bool;
+
+    /// Returns false to leave the row to the server.
+    fn take(&mut self, row: &mut Slot<'_>) -> bool;
+
+    /// As [`ReturningReceiver::next_returned`].
+    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+        None
+    }
+
+    /// Stores all that waits, before the statement's triggers fire. It may be called twice.
+    fn complete(&mut self) {}
+
+    fn finish(self: Box<Self>) -> Report;
+}
+
+/// For a statement whose rows all go to the server.
+impl Batcher for Tracker {
+    fn tracker(&mut self) -> &mut Tracker {
+        self
+    }
+
+    fn is_stopped(&self) -> bool {
+        true
+    }
+
+    fn take(&mut self, _: &mut Slot<'_>) -> bool {
+        self.count_rows(1);
+        false
+    }
+
+    fn finish(self: Box<Self>) -> Report {
+        Tracker::finish(*self, Totals::default())
+    }
+}
+
+enum Stage<'q> {
+    /// It has a tracker only if it is expected to be large, and may fail before it is.
+    Counting(Option<Box<Tracker>>),
+    Decided(Box<dyn Batcher + 'q>),
+}
+
+struct Machine<'s, 'q> {
+    scope: &'s Scope<'q>,
+    statement: Statement<'q>,
+    start: Mark,
+    /// While counting: the rows so far, and how many go by before the decision.
+    rows: u64,
+    undecided_rows: u64,
+    insert: Option<Box<insert::Early<'q>>>,
+    stage: Stage<'q>,
+}
+
+pub fn run<'q>(query: QueryDesc<'q>, statement: Statement<'q>, run: &mut dyn FnMut()) {
+    pending::scope(|scope| {
+        let (node, start, undecided_rows) = (statement.node, Mark::now(), settings::min_rows());
+        let stage = Stage::Counting(None);
+        let mut machine =
+            Machine { scope, statement, start, rows: 0, undecided_rows, insert: None, stage };
+        if node.estimated_rows() >= undecided_rows as f64 && machine.is_tracked() {
+            machine.stage = Stage::Counting(Some(machine.tracker(Tracker::begin)));
+        }
+        if node.has_returning() && node.operation() == Operation::Insert {
+            node.run_with_returning(&mut machine, run);
+        } else {
+            node.run_with_receiver(&mut machine, run);
+        }
+        machine.report(query);
+    });
+}
+
+impl<'q> Machine<'_, 'q> {
+    /// Whether the settings cover any table that it has opened so far.
+    fn is_tracked(&self) -> bool {
+        let node = self.statement.node;
+        settings::TABLES.get() == Tables::All
+            || node
+                .tables()
+                .chain(node.partitions_since(0))
+                .any(|result| is_covered(result.table()))
+    }
+
+    /// The one that it has had while counting, or else a new one.
+    #[cold]
+    fn tracker(&mut self, begin: fn(TableName, Command, Option<f64>) -> Tracker) -> Box<Tracker> {
+        let node = self.statement.node;
+        let early =
+            if let Stage::Counting(tracker) = &mut self.stage { tracker.take() } else { None };
+        early.unwrap_or_else(|| {
+            let (name, estimate) = (node.root().table().public_name(), Some(node.estimated_rows()));
+            let mut tracker =
+                begin(name, node.operation().into(), estimate).since(self.start).of_node(node.id());
+            tracker.note(self.statement.obstacle());
+            tracker.count_rows(self.rows);
+            Box::new(tracker)
+        })
+    }
+
+    #[cold]
+    fn decide(&mut self) {
+        if !self.is_tracked() {
+            // A later row may go to a partition of ours.
+            self.undecided_rows = self.rows + 1 + self.rows / 8;
+            return;
+        }
+        let mut tracker = self.tracker(Tracker::begin);
+        self.stage = Stage::Decided(match (Decided::of(self.statement, false), &mut self.insert) {
+            (Ok(decided), Some(early)) => insert::begin(decided, tracker, early),
+            (Ok(decided), None) if decided.statement.node.operation() != Operation::Insert => {
+                update::begin(self.scope, decided, tracker)
+            }
+            (decided, _) => {
+                tracker.note(decided.err());
+                tracker
+            }
+        });
+    }
+
+    /// The load is published when the query has succeeded.
+    #[inline]
+    fn report(mut self, query: QueryDesc<'q>) {
+        let (node, mut least) = (self.statement.node, 0);
+        if let Stage::Counting(_) = self.stage {
+            // A foreign server may have changed rows that never came here.
+            let rows = self.rows.max(node.counted_rows().unwrap_or(0));
+            let is_of_interest = rows >= 2 || node.operation() == Operation::Insert;
+            if rows < settings::least_reported() && !(is_of_interest && self.statement.has_writer())
+            {
+                // Only with the rest of a CTE could it be large.
+                if node.is_done() && !unpublished::has(query, node.id()) {
+                    return;
+                }
+                least = settings::least_reported();
+            }
+            if !self.is_tracked() {
+                return;
+            }
+            self.stage = Stage::Decided(self.tracker(Tracker::unlisted));
+        }
+        // The input may not have come to its end.
+        node.enter(|| self.shutdown());
+        if let Stage::Decided(batcher) = self.stage {
+            let mut report = batcher.finish();
+            self.insert.into_iter().for_each(|early| early.report(&mut report.stats));
+            report.stats.totals.rows = node.counted_rows().unwrap_or(report.stats.totals.rows);
+            unpublished::add(query, Some(node.id()), report, least);
+        }
+    }
+}
+
+impl Receiver for Machine<'_, '_> {
+    #[inline]
+    fn startup(&mut self) {
+        if self.statement.node.operation() == Operation::Insert {
+            self.insert = insert::Early::begin(self.scope, self.statement);
+        }
+    }
+
+    #[inline]
+    fn passes_next(&self) -> bool {
+        match &self.stage {
+            Stage::Counting(_) => self.rows < self.undecided_rows,
+            Stage::Decided(batcher) => batcher.is_stopped(),
+        }
+    }
+
+    #[inline]
+    fn count_passed(&mut self) {
+        self.rows += 1;
+        match &mut self.stage {
+            Stage::Counting(tracker) => tracker.iter_mut().for_each(|it| it.count_rows(1)),
+            Stage::Decided(batcher) => batcher.tracker().count_rows(1),
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, row: &mut Slot<'_>) -> bool {
+        if matches!(self.stage, Stage::Counting(_)) && !self.passes_next() {
+            self.decide();
+        }
+        if let Stage::Decided(batcher) = &mut self.stage {
+            return batcher.take(row);
+        }
+        self.count_passed();
+        false
+    }
+
+    #[inline]
+    fn shutdown(&mut self) {
+        if let Stage::Decided(batcher) = &mut self.stage {
+            batcher.complete();
+        }
+    }
+}
+
+impl ReturningReceiver for Machine<'_, '_> {
+    #[inline]
+    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+        match &mut self.stage {
+            Stage::Decided(batcher) => batcher.next_returned(),
+            Stage::Counting(_) => None,
+        }
+    }
+}

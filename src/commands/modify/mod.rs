@@ -1,0 +1,75 @@
+//! The ModifyTable nodes of a query: the one at its top, and those of its CTEs.
+//!
+//! A CTE runs as the query reads it, and what is left of it when the query finishes. Each of those
+//! is a load, and they are reported as one.
+
+mod insert;
+mod machine;
+mod update;
+
+use super::unpublished;
+use crate::decide::{Kind, Statement};
+use crate::modify::WriterId;
+use crate::pg::executor::modify_table::{ModifyTableState, Operation};
+use crate::pg::executor::query_desc::{CustomWrite, QueryDesc};
+use crate::pg::{Format, Relation, TableName};
+use crate::settings;
+use crate::stats::Tracker;
+
+#[inline]
+pub fn run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
+    let nodes = query.modifying_ctes().chain(query.top_writer());
+    around(query, nodes, is_limited, &mut || match query.custom_write() {
+        Some(write) if settings::covers(Format::Heap) => count_custom(query, write, run),
+        _ => run(),
+    });
+}
+
+/// The top node does not run again, even if it was stopped early.
+pub fn finish(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
+    around(query, query.modifying_ctes(), false, run);
+}
+
+fn around<'q>(
+    query: QueryDesc<'q>,
+    mut nodes: impl Iterator<Item = ModifyTableState<'q>> + Clone,
+    is_limited: bool,
+    run: &mut dyn FnMut(),
+) {
+    let Some(node) = nodes.find(|&node| is_ours(node)) else { return run() };
+    let statement = Statement { query: Some(query), node, is_limited };
+    machine::run(query, statement, &mut || around(query, nodes.clone(), is_limited, run));
+}
+
+/// Whether its rows may be ours to batch or to report.
+#[inline]
+pub(super) fn is_ours(node: ModifyTableState<'_>) -> bool {
+    let root = node.root().table();
+    let is_insert = matches!(node.operation(), Operation::Insert | Operation::Upsert);
+    let has_covered_child = || node.tables().any(|child| is_covered(child.table()));
+    // The statements of a concurrent refresh are not the load that the user ran.
+    let is_internal = || {
+        root.is_materialized_view() || (root.is_temporary() && super::create_as::is_refreshing())
+    };
+    (!is_insert || !node.is_single_row() || settings::least_reported() <= 1)
+        && !node.is_done()
+        && (settings::covers(Format::Heap)
+            || root.is_partitioned()
+            || is_covered(root)
+            || has_covered_child())
+        && !is_internal()
+}
+
+pub fn is_covered(table: Relation<'_>) -> bool {
+    WriterId::for_table(table).is_some()
+}
+
+#[cold]
+fn count_custom(query: QueryDesc<'_>, write: CustomWrite, run: &mut dyn FnMut()) {
+    let (table, estimate) = (TableName::of(write.table), Some(query.estimated_rows()));
+    let mut tracker = Tracker::unlisted(table, write.operation.into(), estimate);
+    tracker.note(Kind::OtherExtension.because_of(write.node));
+    run();
+    let load = tracker.finish_unbatched(query.counted_rows());
+    unpublished::add(query, None, load, settings::least_reported());
+}

@@ -1,0 +1,173 @@
+//! Why a load took a slower path, and what a user can do about it.
+
+use strum::{EnumCount, FromRepr};
+
+use crate::pg::ServerText;
+
+macro_rules! kinds {
+    ($($kind:ident: $text:literal $(=> $remedy:literal)?,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, FromRepr)]
+        pub enum Kind {
+            $($kind),*
+        }
+
+        impl Kind {
+            /// Users group by these texts, so they never change.
+            pub fn describe(self) -> &'static str {
+                [$($text),*][self as usize]
+            }
+
+            /// Empty where the text names the setting to change.
+            fn remedy(self) -> &'static str {
+                [$(concat!($(". ", $remedy, ".")?)),*][self as usize]
+            }
+        }
+    };
+}
+
+kinds! {
+    // Any command
+    Disabled: "bulkheap.enabled is off",
+    WriterSetting: "bulkheap.writer names a slower writer",
+    FewRows: "no more rows than bulkheap.min_rows",
+    LargeRows: "some rows needed TOAST and were written one at a time"
+        => "Load into a table with no free space, such as a new partition",
+    VolatileFunction: "a volatile function could read the table or notice the delay"
+        => "Mark the function STABLE if it is, or call it in a statement of its own",
+    UnknownPlan: "the plan has a form that bulkheap cannot check"
+        => "Store the query's result in a table, and load from that",
+    Catalog: "the table is a system or user catalog table"
+        => "Reset user_catalog_table, if no decoding plugin reads the table",
+    OtherAccessMethod: "the table is not stored as heap"
+        => "Store the table as heap or bulkheap",
+    NoStorage: "the table is a view or a foreign table"
+        => "Write to the table that stores the rows",
+    UncoveredPartition: "a partition is foreign or not covered by bulkheap.tables"
+        => "Set bulkheap.tables to 'all', or load the other partitions by themselves",
+    OtherExtension: "another extension ran the command"
+        => "Preload bulkheap on the servers that store the rows",
+    TableRead: "a function used the table while it was being loaded"
+        => "Move that work to an AFTER trigger, or into the query",
+    Subtransaction: "a function could use the table from a subtransaction"
+        => "Have it use no table, or write it in PL/pgSQL with no EXCEPTION block",
+    SmallBatches: "bulkheap.buffer_size is too small for this many partitions"
+        => "Allow 8 kB for each partition, or sort the rows by partition",
+    ShortRuns: "rows came in short runs, and had to keep their order among other writes"
+        => "Sort the rows by partition, and give each write a statement of its own",
+    SerialWrite: "a temporary table, a replication origin or temp_file_limit kept workers from writing"
+        => "Load an unlogged or ordinary table, outside a replication origin",
+
+    // INSERT, UPDATE, MERGE and DELETE
+    Returning: "the statement has RETURNING"
+        => "Return only the table's own columns, and fetch every row",
+    OnConflict: "the statement has ON CONFLICT"
+        => "Store the table as heap or bulkheap",
+    RoutedTransitionTable: "the partitioned table has a trigger with a transition table"
+        => "Load each partition by itself, or drop the trigger",
+    ModifyingCte: "a data-modifying CTE could see the table or reorder its triggers"
+        => "Give each write a statement of its own",
+    LateCheck: "a trigger's WHEN clause or a view's check option could notice the delay"
+        => "Have it only compare values, and move the rest into a trigger",
+    MergeOrder: "a key or a trigger needs a MERGE's inserts and changes in order"
+        => "Insert the new rows in a statement of their own",
+    Delete: "DELETE is not batched"
+        => "TRUNCATE, or drop a partition, where all its rows go",
+
+    // COPY
+    CopySetting: "bulkheap.copy is off",
+    CopyStatementTrigger: "COPY's table has a BEFORE STATEMENT trigger"
+        => "Do the trigger's work before the COPY, and drop it",
+    CopyFunction: "an expression could tell COPY's own batches from ours"
+        => "COPY into a plain table, and INSERT from that",
+    BeforeTrigger: "the table or a partition has a BEFORE ROW trigger"
+        => "Put the trigger on the partitioned table, or on no partition",
+    CopyRowByRow: "COPY inserts row by row for a BEFORE trigger or a volatile expression"
+        => "Preload bulkheap, or COPY into a plain table and INSERT from that",
+    CopyNeedsTids: "COPY keeps its own batches for indexes, triggers or partitions"
+        => "Preload bulkheap, or COPY into a plain table and INSERT from that",
+
+    // Logical apply
+    ApplyIndex: "logical apply cannot batch into a table with an index"
+        => "Drop the table's indexes and VACUUM it, if no query needs them",
+    ApplyTrigger: "logical apply cannot batch into a table whose triggers fire"
+        => "Have the trigger fire only on the origin",
+    ApplyParallel: "a parallel apply worker cannot batch"
+        => "Set the subscription's streaming option to on or off",
+    ApplyLoadedLate: "the library was loaded during the apply worker's transaction"
+        => "Add bulkheap to shared_preload_libraries",
+    ApplyOther: "logical apply batches only inserts into tables USING bulkheap"
+        => "Convert the table with bulkheap.adopt, if it only gets inserts",
+    ApplyDecoded: "logical apply could reorder a decoded table's changes among others"
+        => "Convert all the subscription's tables with bulkheap.adopt",
+
+    // Indexes
+    IndexSetting: "bulkheap.batch_indexes is off",
+    IndexMethod: "an index is not a B-tree, or was built before PostgreSQL 12"
+        => "Create the index after the load, or REINDEX an old B-tree",
+    IndexConstraint: "an index has an exclusion or deferrable constraint"
+        => "Add the constraint after the load, or make it NOT DEFERRABLE",
+    IndexFunction: "an index compares its keys with a function that is not in C"
+        => "Create the index after the load, or use a built-in class",
+    IndexOrder: "an index could fail for a row before an unbatched one has seen it"
+        => "Create the unbatched index again, so that it comes last",
+    IndexArbiter: "an index is an arbiter of ON CONFLICT"
+        => "Use MERGE, if no other connection adds the same keys",
+    IndexNewKey: "a unique index gets keys that must be checked at once"
+        => "Change and add keys in a statement of their own",
+    IndexOtherWriter: "another transaction was writing to a table with a unique key"
+        => "Load while no other connection writes to the table",
+    IndexReader: "an index calls a function that could read the table"
+        => "Have the function compute its result from its arguments alone",
+
+    // Foreign keys
+    KeySetting: "bulkheap.batch_foreign_keys is off",
+    KeyLookup: "a foreign key needs a cast, a period or another collation"
+        => "Give the columns of both tables the same type and collation",
+    KeyParent: "another extension keeps the rows of a foreign key's parent"
+        => "Distribute both tables, or neither",
+}
+
+/// Why rows took a slower path, with the name of the object at fault where that helps.
+#[derive(Clone, Debug)]
+pub struct Reason {
+    pub kind: Kind,
+    pub object: Option<ServerText>,
+}
+
+/// What every rule answers.
+pub type Allowed = Result<(), Reason>;
+
+impl Kind {
+    pub fn because_of(self, object: impl Into<Option<ServerText>>) -> Reason {
+        Reason { kind: self, object: object.into() }
+    }
+
+    pub(super) fn unless(self, holds: bool) -> Allowed {
+        if holds { Ok(()) } else { Err(self.into()) }
+    }
+
+    pub(super) fn if_any(self, object: Option<ServerText>) -> Allowed {
+        object.map_or(Ok(()), |object| Err(self.because_of(object)))
+    }
+}
+
+impl Reason {
+    /// What is at fault, and what would lift it.
+    pub fn describe(&self) -> ServerText {
+        let object = self.object.as_ref().map(|object| [b": ", &object.0[..]].concat());
+        ServerText(
+            [
+                self.kind.describe().as_bytes(),
+                &object.unwrap_or_default(),
+                self.kind.remedy().as_bytes(),
+            ]
+            .concat(),
+        )
+    }
+}
+
+impl From<Kind> for Reason {
+    fn from(kind: Kind) -> Self {
+        Self { kind, object: None }
+    }
+}

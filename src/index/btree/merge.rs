@@ -1,0 +1,122 @@
+//! Putting sorted entries into one B-tree.
+
+use crate::btree::{Batch, Change, IndexTuple, MAX_TUPLE_SIZE, Planner, SortedEntries};
+use crate::index::Rows;
+use crate::page::PAGE_SIZE;
+use crate::pg::access::nbtree::{Btree, LockedLeaf};
+
+/// After so many equal keys that were no duplicates, we stop looking before stock does.
+const MAX_HARMLESS_KEYS: usize = 64;
+/// The most entries that go to stock in a row, while leaves keep taking none from us.
+const MAX_BACKOFF: usize = 64;
+/// Like stock, we split a leaf once deleting old versions frees less of it than this.
+const MIN_FREED: usize = PAGE_SIZE / 24;
+
+/// Deletes old row versions from full leaves. Where none are dead, as after a VACUUM, that is a
+/// tenth of a statement's time, so it tries ever fewer leaves until one has some.
+#[derive(Default)]
+struct Deleter {
+    fruitless_leaves: usize,
+    to_skip: usize,
+}
+
+impl Deleter {
+    /// A pass reads six heap pages at most. Stock makes one each time that a leaf is full, which it
+    /// is several times before it splits.
+    const PASSES: usize = 4;
+    const MOST_SKIPPED: usize = 15;
+
+    /// Returns the bytes freed.
+    fn try_on(&mut self, leaf: &mut LockedLeaf<'_>) -> usize {
+        if self.to_skip > 0 {
+            self.to_skip -= 1;
+            return 0;
+        }
+        let passes = (0..Self::PASSES).map(|_| leaf.delete_old_versions(PAGE_SIZE / 2));
+        let freed = passes.take_while(|&freed| freed > 0).sum();
+        self.fruitless_leaves = if freed > 0 { 0 } else { self.fruitless_leaves + 1 };
+        self.to_skip = (self.fruitless_leaves / 16).min(Self::MOST_SKIPPED);
+        freed
+    }
+}
+
+/// Locks one leaf at a time, and waits for other transactions only while it holds none.
+pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_, '_>) {
+    let mut batch = Batch { entries, tids: rows.tids, limit: rows.first_bad };
+    let (mut planner, mut bytes) = (Planner::new(tree.options()), Vec::new());
+    let (mut next, mut harmless_keys) = (0, 0);
+    let (mut backoff, mut for_stock) = (0, 0);
+    let (mut may_free_space, mut deleter) = (tree.options().has_versions, Deleter::default());
+    while next < entries.len() {
+        pgrx::check_for_interrupts!();
+        let position = entries.position(next);
+        bytes.clear();
+        batch.write(next, &mut bytes);
+        let tuple = IndexTuple(&bytes);
+        if position >= batch.limit || bytes.len() > MAX_TUPLE_SIZE {
+            batch.limit = batch.limit.min(position);
+            match &mut rows.left_out {
+                Some(left_out) => left_out.set(position as usize, true),
+                None => tree.insert(tuple),
+            }
+            next += 1;
+            continue;
+        }
+        rows.lines.blame(position as usize);
+        if for_stock > 0 {
+            tree.insert(tuple);
+            (next, for_stock) = (next + 1, for_stock - 1);
+            continue;
+        }
+
+        let mut leaf = tree.lock_leaf(tuple);
+        let (may_split, is_image_due) = (leaf.may_split(), leaf.is_image_due());
+        let merged = match planner.plan(&batch, next, leaf.page(), may_split, is_image_due) {
+            Change::Insert(tuples) => {
+                leaf.insert(&tuples);
+                tuples.len()
+            }
+            Change::Few(count) => {
+                leaf.release();
+                for_stock = count;
+                continue;
+            }
+            Change::Replace(count, image) => {
+                leaf.replace(image);
+                count
+            }
+            Change::Split(count, split) => {
+                let freed = if may_free_space { deleter.try_on(&mut leaf) } else { 0 };
+                if freed > 0 {
+                    may_free_space = freed >= MIN_FREED;
+                    leaf.release();
+                    continue;
+                }
+                // A TID whose deletion freed nothing comes back. VACUUM has not seen it gone.
+                count * usize::from(leaf.split(split))
+            }
+            Change::None(equal) => {
+                let mut is_duplicate = false;
+                if let Some(offset) = equal
+                    && tree.options().must_be_unique(tuple)
+                    && harmless_keys < MAX_HARMLESS_KEYS
+                {
+                    is_duplicate =
+                        leaf.page().tuple(offset).heap_tids().any(|row| leaf.is_surely_live(row));
+                    harmless_keys += usize::from(!is_duplicate);
+                }
+                leaf.release();
+                if is_duplicate {
+                    batch.limit = position;
+                    continue;
+                }
+                0
+            }
+        };
+        // Stock waits here for another loader of the key, with no leaf locked.
+        backoff = if merged == 0 { (2 * backoff).clamp(1, MAX_BACKOFF) } else { 0 };
+        (next, for_stock) = (next + merged, backoff);
+        may_free_space = tree.options().has_versions;
+    }
+    rows.first_bad = batch.limit;
+}

@@ -1,0 +1,181 @@
+//! Standing between a ModifyTable node and its input.
+//!
+//! The node's own loop cannot return a row that we have taken. So with RETURNING we stand in front
+//! of the node too, read its input there, and call it only for the rows that we pass on.
+
+use std::ptr::{NonNull, null_mut};
+
+use pgrx::pg_sys::{self, NodeTag, PlanState, TupleTableSlot};
+
+use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::executor::query_desc::{next_row, next_row_unguarded};
+use crate::pg::intercept::receiver::{Receiver, ReturningReceiver};
+use crate::pg::nodes;
+use crate::pg::sys::raw::{called_by_server, guarded};
+
+type Next = unsafe extern "C-unwind" fn(*mut PlanState) -> *mut TupleTableSlot;
+
+/// To whatever walks the plan, a Result node over the real input.
+#[repr(C)]
+struct Shim<'a, R> {
+    base: PlanState,
+    receiver: &'a mut R,
+    /// The rest is for RETURNING. This is the node's own function.
+    modify: pg_sys::ExecProcNodeMtd,
+    is_started: bool,
+    /// What the input has given and the node has yet to get: a row, or null for the end.
+    unsent: Option<*mut TupleTableSlot>,
+}
+
+impl ModifyTableState<'_> {
+    /// Runs the statement with `receiver` in front of this node's input.
+    #[inline]
+    pub fn run_with_receiver<R: Receiver>(self, receiver: &mut R, run: &mut dyn FnMut()) {
+        self.with_shim(receiver, produce_first::<R>, |_| run());
+    }
+
+    /// The same for a receiver that returns the rows which it takes.
+    pub fn run_with_returning<R: ReturningReceiver>(self, receiver: &mut R, run: &mut dyn FnMut()) {
+        let node = self.0.cast::<PlanState>();
+        // SAFETY: our function is the node's only while the shim is its input.
+        self.with_shim(receiver, send::<R>, |shim| unsafe {
+            let set =
+                |function: pg_sys::ExecProcNodeMtd| pg_sys::ExecSetExecProcNode(node, function);
+            let modify = (*node).ExecProcNodeReal;
+            set(Some(return_next::<R>));
+            scopeguard::defer!(set(modify));
+            run();
+            // A CTE's reader may stop early, and the node runs to its end later.
+            if (*shim).unsent.is_some() {
+                self.enter(|| guarded(|| modify.unwrap_unchecked()(node)));
+            }
+        });
+    }
+
+    #[inline]
+    fn with_shim<R>(self, receiver: &mut R, next: Next, run: impl FnOnce(*mut Shim<'_, R>)) {
+        assert!(self.fires_own_triggers(), "a node with no plan has no input");
+        let mut plan = pg_sys::Result::default();
+        plan.plan.type_ = NodeTag::T_Result;
+        // SAFETY: the shim is in the plan tree only while it is on this stack.
+        unsafe {
+            let (input, modify) = ((*self.0).ps.lefttree, (*self.0).ps.ExecProcNodeReal);
+            let counts = NonNull::new((*input).instrument);
+            let base = PlanState {
+                type_: NodeTag::T_ResultState,
+                plan: &raw mut plan.plan,
+                state: self.estate(),
+                lefttree: input,
+                ExecProcNode: Some(next),
+                // The node may correct its input's count. The input's own timer must not start twice.
+                instrument: counts
+                    .map_or(null_mut(), |_| self.enter(|| nodes::allocate(Default::default()))),
+                ..Default::default()
+            };
+            let mut shim = Shim { base, receiver, modify, is_started: false, unsent: None };
+            let shim = &raw mut shim;
+            (*self.0).ps.lefttree = shim.cast();
+            scopeguard::defer!((*self.0).ps.lefttree = input);
+            run(shim);
+            if let Some(mut counts) = counts {
+                counts.as_mut().tuplecount += (*(*shim).base.instrument).tuplecount;
+            }
+        }
+    }
+}
+
+unsafe extern "C-unwind" fn produce_first<R: Receiver>(
+    node: *mut PlanState,
+) -> *mut TupleTableSlot {
+    // SAFETY: as in `produce`.
+    unsafe {
+        (*node).ExecProcNode = Some(produce::<R>);
+        called_by_server(|| (*node.cast::<Shim<'_, R>>()).receiver.startup());
+        produce::<R>(node)
+    }
+}
+
+unsafe extern "C-unwind" fn produce<R: Receiver>(node: *mut PlanState) -> *mut TupleTableSlot {
+    // SAFETY: the node is the shim. This frame holds nothing to drop.
+    unsafe {
+        let (input, receiver) = ((*node).lefttree, &mut *(*node.cast::<Shim<'_, R>>()).receiver);
+        if receiver.passes_next() {
+            let row = next_row_unguarded(input);
+            match row.is_null() {
+                true => called_by_server(|| receiver.shutdown()),
+                false => receiver.count_passed(),
+            }
+            return row;
+        }
+        called_by_server(|| {
+            while let Some(mut row) = next_row(input) {
+                if !receiver.receive(&mut row) {
+                    return row.as_ptr();
+                }
+            }
+            receiver.shutdown();
+            null_mut()
+        })
+    }
+}
+
+/// The shim's function with RETURNING. The node asks for a row by itself when it starts, and after
+/// one that it has not returned.
+unsafe extern "C-unwind" fn send<R: ReturningReceiver>(
+    node: *mut PlanState,
+) -> *mut TupleTableSlot {
+    // SAFETY: as in `produce`.
+    unsafe {
+        let shim = &mut *node.cast::<Shim<'_, R>>();
+        if let Some(row) = shim.unsent.take() {
+            return row;
+        }
+        called_by_server(|| {
+            if !std::mem::replace(&mut shim.is_started, true) {
+                shim.receiver.startup();
+            }
+            let row = next_row(shim.base.lefttree);
+            match row {
+                Some(_) => shim.receiver.count_passed(),
+                None => shim.receiver.shutdown(),
+            }
+            row.map_or(null_mut(), |row| row.as_ptr())
+        })
+    }
+}
+
+/// The node's function with RETURNING.
+unsafe extern "C-unwind" fn return_next<R: ReturningReceiver>(
+    node: *mut PlanState,
+) -> *mut TupleTableSlot {
+    // SAFETY: the node's input is the shim. This frame holds nothing to drop.
+    unsafe {
+        let (shim, modify) =
+            ((*node).lefttree.cast::<Shim<'_, R>>(), ModifyTableState::from_raw(node.cast()));
+        if (*shim).is_started && !modify.is_done() {
+            let Shim { base, receiver, unsent, .. } = &mut *shim;
+            let returned = called_by_server(|| {
+                modify.reset_row_memory();
+                loop {
+                    if let Some(row) = receiver.next_returned() {
+                        return Some(row.0);
+                    }
+                    if unsent.is_some() {
+                        return None;
+                    }
+                    *unsent = match next_row(base.lefttree) {
+                        Some(mut row) => (!receiver.receive(&mut row)).then(|| row.as_ptr()),
+                        None => {
+                            receiver.shutdown();
+                            Some(null_mut())
+                        }
+                    };
+                }
+            });
+            if let Some(row) = returned {
+                return row;
+            }
+        }
+        (*shim).modify.unwrap_unchecked()(node)
+    }
+}

@@ -1,0 +1,33 @@
+//! Whatever takes a query's rows before the server can store them.
+
+use crate::pg::Slot;
+use crate::pg::executor::slot::SlotPlace;
+
+/// The steps of a `DestReceiver`, for each place where we stand in the rows' way.
+pub trait Receiver {
+    /// Before the first row is computed. For an INSERT, after BEFORE STATEMENT triggers.
+    fn startup(&mut self) {}
+
+    /// Whether the next row goes to the server unseen, and is only [counted](Self::count_passed).
+    /// Neither method may call the server or panic.
+    fn passes_next(&self) -> bool {
+        false
+    }
+
+    fn count_passed(&mut self) {}
+
+    /// Returns false to pass the row on.
+    fn receive(&mut self, row: &mut Slot<'_>) -> bool;
+
+    /// After the last row, once any workers below have finished. For an INSERT, before AFTER
+    /// STATEMENT triggers are queued.
+    fn shutdown(&mut self);
+}
+
+/// One that stands before an INSERT with RETURNING. The server also takes some rows unasked, once
+/// every earlier one has been returned. Those are counted as passed.
+pub trait ReturningReceiver: Receiver {
+    /// What RETURNING gives for the earliest row that was taken and not returned, if that is known
+    /// yet. It must be, once a row is passed on and after the shutdown.
+    fn next_returned(&mut self) -> Option<SlotPlace<'_>>;
+}
