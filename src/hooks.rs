@@ -8,15 +8,12 @@ use crate::commands::{apply, copy, create_as, explain, modify, rewrite, unpublis
 use crate::exec::pending;
 use crate::keys::{self, lent};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::intercept::copy_trap::UtilityCall;
 use crate::pg::intercept::hooks::{Hooks, TransactionEvent};
 use crate::pg::intercept::relcache;
 use crate::pg::intercept::tableam::AccessMethod;
 use crate::pg::intercept::write_plan::PlannedLoad;
-use crate::pg::nodes::utility::{self, AnyUtilityStmt, UtilityStmt};
-use crate::pg::sys::session;
-use crate::pg::{InsertOptions, Oid, Relation, Slot};
+use crate::pg::nodes::utility::{self, AnyUtilityStmt};
+use crate::pg::{InsertOptions, Oid, QueryDesc, Relation, Slot, UtilityCall, UtilityStmt, session};
 use crate::stats::{self, history::Outcome};
 use crate::{backend, decide, on_commit, parallel};
 

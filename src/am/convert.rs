@@ -8,8 +8,8 @@ use pgrx::pg_sys::{
 };
 
 use crate::pg::catalog::class::{LockedRelation, PgClass};
-use crate::pg::sys::{elog, version};
-use crate::pg::{Error, Format, Oid, catalog};
+use crate::pg::sys::elog;
+use crate::pg::{Error, Format, Oid, catalog, version};
 
 /// Gives a table, a materialized view or a whole partition tree the format `to`. Returns how
 /// many tables with storage changed. `command` is for error messages.

@@ -15,8 +15,7 @@ use crate::decide::{self, Allowed};
 use crate::exec::pending::Scope;
 use crate::exec::{Batching, Inserter};
 use crate::modify::WriterId;
-use crate::pg::access::xact;
-use crate::pg::{Error, InsertOptions, Oid, Relation, Slot};
+use crate::pg::{Error, InsertOptions, Oid, Relation, Slot, xact};
 use crate::stats::{Command, Tracker};
 
 /// A table's OID and a command id: a function that one COPY calls can run another, into the same
@@ -109,7 +108,7 @@ pub fn finish(table: Relation<'_>) {
     finish_where(|held| held.key.0 == table && held.subtransaction == current);
 }
 
-/// The same for every load that began in `subtransaction` or within it.
+/// Stores the held rows of every load that began in `subtransaction` or within it, and reports them.
 pub fn finish_since(subtransaction: u32) {
     finish_where(|held| held.subtransaction >= subtransaction);
 }

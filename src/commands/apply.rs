@@ -11,9 +11,8 @@ use crate::decide::Kind;
 use crate::modify::Resources;
 use crate::pg::access::pgstat::{self, Written};
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
-use crate::pg::catalog::Function;
-use crate::pg::sys::{invalidations, session};
-use crate::pg::{Format, InsertOptions, Oid, Relation, Slot, catalog, open};
+use crate::pg::sys::invalidations;
+use crate::pg::{Format, Function, InsertOptions, Oid, Relation, Slot, catalog, open, session};
 use crate::stats::{self, Command, Mark, Tracker};
 use crate::{backend, decide, settings};
 

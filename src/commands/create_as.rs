@@ -9,12 +9,11 @@ use crate::exec::pending::{self, Scope};
 use crate::exec::{Batching, Inserter};
 use crate::modify::WriterId;
 use crate::parallel::{Host, Leader};
-use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::intercept::dest;
 use crate::pg::intercept::receiver::Receiver;
 use crate::pg::intercept::write_node::WriteNode;
-use crate::pg::nodes::utility::{ExplainedCreateAs, UtilityStmt};
-use crate::pg::{Format, InsertOptions, Relation, Slot};
+use crate::pg::nodes::utility::ExplainedCreateAs;
+use crate::pg::{Format, InsertOptions, QueryDesc, Relation, Slot, UtilityStmt};
 use crate::stats::{self, Command, Tracker};
 use crate::{decide, settings};
 

@@ -6,12 +6,10 @@ use super::modify;
 use crate::decide::forecast::Forecast;
 use crate::decide::{Kind, Statement, Verdict};
 use crate::modify::WriterId;
-use crate::pg::ServerText;
 use crate::pg::commands::explain::ExplainState;
-use crate::pg::executor::query_desc::{PlanId, QueryDesc};
+use crate::pg::executor::query_desc::PlanId;
 use crate::pg::intercept::dest;
-use crate::pg::sys::session;
-use crate::pg::{Format, TableName};
+use crate::pg::{Format, QueryDesc, ServerText, TableName, session};
 use crate::stats::LoadStats;
 use crate::{backend, settings};
 

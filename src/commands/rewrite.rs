@@ -11,8 +11,7 @@ use crate::backend::{self, Hold};
 use crate::pg::access::pgstat;
 use crate::pg::intercept::relcache;
 use crate::pg::intercept::tableam::AccessMethod;
-use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Error, Format, InsertOptions, Oid, Relation, open};
+use crate::pg::{Error, Format, InsertOptions, Oid, Relation, UtilityStmt, open};
 use crate::stats::{self, Command, Tracker};
 use crate::{decide, settings};
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use super::explain;
 use crate::backend;
-use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::QueryDesc;
 use crate::stats::Report;
 
 struct Unpublished {

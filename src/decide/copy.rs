@@ -8,8 +8,7 @@ use super::{Allowed, Kind, enabled, why_no_writer};
 use crate::parse::RowCounter;
 use crate::pg::catalog::Volatility;
 use crate::pg::catalog::partitions::{self, Partition};
-use crate::pg::commands::copy_state::CopyFromState;
-use crate::pg::{Format, Relation};
+use crate::pg::{CopyFromState, Format, Relation};
 use crate::settings;
 
 /// What can be seen before the server has set the command up. `None` if it is not to be reported.

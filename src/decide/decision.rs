@@ -9,11 +9,8 @@ use super::code::search::Search;
 use super::code::{inert, volatile};
 use super::other_writers::OtherWriters;
 use super::{Kind, Reason, Role, Statement, TableDecision};
-use crate::pg::Oid;
 use crate::pg::catalog::partitions;
-use crate::pg::executor::modify_table::Operation;
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::{Oid, Operation, QueryDesc, ResultRelInfo};
 
 /// When RETURNING is computed for a row.
 #[derive(Clone, Copy, PartialEq, Eq)]

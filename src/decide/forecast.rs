@@ -9,10 +9,7 @@ use super::{
 };
 use crate::modify::WriterId;
 use crate::pg::catalog::partitions;
-use crate::pg::executor::modify_table::Operation;
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::{Format, ServerText};
+use crate::pg::{Format, Operation, QueryDesc, ResultRelInfo, ServerText};
 use crate::settings;
 
 #[derive(Default)]

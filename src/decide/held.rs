@@ -3,9 +3,7 @@
 use super::code::search::Search;
 use super::code::volatile;
 use super::{Allowed, Kind, Reason};
-use crate::pg::Relation;
-use crate::pg::nodes::tree::StoredTree;
-use crate::pg::sys::session;
+use crate::pg::{Relation, StoredTree, session};
 
 /// Ask for each batch of a COPY: CREATE INDEX CONCURRENTLY does not wait for us before it adds an
 /// index. The reason takes catalog lookups, so it is made only if wanted.

@@ -4,9 +4,9 @@ use super::code::inert::is_inert;
 use super::code::search::Search;
 use super::{Allowed, Kind, Reason, Role, TableDecision, why_no_writer};
 use crate::index::{self, Spool, Timing, Unfit};
-use crate::pg::access::index::OpenIndex;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::{Format, Oid, Relation, ServerText, Slot, VarlenaColumns, catalog};
+use crate::pg::{
+    Format, Oid, OpenIndex, Relation, ResultRelInfo, ServerText, Slot, VarlenaColumns, catalog,
+};
 use crate::settings;
 
 /// Below this, a build's fixed cost and its second pass over the first rows eat the gain.

@@ -4,10 +4,9 @@ use pgrx::pg_sys::{INT2OID, INT4OID, INT8OID};
 
 use super::{Allowed, Kind, Reason, why_no_writer};
 use crate::pg::catalog::foreign_key::{ForeignKey, KeyColumn};
-use crate::pg::catalog::{Function, constraints, triggers, types};
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::executor::triggers::{Events, RowTrigger};
-use crate::pg::{Format, Oid, Relation};
+use crate::pg::catalog::{constraints, triggers, types};
+use crate::pg::executor::triggers::RowTrigger;
+use crate::pg::{Events, Format, Function, Oid, Relation, ResultRelInfo};
 use crate::settings;
 
 /// Whether anything may stand before a table's key checks.

@@ -3,9 +3,7 @@
 //! Logical decoding shows their order, and so does a key that other writers wait for.
 
 use super::{Kind, Reason};
-use crate::pg::Relation;
-use crate::pg::access::index::OpenIndex;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::{OpenIndex, Relation, ResultRelInfo};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {

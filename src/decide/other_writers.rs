@@ -1,12 +1,10 @@
 //! What a statement writes besides the rows of one node: its CTEs, or the statement around one.
 
 use super::{Allowed, Kind};
-use crate::pg::executor::modify_table::{ModifyTableState, Operation};
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::executor::triggers::Events;
 use crate::pg::intercept::dest;
-use crate::pg::{Oid, Relation, catalog};
+use crate::pg::{
+    Events, ModifyTableState, Oid, Operation, QueryDesc, Relation, ResultRelInfo, catalog,
+};
 
 #[derive(Default)]
 pub(super) struct OtherWriters {

@@ -2,10 +2,8 @@
 
 use super::{Allowed, Kind, Reason, enabled, why_no_writer};
 use crate::modify::WriterId;
-use crate::pg::executor::modify_table::{ModifyTableState, Operation};
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::WhenNotMatched;
+use crate::pg::{ModifyTableState, Operation, QueryDesc, ResultRelInfo};
 
 /// A ModifyTable node, with the query that it is in.
 #[derive(Clone, Copy)]

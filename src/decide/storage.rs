@@ -4,8 +4,7 @@ use super::code::search::Search;
 use super::code::volatile;
 use super::{Allowed, Kind, Reason};
 use crate::modify::WriterId;
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::{Format, InsertOptions, Relation};
+use crate::pg::{Format, InsertOptions, QueryDesc, Relation};
 use crate::settings;
 
 pub fn enabled() -> Allowed {

@@ -7,10 +7,7 @@ use super::indexes::{self, IndexFacts};
 use super::order::RowSteps;
 use super::{Allowed, Decided, Kind, Reason, Verdict, keys, storable, why_no_writer};
 use crate::modify::WriterId;
-use crate::pg::access::index::OpenIndex;
-use crate::pg::executor::modify_table::Operation;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::{Format, Oid};
+use crate::pg::{Format, Oid, OpenIndex, Operation, ResultRelInfo};
 
 /// Which of a statement's rows a table gets.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -3,7 +3,7 @@
 use super::{Kind, Reason};
 use crate::modify::WriterId;
 
-/// The same in EXPLAIN, in `bulkheap.last_load` and in the log. The first reason of each kind stands.
+/// EXPLAIN, `bulkheap.last_load` and the log all show it. The first reason of each kind stands.
 #[derive(Clone, Default)]
 pub struct Verdict {
     /// The fastest that takes part. `None` if no row is batched.

@@ -10,16 +10,13 @@ use super::code::search::{Part, Search};
 use super::code::volatile;
 use super::{Allowed, Kind};
 use crate::modify::WriterId;
-use crate::pg::Oid;
-use crate::pg::access::index::OpenIndex;
-use crate::pg::catalog::{self, Function, Parallel};
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::catalog::{self, Parallel};
 use crate::pg::intercept::dest;
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::nodes::plan::Plan;
+use crate::pg::sys::workers;
+use crate::pg::{Format, Function, Oid, OpenIndex, Relation, ResultRelInfo, open, session};
 
-use crate::pg::sys::{session, workers};
-use crate::pg::{Format, Relation, open};
 use crate::{page, settings};
 
 /// Many rows of a wider result would need TOAST, which only the leader can do.

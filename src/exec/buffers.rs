@@ -381,7 +381,7 @@ impl<'q> Buffers<'q> {
         self.flush_all();
     }
 
-    /// As [`Self::flush`], where stock would have stored them too: before a row that it inserts by
+    /// Stores every row where stock would have stored them too: before a row that it inserts by
     /// itself.
     pub fn flush_for_server(&mut self) {
         self.end_copy_batch(false);

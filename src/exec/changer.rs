@@ -10,15 +10,10 @@ use super::pending::Scope;
 use super::waiting_entries::WaitingEntries;
 use crate::decide::{Decided, Role, Verdict};
 use crate::modify::{Change, ChosenLoad, FlushCallback, Resources, WriterId, WrittenRow};
-use crate::pg::Slot;
-use crate::pg::Tid;
-use crate::pg::access::xact;
-use crate::pg::executor::indexing::Recheck;
-use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::on_conflict::{Arbiters, Probe};
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::{Action, WhenClauses};
 use crate::pg::storage::wal;
+use crate::pg::{ModifyTableState, Operation, Recheck, ResultRelInfo, Slot, Tid, xact};
 use crate::stats::Tracker;
 use crate::{keys, memory};
 

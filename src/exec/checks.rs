@@ -16,10 +16,9 @@ use super::route_cache::RouteCache;
 use crate::decide::{self, Decided, LongKeys, Role};
 use crate::memory;
 use crate::modify::{ChosenLoad, Resources};
-use crate::pg::commands::copy_lines::ErrorContext;
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::{InsertOptions, Relation, Slot, VarlenaColumns};
+use crate::pg::{
+    ErrorContext, InsertOptions, ModifyTableState, Relation, ResultRelInfo, Slot, VarlenaColumns,
+};
 use crate::stats::Tracker;
 
 pub struct Checks<'q> {

@@ -13,12 +13,10 @@ use crate::decide::{Allowed, Decided, Kind, MIN_ROWS_TO_BUILD, Reason, Returning
 use crate::memory::{self, Headroom};
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
 use crate::page::Rows;
-use crate::pg::access::xact;
-use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::executor::caller::Caller;
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::slot::SlotPlace;
-use crate::pg::{InsertOptions, Relation, Slot, SlotPool};
+use crate::pg::{
+    ErrorContext, InsertOptions, ModifyTableState, Relation, Slot, SlotPlace, SlotPool, xact,
+};
 use crate::stats::{Phase, Report, Tracker};
 use crate::{keys, settings};
 
@@ -250,7 +248,7 @@ impl<'q> Inserter<'q> {
         }
     }
 
-    /// As [`ReturningReceiver`](crate::pg::intercept::receiver::ReturningReceiver) asks.
+    /// What RETURNING gives for the earliest row that it has taken and not returned, once that is known.
     #[inline]
     pub fn next_returned(&mut self) -> Option<SlotPlace<'q>> {
         self.returned.take().or_else(|| {
@@ -456,7 +454,7 @@ impl<'q> Inserter<'q> {
         })
     }
 
-    /// As [`Self::end`], for a statement, whose triggers fire next.
+    /// Stores what is left, and gets ready for the statement's triggers, which fire next.
     pub fn complete(&mut self) {
         self.end();
         self.tracker.note(self.buffers.reason());

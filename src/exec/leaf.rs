@@ -11,12 +11,9 @@ use crate::decide::{Decided, Reason, Returning, TableDecision};
 use crate::index::{Deferred, Spool};
 use crate::memory;
 use crate::modify::{ChosenLoad, FlushCallback, WrittenRow};
-use crate::pg::access::xact;
-use crate::pg::commands::copy_lines::{ErrorContext, Lines};
-use crate::pg::executor::indexing::Recheck;
-use crate::pg::executor::result_rel_info::{LateReturning, ResultRelInfo};
+use crate::pg::executor::result_rel_info::LateReturning;
 use crate::pg::executor::triggers::TriggersByPlace;
-use crate::pg::{Relation, Slot, Tid, open};
+use crate::pg::{ErrorContext, Lines, Recheck, Relation, ResultRelInfo, Slot, Tid, open, xact};
 use crate::stats::{Phase, PhaseCell};
 
 pub struct Leaf<'q> {

@@ -16,11 +16,9 @@ use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 
 use crate::backend::{self, Hold};
 use crate::decide::{self, Kind, Reason, Scans};
-use crate::pg::access::xact;
-use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::nodes::utility::AnyUtilityStmt;
 use crate::pg::sys::elog::ContextDepth;
-use crate::pg::{Error, InsertOptions, Oid, Relation, catalog};
+use crate::pg::{Error, InsertOptions, Oid, QueryDesc, Relation, catalog, xact};
 
 /// What a load has taken, and the table and its indexes do not show yet.
 pub trait PendingRows {

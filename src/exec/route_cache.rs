@@ -11,9 +11,7 @@
 //! | Looks for a cancel | Needless: the row's source does |
 
 use crate::pg::catalog::partitions;
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::{Slot, catalog};
+use crate::pg::{ModifyTableState, ResultRelInfo, Slot, catalog};
 
 /// Ten years of days.
 const KEYS: usize = 4096;
@@ -36,7 +34,7 @@ impl<'q> RouteCache<'q> {
         Self { insert, misses: 0, column: None, entries: Box::default(), direct: Vec::new() }
     }
 
-    /// As [`ModifyTableState::route`].
+    /// The table that `row` belongs in. A partition's first row locks it for writing.
     #[inline(always)]
     pub fn route(&mut self, row: &mut Slot<'_>) -> ResultRelInfo<'q> {
         if !self.insert.routes_rows() {

@@ -11,7 +11,7 @@ const SHORT_RUN: u32 = 16;
 pub struct Run {
     leaf: Option<usize>,
     length: u32,
-    /// The same as `leaf`, once its rows are buffered.
+    /// The run's leaf, once its rows are buffered.
     buffered: Option<usize>,
     /// The rows of all runs that were stored singly.
     pub single_rows: u64,

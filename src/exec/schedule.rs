@@ -2,8 +2,7 @@
 
 use crate::btree::MAX_ROWS;
 use crate::memory::Headroom;
-use crate::pg::executor::modify_table::{ModifyTableState, Operation};
-use crate::pg::sys::session;
+use crate::pg::{ModifyTableState, Operation, session};
 
 /// Merges start small and grow, so that a duplicate is found by the time that the load has come a
 /// few times as far.

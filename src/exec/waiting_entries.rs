@@ -10,11 +10,8 @@ use super::pending::{Pending, PendingRows, Registered, Scope};
 use super::schedule::Schedule;
 use crate::decide::{Kind, Reason, TableDecision};
 use crate::index::Spool;
-use crate::pg::Tid;
-use crate::pg::access::index::{IndexValues, OpenIndex};
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::intercept::aminsert::{Catcher, CaughtIndex};
+use crate::pg::{IndexValues, ModifyTableState, OpenIndex, ResultRelInfo, Tid};
 use crate::stats::{Phase, PhaseCell, Tracker};
 
 pub struct WaitingEntries<'q> {

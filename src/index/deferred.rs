@@ -4,10 +4,8 @@
 //! nothing but dead rows in it.
 
 use crate::memory;
-use crate::pg::access::index::{OpenIndex, Reindex};
-use crate::pg::access::xact;
-use crate::pg::executor::indexing::IndexedTable;
-use crate::pg::{Oid, Relation, Tid};
+use crate::pg::access::index::Reindex;
+use crate::pg::{IndexedTable, Oid, OpenIndex, Relation, Tid, xact};
 
 /// Indexes that lack the entries of the latest rows.
 #[must_use]

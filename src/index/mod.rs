@@ -14,9 +14,7 @@ use pgrx::pg_sys::BTREE_AM_OID;
 pub use spool::{Spool, Timing};
 
 use crate::btree::{HeapTid, Position};
-use crate::pg::access::index::{IndexValues, OpenIndex};
-use crate::pg::commands::copy_lines::Lines;
-use crate::pg::{Oid, Relation};
+use crate::pg::{IndexValues, Lines, Oid, OpenIndex, Relation};
 
 /// The waiting entries of one index. Each comes with the position of its row, and positions grow.
 pub trait IndexBatch {

@@ -9,10 +9,8 @@ use bitvec::vec::BitVec;
 use super::{IndexBatch, Rows};
 use crate::btree::{HeapTid, MAX_ROWS, Position};
 use crate::memory::{self, Headroom};
-use crate::pg::access::index::{IndexValues, OpenIndex};
-use crate::pg::commands::copy_lines::Lines;
-use crate::pg::executor::indexing::{IndexedTable, KeyColumns, Recheck};
-use crate::pg::{Oid, Slot, Tid};
+use crate::pg::executor::indexing::KeyColumns;
+use crate::pg::{IndexValues, IndexedTable, Lines, Oid, OpenIndex, Recheck, Slot, Tid};
 
 /// For fewer rows than this, a merge costs more than stock's inserts.
 const MIN_ROWS: usize = 8;

@@ -8,9 +8,8 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use crate::memory::Headroom;
-use crate::pg::Oid;
 use crate::pg::catalog::foreign_key::ForeignKey;
-use crate::pg::sys::session;
+use crate::pg::{Oid, session};
 
 /// What a set takes for an entry at worst, while it grows, besides a long key's bytes.
 const ENTRY_SIZE: usize = 64;

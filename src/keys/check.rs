@@ -4,11 +4,10 @@ use std::rc::Rc;
 
 use super::answers::Answers;
 use crate::pg::access::referenced::Referenced;
-use crate::pg::access::xact;
 use crate::pg::catalog::foreign_key::ForeignKey;
 use crate::pg::intercept::key_triggers::Screen;
 use crate::pg::sys::invalidations;
-use crate::pg::{Oid, Relation, Slot};
+use crate::pg::{Oid, Relation, Slot, xact};
 use crate::{backend, decide};
 
 pub struct Check {

@@ -7,11 +7,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use crate::backend;
-use crate::pg::Oid;
-use crate::pg::access::xact;
-use crate::pg::executor::triggers::Events;
 use crate::pg::intercept::key_triggers::{self, lend_stand_in};
 use crate::pg::sys::invalidations;
+use crate::pg::{Events, Oid, xact};
 
 /// Those of this transaction.
 #[derive(Default)]

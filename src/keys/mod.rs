@@ -14,7 +14,7 @@ pub use check::Check;
 
 use crate::backend;
 use crate::decide::{TableDecision, Verdict};
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::ResultRelInfo;
 use crate::stats::Tracker;
 
 /// Call for each table once a batched statement has queued its triggers.

@@ -111,7 +111,7 @@ impl<'a, 'r> Appender<'a, 'r> {
         self.append(&runs);
     }
 
-    /// The same for the first rows, which may be none, on a page that exists. Returns the rest.
+    /// Puts the first rows, which may be none, on a page that exists. Returns the rest.
     pub fn add_to_page(&mut self, block: u32, rows: Rows<'r>, is_end: bool) -> Rows<'r> {
         let (run, offsets, rest) = self.pages(false).add_to_page(block, rows, self.fill, is_end);
         if run.count() > 0 {
@@ -121,7 +121,7 @@ impl<'a, 'r> Appender<'a, 'r> {
         rest
     }
 
-    /// The same on each page that heap would choose, until one takes none.
+    /// Puts rows on each existing page that heap would choose, until one takes none. Returns the rest.
     pub fn add_to_old_pages(&mut self, mut rows: Rows<'r>, is_end: bool) -> Rows<'r> {
         while let Some(first) = rows.first()
             && let space = self.fill.space_wanted(first.tuple_size())

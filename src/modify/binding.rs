@@ -2,8 +2,7 @@
 
 use pgrx::PgSqlErrorCode::{self, *};
 
-use crate::pg::access::xact;
-use crate::pg::{Error, InsertOptions, Oid, Relation, RowType, Slot};
+use crate::pg::{Error, InsertOptions, Oid, Relation, RowType, Slot, xact};
 
 /// One table, with the columns that it had, in one subtransaction.
 #[derive(PartialEq, Eq)]

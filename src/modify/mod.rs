@@ -63,6 +63,7 @@
 
 mod appending;
 mod binding;
+
 mod chosen;
 mod chunks;
 mod load;
@@ -72,8 +73,9 @@ mod plugin;
 mod registry;
 mod target;
 
+pub(crate) use chosen::ChosenLoad;
 pub use load::Load;
-pub(crate) use load::{ChosenLoad, Resources};
+pub(crate) use load::Resources;
 pub use multi::Multi;
 pub use pages::Pages;
 pub use plugin::{register, register_for};
@@ -103,7 +105,7 @@ pub trait Writer {
         target.update_row(old, row);
     }
 
-    /// The same for a row of ON CONFLICT whose keys were free a moment ago.
+    /// Stores a row of ON CONFLICT, whose keys were free a moment ago, before it returns.
     fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         target.write_speculative_row(row);
     }

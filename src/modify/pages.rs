@@ -9,8 +9,7 @@ use super::binding::{self, Binding};
 use super::chunks::Chunks;
 use super::{Target, Writer};
 use crate::page::{FillFactor, ImageTrials, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
-use crate::pg::RowLayout;
-use crate::pg::{Format, Slot, SlotPool};
+use crate::pg::{Format, RowLayout, Slot, SlotPool};
 
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
 /// The table must be stored as heap, and must not be a catalog.

@@ -139,7 +139,7 @@ impl FlushCallback for Callback {
 
     fn claim_keys(&mut self, row: &mut WrittenRow<'_>) -> bool {
         let row = row.slot().as_ptr();
-        // SAFETY: as above.
+        // SAFETY: the target lasts as long as the call that this came with.
         unsafe { guarded(|| (self.claim_keys)(self.target, row)) }
     }
 }
@@ -167,7 +167,7 @@ impl Routine {
     }
 
     pub fn access_method(&self) -> Option<&'static CStr> {
-        // SAFETY: as above.
+        // SAFETY: it is a constant of a library, and none is ever unloaded.
         (!self.access_method.is_null()).then(|| unsafe { CStr::from_ptr(self.access_method) })
     }
 }
@@ -236,30 +236,6 @@ impl Plugged {
         Self { routine, load, memory: 0, totals: Totals::default() }
     }
 
-    pub fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
-        self.call(Step::Insert, target, row.as_ptr());
-    }
-
-    pub fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
-        self.call(Step::InsertSpeculative, target, row.as_ptr());
-    }
-
-    pub fn update(&mut self, target: &mut Target<'_>, old: OldRow<'_>, row: &mut Slot<'_>) {
-        self.call(Step::Update(old), target, row.as_ptr());
-    }
-
-    pub fn flush(&mut self, target: &mut Target<'_>) {
-        self.call(Step::Flush, target, null_mut());
-    }
-
-    pub fn end(&mut self, target: &mut Target<'_>) {
-        self.call(Step::End, target, null_mut());
-    }
-
-    pub fn memory(&self) -> usize {
-        self.memory
-    }
-
     fn call(&mut self, step: Step<'_>, target: &mut Target<'_>, row: *mut pg_sys::TupleTableSlot) {
         type Row = *mut pg_sys::TupleTableSlot;
         unsafe extern "C-unwind" fn row_written(target: *mut c_void, row: Row, change: Change) {
@@ -271,7 +247,7 @@ impl Plugged {
             }
         }
         unsafe extern "C-unwind" fn claim_keys(target: *mut c_void, row: Row) -> bool {
-            // SAFETY: as above.
+            // SAFETY: `run` passes the target back, with a speculative row.
             unsafe {
                 called_by_server(|| (*target.cast::<Target<'_>>()).claim_keys(Slot::from_raw(row)))
             }
@@ -281,16 +257,46 @@ impl Plugged {
             Callback { target: std::ptr::from_mut(target).cast(), row_written, claim_keys };
         let on_flush = if has_callback { &raw const callback } else { null() };
         let call = Call { step, table, row, on_flush };
-        // SAFETY: see `run`.
+        // SAFETY: the load is the one that `begin` made, and all that the call names outlasts it.
         let reply = unsafe { guarded(|| (self.routine.calls.run)(self.load, &call)) };
         target.load.totals += reply.totals.since(self.totals);
         (self.totals, self.memory) = (reply.totals, reply.memory);
     }
 }
 
+impl Writer for Plugged {
+    fn begin(_: &Target<'_>) -> Self {
+        unreachable!("it begins with its routine")
+    }
+
+    fn insert(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        self.call(Step::Insert, target, row.as_ptr());
+    }
+
+    fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
+        self.call(Step::InsertSpeculative, target, row.as_ptr());
+    }
+
+    fn update(&mut self, target: &mut Target<'_>, old: OldRow<'_>, row: &mut Slot<'_>) {
+        self.call(Step::Update(old), target, row.as_ptr());
+    }
+
+    fn flush(&mut self, target: &mut Target<'_>) {
+        self.call(Step::Flush, target, null_mut());
+    }
+
+    fn memory(&self) -> usize {
+        self.memory
+    }
+
+    fn end(mut self: Box<Self>, target: &mut Target<'_>) {
+        self.call(Step::End, target, null_mut());
+    }
+}
+
 impl Drop for Plugged {
     fn drop(&mut self) {
-        // SAFETY: see `free`.
+        // SAFETY: the load is the one that `begin` made, and is freed once.
         unsafe { guarded(|| (self.routine.calls.free)(self.load)) }
     }
 }

@@ -2,12 +2,31 @@
 
 use std::ffi::CStr;
 
-use super::chosen::Chosen;
 use super::plugin::{self, Plugged};
 use super::{Multi, Pages, Single, Target, Writer};
 use crate::pg::sys::guc::OpenEnum;
 use crate::pg::{Format, Relation, ServerText, catalog};
 use crate::settings;
+
+/// The `pages` writer is called directly, since an indirect call for each row shows in profiles.
+pub(super) enum Chosen {
+    Pages(Pages),
+    Other(Box<dyn Writer>),
+}
+
+impl Chosen {
+    fn boxed<W: Writer + 'static>(target: &Target<'_>) -> Self {
+        Self::Other(Box::new(W::begin(target)))
+    }
+
+    #[inline]
+    pub fn any(&mut self) -> &mut dyn Writer {
+        match self {
+            Self::Pages(pages) => pages,
+            Self::Other(writer) => &mut **writer,
+        }
+    }
+}
 
 type Begin = fn(&Target<'_>) -> Chosen;
 
@@ -53,7 +72,7 @@ impl WriterId {
         Self::for_storage(table.format(), || table.access_method_name())
     }
 
-    /// The same for a table that does not exist yet.
+    /// The writer of a table that does not exist yet, if the settings cover it.
     pub fn for_access_method(name: &ServerText) -> Option<Self> {
         Self::for_storage(catalog::format_named(name), || Some(name.clone()))
     }
@@ -81,7 +100,7 @@ impl WriterId {
 
     pub(super) fn begin(self, target: &Target<'_>) -> Chosen {
         match self.plugged() {
-            Some(routine) => Chosen::Plugged(Plugged::new(routine, target)),
+            Some(routine) => Chosen::Other(Box::new(Plugged::new(routine, target))),
             None => BUILT_IN[self.0 as usize].1(target),
         }
     }

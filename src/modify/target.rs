@@ -45,7 +45,7 @@ impl<'a> Target<'a> {
         self.store_row(row);
     }
 
-    /// The same for a row that is known to be of the table's type.
+    /// Stores one row that is known to be of the table's type.
     pub(super) fn store_row(&mut self, row: &mut Slot<'_>) {
         self.load.binding.check_subtransaction();
         self.load.totals.single_rows += 1;

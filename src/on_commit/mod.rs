@@ -18,8 +18,7 @@ use crate::backend::{self, Hold};
 use crate::pg::access::pgstat;
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
 use crate::pg::catalog::temp_tables;
-use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Oid, ServerText};
+use crate::pg::{Oid, ServerText, UtilityStmt};
 use crate::settings;
 
 /// The session's, from its first ON COMMIT DELETE ROWS table on.

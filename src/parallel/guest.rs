@@ -9,13 +9,11 @@ use crate::decide;
 use crate::exec::checks::check_row;
 use crate::modify::Totals;
 use crate::page::RowBuffer;
-use crate::pg::RowLayout;
 use crate::pg::executor::handover::{CHUNKS_PER_WORKER, Handover, OpenChunk};
-use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::ranges::{Position, RangeReader, RangedPlan};
 use crate::pg::intercept::write_node::{Encode, Written};
 use crate::pg::sys::elog;
-use crate::pg::{Slot, VarlenaColumns};
+use crate::pg::{ModifyTableState, RowLayout, Slot, VarlenaColumns};
 
 /// Few rows of a larger range would pass its filter, and the last one would keep the leader waiting.
 const MOST_BLOCKS: u32 = 256;

@@ -31,7 +31,7 @@ fn growing_range(start: Position) -> u32 {
 pub struct Host<'q> {
     node: WriteNode<'q>,
     plan: RangedPlan<'q>,
-    /// As in [`Encode`].
+    /// The place of an INSERT's table in the range table.
     target: Option<u32>,
     options: InsertOptions,
     /// Those that it has taken past the nodes above ours.

@@ -1,9 +1,8 @@
 //! The leader's side of filling a new table in any order.
 
 use crate::modify::{ChosenLoad, Resources, Totals, WriterId};
-use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::intercept::write_node::{Fill, Job, WriteNode};
-use crate::pg::{InsertOptions, Participant, Relation, Slot};
+use crate::pg::{InsertOptions, Participant, QueryDesc, Relation, Slot};
 use crate::stats::{Report, Tracker};
 
 pub struct Leader<'q> {

@@ -7,11 +7,28 @@ use pgrx::prelude::*;
 
 use crate::hooks::Bulkheap;
 use crate::pg::intercept::tableam;
-use crate::pg::sys::session;
-use crate::pg::{Error, Format, Oid, ServerText};
+use crate::pg::{Error, Format, Oid, ServerText, session};
 use crate::{am, on_commit, stats};
 
 extension_sql_file!("objects.sql", bootstrap);
+
+/// Defines a function that returns a row for each item. The columns of a second group are null unless
+/// its condition holds, and where their value ends early with `?`.
+macro_rules! table_function {
+    ($function:ident($($argument:ident: Oid)?) for $item:ident in $items:expr => {
+        $($name:ident: $type:ty = $value:expr,)*
+    } $(if $is_shown:expr => { $($more:ident: $more_type:ty = $more_value:expr,)* })?) => {
+        #[pg_extern(sql = false)]
+        fn $function($($argument: Oid)?) -> TableIterator<
+            'static, ($(name!($name, $type),)* $($(name!($more, Option<$more_type>),)*)?)
+        > {
+            TableIterator::new($items.into_iter().map(|$item| {
+                $(let shown = $is_shown.then_some(());)?
+                ($($value,)* $($(shown.and_then(|()| Some($more_value)),)*)?)
+            }))
+        }
+    };
+}
 
 #[pg_extern(sql = false)]
 fn handler() -> pgrx::Internal {
@@ -32,65 +49,35 @@ fn release(table: Oid) -> i32 {
     am::convert(table, Format::Heap, c"bulkheap.release()")
 }
 
-#[pg_extern(sql = false)]
-fn verify(
-    table: Oid,
-) -> TableIterator<
-    'static,
-    (
-        name!(relation, Oid),
-        name!(blkno, Option<i64>),
-        name!(offnum, Option<i32>),
-        name!(attnum, Option<i32>),
-        name!(msg, Option<String>),
-    ),
-> {
-    let damage = am::verify::verify(table).into_iter();
-    TableIterator::new(damage.map(|it| (it.table, it.block, it.offset, it.column, it.message)))
+table_function! {
+    verify(table: Oid) for it in am::verify::verify(table) => {
+        relation: Oid = it.table,
+        blkno: Option<i64> = it.block,
+        offnum: Option<i32> = it.offset,
+        attnum: Option<i32> = it.column,
+        msg: Option<String> = it.message,
+    }
 }
 
-#[pg_extern(sql = false)]
-fn get_last_load() -> TableIterator<
-    'static,
-    (
-        name!(schema_name, ServerText),
-        name!(table_name, ServerText),
-        name!(command, &'static str),
-        name!(writer, ServerText),
-        name!(rows, i64),
-        name!(pages, i64),
-        name!(flushes, i64),
-        name!(workers, i32),
-        name!(deferred_indexes, i32),
-        name!(peak_memory, i64),
-        name!(reason, Option<ServerText>),
-        name!(batched_indexes, i32),
-        name!(index_reason, Option<ServerText>),
-        name!(batched_foreign_keys, i32),
-        name!(foreign_key_reason, Option<ServerText>),
-        name!(parsed_rows, i64),
-    ),
-> {
-    TableIterator::new(stats::last_load().map(|load| {
-        (
-            load.table.schema,
-            load.table.table,
-            load.command.into(),
-            ServerText(load.verdict.writer().name().to_bytes().into()),
-            load.totals.rows as i64,
-            load.totals.pages as i64,
-            load.totals.flushes as i64,
-            load.workers as i32,
-            load.deferred_indexes as i32,
-            load.peak_memory as i64,
-            load.verdict.reason.map(|reason| reason.describe()),
-            load.batched_indexes as i32,
-            load.verdict.index_reason.map(|reason| reason.describe()),
-            load.batched_foreign_keys as i32,
-            load.verdict.foreign_key_reason.map(|reason| reason.describe()),
-            load.parsed_rows as i64,
-        )
-    }))
+table_function! {
+    get_last_load() for it in stats::last_load() => {
+        schema_name: ServerText = it.table.schema,
+        table_name: ServerText = it.table.table,
+        command: &'static str = it.command.into(),
+        writer: ServerText = ServerText(it.verdict.writer().name().to_bytes().into()),
+        rows: i64 = it.totals.rows as i64,
+        pages: i64 = it.totals.pages as i64,
+        flushes: i64 = it.totals.flushes as i64,
+        workers: i32 = it.workers as i32,
+        deferred_indexes: i32 = it.deferred_indexes as i32,
+        peak_memory: i64 = it.peak_memory as i64,
+        reason: Option<ServerText> = it.verdict.reason.map(|it| it.describe()),
+        batched_indexes: i32 = it.batched_indexes as i32,
+        index_reason: Option<ServerText> = it.verdict.index_reason.map(|it| it.describe()),
+        batched_foreign_keys: i32 = it.batched_foreign_keys as i32,
+        foreign_key_reason: Option<ServerText> = it.verdict.foreign_key_reason.map(|it| it.describe()),
+        parsed_rows: i64 = it.parsed_rows as i64,
+    }
 }
 
 /// The catalogs of 0.1.0 and 0.2.0 name this function and the next, so their scripts must find both.
@@ -105,130 +92,70 @@ fn last_load_details() {
     last_load();
 }
 
-#[pg_extern(sql = false)]
-fn on_commit_counts()
--> TableIterator<'static, (name!(tracked, i64), name!(truncated, i64), name!(skipped, i64))> {
-    let counts = on_commit::counts();
-    TableIterator::once((counts.tracked as i64, counts.truncated as i64, counts.skipped as i64))
+table_function! {
+    on_commit_counts() for it in [on_commit::counts()] => {
+        tracked: i64 = it.tracked as i64,
+        truncated: i64 = it.truncated as i64,
+        skipped: i64 = it.skipped as i64,
+    }
 }
 
-#[pg_extern(sql = false)]
-fn progress() -> TableIterator<
-    'static,
-    (
-        name!(pid, i32),
-        name!(datid, Oid),
-        name!(usesysid, Oid),
-        name!(schema_name, Option<ServerText>),
-        name!(table_name, Option<ServerText>),
-        name!(command, Option<&'static str>),
-        name!(phase, Option<&'static str>),
-        name!(started, Option<TimestampWithTimeZone>),
-        name!(rows, Option<i64>),
-        name!(bytes, Option<i64>),
-        name!(estimated_rows, Option<i64>),
-        name!(workers, Option<i32>),
-    ),
-> {
-    TableIterator::new(preloaded(stats::running_loads()).into_iter().map(|load| {
-        let is_shown = session::may_watch(load.role);
-        (
-            load.pid,
-            load.database,
-            load.role,
-            is_shown.then_some(load.table.schema),
-            is_shown.then_some(load.table.table),
-            is_shown.then_some(load.command.into()),
-            is_shown.then_some(load.phase.into()),
-            load.started.try_into().ok().filter(|_| is_shown),
-            is_shown.then_some(load.rows as i64),
-            is_shown.then_some(load.bytes as i64),
-            load.estimated_rows
-                .filter(|_| is_shown)
-                .map(|rows| rows.try_into().unwrap_or(i64::MAX)),
-            is_shown.then_some(load.workers as i32),
-        )
-    }))
+table_function! {
+    progress() for it in preloaded(stats::running_loads()) => {
+        pid: i32 = it.pid,
+        datid: Oid = it.database,
+        usesysid: Oid = it.role,
+    } if session::may_watch(it.role) => {
+        schema_name: ServerText = it.table.schema,
+        table_name: ServerText = it.table.table,
+        command: &'static str = it.command.into(),
+        phase: &'static str = it.phase.into(),
+        started: TimestampWithTimeZone = it.started.try_into().ok()?,
+        rows: i64 = it.rows as i64,
+        bytes: i64 = it.bytes as i64,
+        estimated_rows: i64 = it.estimated_rows?.try_into().unwrap_or(i64::MAX),
+        workers: i32 = it.workers as i32,
+    }
 }
 
-#[pg_extern(sql = false)]
-fn history() -> TableIterator<
-    'static,
-    (
-        name!(id, i64),
-        name!(pid, i32),
-        name!(datid, Oid),
-        name!(usesysid, Oid),
-        name!(query_id, Option<i64>),
-        name!(started, Option<TimestampWithTimeZone>),
-        name!(duration, Option<Interval>),
-        name!(wal_bytes, Option<i64>),
-        name!(outcome, Option<&'static str>),
-        name!(schema_name, Option<ServerText>),
-        name!(table_name, Option<ServerText>),
-        name!(command, Option<&'static str>),
-        name!(writer, Option<ServerText>),
-        name!(rows, Option<i64>),
-        name!(pages, Option<i64>),
-        name!(flushes, Option<i64>),
-        name!(workers, Option<i32>),
-        name!(deferred_indexes, Option<i32>),
-        name!(peak_memory, Option<i64>),
-        name!(reason, Option<ServerText>),
-        name!(batched_indexes, Option<i32>),
-        name!(index_reason, Option<ServerText>),
-        name!(batched_foreign_keys, Option<i32>),
-        name!(foreign_key_reason, Option<ServerText>),
-        name!(parsed_rows, Option<i64>),
-    ),
-> {
-    TableIterator::new(preloaded(stats::history::past_loads()).into_iter().map(|load| {
-        let shown = session::may_watch(load.role).then_some(&load);
-        (
-            load.id as i64,
-            load.pid,
-            load.database,
-            load.role,
-            shown.map(|it| it.query_id).filter(|&id| id != 0),
-            shown.and_then(|it| it.cost.started.try_into().ok()),
-            shown.map(|it| Interval::from_micros(it.cost.microseconds)),
-            shown.map(|it| it.cost.wal_bytes as i64),
-            shown.map(|it| it.outcome.into()),
-            shown.map(|it| it.schema.get()),
-            shown.map(|it| it.table.get()),
-            shown.map(|it| it.command.into()),
-            shown.map(|it| it.writer.get()),
-            shown.map(|it| it.totals.rows as i64),
-            shown.map(|it| it.totals.pages as i64),
-            shown.map(|it| it.totals.flushes as i64),
-            shown.map(|it| it.workers as i32),
-            shown.map(|it| it.deferred_indexes as i32),
-            shown.map(|it| it.peak_memory as i64),
-            shown.and_then(|it| Some(it.reason?.describe())),
-            shown.map(|it| it.batched_indexes as i32),
-            shown.and_then(|it| Some(it.index_reason?.describe())),
-            shown.map(|it| it.batched_foreign_keys as i32),
-            shown.and_then(|it| Some(it.foreign_key_reason?.describe())),
-            shown.map(|it| it.parsed_rows as i64),
-        )
-    }))
+table_function! {
+    history() for it in preloaded(stats::history::past_loads()) => {
+        id: i64 = it.id as i64,
+        pid: i32 = it.pid,
+        datid: Oid = it.database,
+        usesysid: Oid = it.role,
+    } if session::may_watch(it.role) => {
+        query_id: i64 = Some(it.query_id).filter(|&id| id != 0)?,
+        started: TimestampWithTimeZone = it.cost.started.try_into().ok()?,
+        duration: Interval = Interval::from_micros(it.cost.microseconds),
+        wal_bytes: i64 = it.cost.wal_bytes as i64,
+        outcome: &'static str = it.outcome.into(),
+        schema_name: ServerText = it.schema.get(),
+        table_name: ServerText = it.table.get(),
+        command: &'static str = it.command.into(),
+        writer: ServerText = it.writer.get(),
+        rows: i64 = it.totals.rows as i64,
+        pages: i64 = it.totals.pages as i64,
+        flushes: i64 = it.totals.flushes as i64,
+        workers: i32 = it.workers as i32,
+        deferred_indexes: i32 = it.deferred_indexes as i32,
+        peak_memory: i64 = it.peak_memory as i64,
+        reason: ServerText = it.reason?.describe(),
+        batched_indexes: i32 = it.batched_indexes as i32,
+        index_reason: ServerText = it.index_reason?.describe(),
+        batched_foreign_keys: i32 = it.batched_foreign_keys as i32,
+        foreign_key_reason: ServerText = it.foreign_key_reason?.describe(),
+        parsed_rows: i64 = it.parsed_rows as i64,
+    }
 }
 
-#[pg_extern(sql = false)]
-fn totals() -> TableIterator<
-    'static,
-    (
-        name!(usesysid, Oid),
-        name!(reason, Option<&'static str>),
-        name!(loads, i64),
-        name!(rows, i64),
-    ),
-> {
-    let visible =
-        preloaded(stats::totals()).into_iter().filter(|total| session::may_watch(total.role));
-    TableIterator::new(
-        visible.map(|total| (total.role, total.reason, total.loads as i64, total.rows as i64)),
-    )
+table_function! {
+    totals() for it in preloaded(stats::totals()).into_iter().filter(|it| session::may_watch(it.role)) => {
+        usesysid: Oid = it.role,
+        reason: Option<&'static str> = it.reason,
+        loads: i64 = it.loads as i64,
+        rows: i64 = it.rows as i64,
+    }
 }
 
 #[pg_extern(sql = false)]

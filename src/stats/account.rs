@@ -10,8 +10,7 @@ use std::rc::Rc;
 use super::history::{self, Outcome};
 use super::{Command, LoadStats, cumulative, log};
 use crate::backend::{self, Hold};
-use crate::pg::access::xact;
-use crate::pg::sys::session;
+use crate::pg::{session, xact};
 use crate::settings;
 
 /// How far this backend had come at some moment.

@@ -6,8 +6,8 @@ use strum::EnumCount;
 
 use super::progress;
 use crate::decide::{Kind, Reason};
-use crate::pg::Oid;
-use crate::pg::sys::{session, shared_memory};
+use crate::pg::sys::shared_memory;
+use crate::pg::{Oid, session};
 
 /// The first line counts for every role that finds no line of its own.
 const LINES: usize = 256;

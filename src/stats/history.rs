@@ -5,9 +5,8 @@ use super::{Command, LoadStats};
 use crate::decide::{Kind, Reason};
 use crate::modify::Totals;
 use crate::pg::access::xact::{self, Status};
-use crate::pg::sys::session;
 use crate::pg::sys::shared_memory::{Locked, SharedText, reserve_locked};
-use crate::pg::{Oid, ServerText};
+use crate::pg::{Oid, ServerText, session};
 
 pub(super) const LENGTH: usize = 1024;
 

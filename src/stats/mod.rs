@@ -19,10 +19,8 @@ pub use tracker::Tracker;
 use crate::backend;
 use crate::decide::Verdict;
 use crate::modify::Totals;
-use crate::pg::TableName;
-use crate::pg::executor::modify_table::Operation;
 use crate::pg::nodes::utility::IntoKind;
-use crate::pg::sys::session;
+use crate::pg::{Operation, TableName, session};
 
 const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
 

@@ -6,8 +6,8 @@ use std::sync::atomic::{AtomicU64, fence};
 use super::Command;
 use crate::backend::Hold;
 use crate::page::PAGE_SIZE;
-use crate::pg::sys::{session, shared_memory};
-use crate::pg::{Oid, ServerText, TableName};
+use crate::pg::sys::shared_memory;
+use crate::pg::{Oid, ServerText, TableName, session};
 
 /// Further loads run as usual, unseen.
 const ENTRIES: usize = 1024;

@@ -18,12 +18,9 @@ pub use unbatched::around_other_hooks;
 use crate::backend::{self, Hold};
 use crate::decide::{self, Reason};
 use crate::keys::lent;
-use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::executor::insert_target::InsertTarget;
-use crate::pg::executor::triggers::Events;
-use crate::pg::intercept::copy_trap::{Trap, UtilityCall};
-use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Relation, ServerText};
+use crate::pg::intercept::copy_trap::Trap;
+use crate::pg::{CopyFromState, Events, Relation, ServerText, UtilityCall, UtilityStmt};
 
 use crate::stats::{Report, Tracker};
 

@@ -3,12 +3,10 @@
 use super::Unbatched;
 use crate::decide::{self, Decided, Reason, Statement};
 use crate::exec::{Inserter, pending};
-use crate::pg::commands::copy_lines::ErrorContext;
 use crate::pg::commands::copy_reader::CopyReader;
-use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::executor::insert_target::InsertTarget;
-use crate::pg::sys::session;
 use crate::pg::sys::workers::ThreadPlaces;
+use crate::pg::{CopyFromState, ErrorContext, session};
 use crate::settings;
 use crate::stats::Report;
 

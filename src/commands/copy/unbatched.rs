@@ -5,9 +5,7 @@ use std::cell::RefCell;
 
 use crate::backend::{self, Hold};
 use crate::decide::{Kind, Reason};
-use crate::pg::intercept::copy_trap::UtilityCall;
-use crate::pg::nodes::utility::UtilityStmt;
-use crate::pg::{Format, Relation, TableName};
+use crate::pg::{Format, Relation, TableName, UtilityCall, UtilityStmt};
 use crate::settings;
 use crate::stats::{Command, Mark, Tracker};
 

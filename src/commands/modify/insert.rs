@@ -5,9 +5,8 @@ use crate::decide::{self, Decided, Statement};
 use crate::exec::pending::Scope;
 use crate::exec::{Inserter, Watch};
 use crate::parallel::Host;
-use crate::pg::executor::slot::SlotPlace;
 use crate::pg::intercept::write_node::WriteNode;
-use crate::pg::{Relation, Slot};
+use crate::pg::{Relation, Slot, SlotPlace};
 use crate::stats::{LoadStats, Report, Tracker};
 
 /// What must begin before the first row, though batching may never start.

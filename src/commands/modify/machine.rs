@@ -10,11 +10,8 @@ use crate::commands::unpublished;
 use crate::decide::{Decided, Statement};
 use crate::exec::pending::{self, Scope};
 use crate::modify::Totals;
-use crate::pg::executor::modify_table::Operation;
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::slot::SlotPlace;
 use crate::pg::intercept::receiver::{Receiver, ReturningReceiver};
-use crate::pg::{Slot, TableName};
+use crate::pg::{Operation, QueryDesc, Slot, SlotPlace, TableName};
 use crate::settings::{self, Tables};
 use crate::stats::{Command, Mark, Report, Tracker};
 
@@ -29,7 +26,7 @@ pub trait Batcher {
     /// Returns false to leave the row to the server.
     fn take(&mut self, row: &mut Slot<'_>) -> bool;
 
-    /// As [`ReturningReceiver::next_returned`].
+    /// What RETURNING gives for the earliest row that it has taken and not returned, once that is known.
     fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
         None
     }

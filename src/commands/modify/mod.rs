@@ -10,9 +10,8 @@ mod update;
 use super::unpublished;
 use crate::decide::{Kind, Statement};
 use crate::modify::WriterId;
-use crate::pg::executor::modify_table::{ModifyTableState, Operation};
-use crate::pg::executor::query_desc::{CustomWrite, QueryDesc};
-use crate::pg::{Format, Relation, TableName};
+use crate::pg::executor::query_desc::CustomWrite;
+use crate::pg::{Format, ModifyTableState, Operation, QueryDesc, Relation, TableName};
 use crate::settings;
 use crate::stats::Tracker;
 

@@ -4,9 +4,8 @@ use super::machine::Batcher;
 use crate::decide::Decided;
 use crate::exec::pending::Scope;
 use crate::exec::{Changer, Inserter, Watch};
-use crate::pg::Slot;
-use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::executor::update::{Found, RowFinder, WhenNotMatched};
+use crate::pg::{ModifyTableState, Operation, Slot};
 use crate::stats::{Report, Tracker};
 
 struct Changes<'q> {

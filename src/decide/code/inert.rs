@@ -7,12 +7,8 @@ use pgrx::pg_sys::{self, NodeTag, WCOKind};
 
 use super::search::{Part, Search};
 use crate::decide::{Allowed, Kind, Reason, Returning};
-use crate::pg::ServerText;
-use crate::pg::access::index::OpenIndex;
-use crate::pg::catalog::{Function, Volatility, types};
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::nodes::tree::StoredTree;
+use crate::pg::catalog::{Volatility, types};
+use crate::pg::{Function, OpenIndex, QueryDesc, ResultRelInfo, ServerText, StoredTree};
 
 pub fn is_inert(part: &Part) -> bool {
     use NodeTag::*;

@@ -13,11 +13,10 @@ use super::search::{Part, Search};
 use super::volatile;
 use crate::backend;
 use crate::parse::sql::{self, Token};
-use crate::pg::Oid;
 use crate::pg::catalog::functions::{self, Function, Language, Parallel, Volatility};
 use crate::pg::catalog::{self, types, unnamed_calls};
-use crate::pg::nodes::tree::Node;
 use crate::pg::sys::invalidations;
+use crate::pg::{Node, Oid};
 
 /// The keywords that name no table, and start no command but a SELECT with no FROM. Some are here
 /// because they are common names of variables.

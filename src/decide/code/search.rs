@@ -8,11 +8,10 @@ use std::collections::HashSet;
 use pgrx::pg_sys::NodeTag::{self, *};
 
 use crate::memory;
-use crate::pg::Oid;
 use crate::pg::catalog::constraints::{Checked, checks_of};
-use crate::pg::catalog::{self, Function, functions, types};
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::nodes::tree::{Node, PlanState, StoredTree};
+use crate::pg::catalog::{self, functions, types};
+use crate::pg::nodes::tree::PlanState;
+use crate::pg::{Function, Node, Oid, QueryDesc, StoredTree};
 
 /// One thing that a search meets.
 pub enum Part {

@@ -7,10 +7,8 @@
 use super::reads_no_table::reads_no_table;
 use super::search::{Part, Search};
 use crate::decide::{Allowed, Kind};
-use crate::pg::Relation;
-use crate::pg::access::index::OpenIndex;
-use crate::pg::catalog::{self, Function, Volatility, types};
-use crate::pg::executor::result_rel_info::ResultRelInfo;
+use crate::pg::catalog::{self, Volatility, types};
+use crate::pg::{Function, OpenIndex, Relation, ResultRelInfo};
 
 /// The C symbols of volatile functions that read no table.
 const HARMLESS: &[&str] = &[

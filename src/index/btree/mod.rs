@@ -5,10 +5,9 @@ mod packed;
 mod sorted;
 
 use super::{NewBatch, Unfit};
-use crate::pg::Relation;
-use crate::pg::access::index::OpenIndex;
 use crate::pg::access::nbtree::Btree;
-use crate::pg::catalog::{self, Function};
+use crate::pg::catalog;
+use crate::pg::{Function, OpenIndex, Relation};
 
 pub fn begin<'q>(index: OpenIndex<'q>, table: Relation<'q>) -> NewBatch<'q> {
     let tree = Btree::of(index, table).ok_or(Unfit::Method)?;

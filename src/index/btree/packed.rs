@@ -5,7 +5,7 @@ use pgrx::pg_sys;
 use super::merge::merge;
 use crate::btree::{KeyColumn, KeyKind, PackedKeys, Position, with_packed};
 use crate::index::{IndexBatch, Rows};
-use crate::pg::access::index::IndexValues;
+use crate::pg::IndexValues;
 use crate::pg::access::nbtree::{Btree, Order};
 
 fn key_column(order: &Order) -> Option<KeyColumn> {

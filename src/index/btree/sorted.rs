@@ -3,7 +3,7 @@
 use super::merge::merge;
 use crate::btree::Position;
 use crate::index::{IndexBatch, Rows};
-use crate::pg::access::index::IndexValues;
+use crate::pg::IndexValues;
 use crate::pg::access::nbtree::Btree;
 use crate::pg::access::tuplesort::{IndexTuples, Tuplesort};
 

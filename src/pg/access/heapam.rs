@@ -10,8 +10,7 @@ use crate::page::{self, HeapTupleFields, Run};
 use crate::pg::intercept::tableam;
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{BulkInsertState, Format, InsertOptions, Relation, Slot, SlotPool, Tid};
+use crate::pg::{BulkInsertState, Format, InsertOptions, Relation, Slot, SlotPool, Tid, version};
 
 /// The row that an UPDATE is about to replace.
 #[derive(Clone, Copy)]
@@ -128,7 +127,7 @@ impl Relation<'_> {
         snapshot: pg_sys::Snapshot,
     ) -> bool {
         let sees = self.storing_routine().tuple_satisfies_snapshot.expect("a required callback");
-        // SAFETY: the caller's.
+        // SAFETY: the row is of this table, whose routine is asked.
         unsafe { guarded(|| sees(self.as_ptr(), slot, snapshot)) }
     }
 
@@ -164,7 +163,7 @@ impl Relation<'_> {
         // Heap leaks an array for each call, and the tuples that it toasts.
         let leaks = OwnedContext::new(c"bulkheap multi-insert");
         leaks.enter(|| {
-            // SAFETY: the caller's.
+            // SAFETY: the table is open for writing, and the rows are of its type.
             bulk_state.lend(|state| unsafe {
                 guarded(|| insert(table, slots, count, options.command, options.flags, state));
             })
@@ -249,7 +248,7 @@ impl Relation<'_> {
 
     /// Makes `block` the first page that heap tries for the next row.
     pub(crate) fn set_target_block(self, block: u32) {
-        // SAFETY: see `target_block`.
+        // SAFETY: the field is this backend's own, and the table is open.
         unsafe { *self.target_block() = block }
     }
 

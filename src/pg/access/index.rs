@@ -7,8 +7,7 @@ use pgrx::pg_sys::{self, Datum, Oid};
 
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{Relation, ServerText};
+use crate::pg::{Relation, ServerText, version};
 
 /// An open index, with the query's own `IndexInfo` for it.
 #[derive(Clone, Copy)]
@@ -69,12 +68,12 @@ impl<'q> OpenIndex<'q> {
     }
 
     pub(in crate::pg) fn data(&self) -> &pg_sys::RelationData {
-        // SAFETY: see `from_raw`.
+        // SAFETY: the index is open.
         unsafe { &*self.relation }
     }
 
     fn info(&self) -> &pg_sys::IndexInfo {
-        // SAFETY: see `from_raw`.
+        // SAFETY: the description lasts as long as the index is open.
         unsafe { &*self.info }
     }
 
@@ -137,7 +136,7 @@ impl<'q> OpenIndex<'q> {
     }
 
     pub fn access_method(self) -> Oid {
-        // SAFETY: as above.
+        // SAFETY: an open index has its catalog rows.
         unsafe { (*self.data().rd_rel).relam }
     }
 
@@ -244,7 +243,7 @@ impl<'a> Reindex<'a> {
     }
 
     fn set_new_file(&self) {
-        // SAFETY: see `begin`.
+        // SAFETY: the index is open, and nobody else can use its table.
         unsafe { version::set_new_file(self.index, self.table.class().relpersistence) }
     }
 
@@ -261,7 +260,7 @@ impl<'a> Reindex<'a> {
     /// After a failed build, makes it a valid index of no rows.
     pub fn build_empty(&self) {
         self.set_new_file();
-        // SAFETY: as above.
+        // SAFETY: its file is new, and the description is ours to change.
         unsafe {
             let info = pg_sys::BuildIndexInfo(self.index);
             let no_row = pg_sys::makeBoolConst(false, false);

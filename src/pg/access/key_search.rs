@@ -13,11 +13,9 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Buffer, Datum, Oid};
 
 use crate::btree::{LeafPage, Opaque};
-use crate::pg::Tid;
 use crate::pg::access::nbtree;
-
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
+use crate::pg::{Tid, version};
 
 const BT_READ: c_int = raw::BT_READ as c_int;
 

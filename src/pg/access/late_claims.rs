@@ -17,10 +17,9 @@ use pgrx::PgSqlErrorCode::*;
 use pgrx::{PgTryBuilder, pg_sys};
 
 use super::index::{IndexValues, OpenIndex};
-use crate::pg::executor::indexing::{IndexedTable, Recheck};
+use crate::pg::sys::elog;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::{elog, version};
-use crate::pg::{Relation, Slot};
+use crate::pg::{IndexedTable, Recheck, Relation, Slot, version};
 
 const MILLISECONDS_BETWEEN_LOOKS: c_int = 10;
 static TIMEOUT: OnceLock<raw::TimeoutId::Type> = OnceLock::new();
@@ -92,7 +91,7 @@ pub(super) fn lose(table: Relation<'_>, entry: &IndexValues<'_>) -> ! {
 }
 
 impl IndexedTable<'_> {
-    /// As [`Self::insert_entries`], for a row whose keys are claimed late.
+    /// Adds a row to each ready index, later than stock would. It may wait, and loses any deadlock.
     pub fn insert_late_entries(self, stored: &mut Slot<'_>) -> Recheck {
         let ready = || self.indexes().filter(|index| index.is_ready());
         if !ready().any(OpenIndex::claims_keys) {

@@ -12,12 +12,11 @@ use pgrx::pg_sys::{self, Buffer, Oid};
 
 use crate::btree::{self, HeapTid, IndexTuple, LeafImage, LeafPage, Opaque, Options, Split};
 use crate::page::PAGE_SIZE;
-use crate::pg::access::index::{IndexValues, MAX_COLUMNS, OpenIndex};
+use crate::pg::access::index::MAX_COLUMNS;
 use crate::pg::access::late_claims;
 use crate::pg::storage::wal;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{Relation, Tid};
+use crate::pg::{IndexValues, OpenIndex, Relation, Tid, version};
 
 const BT_WRITE: c_int = raw::BT_WRITE as c_int;
 
@@ -243,7 +242,7 @@ pub struct LockedLeaf<'a> {
 /// # Safety
 /// The buffer is pinned, and locked exclusively for as long as the result is used.
 unsafe fn page_of<'a>(buffer: Buffer) -> &'a mut [u8; PAGE_SIZE] {
-    // SAFETY: the caller's.
+    // SAFETY: a pinned buffer is a page long, and its lock keeps others out.
     unsafe { &mut *pg_sys::BufferGetPage(buffer).cast() }
 }
 

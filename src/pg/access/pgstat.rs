@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pgrx::pg_sys::{self, Oid};
 
-use crate::pg::nodes;
-use crate::pg::sys::{memory, version};
+use crate::pg::sys::memory;
+use crate::pg::{nodes, version};
 
 pub fn inserted_rows(table: Oid) -> u64 {
     let count = pg_sys::pg_stat_get_xact_tuples_inserted;

@@ -17,16 +17,14 @@
 use std::collections::HashMap;
 use std::rc::Rc;
 
-use crate::pg::storage::lmgr::{LockMode, try_lock};
-use pgrx::pg_sys::{self, Datum, Oid};
-
 use crate::pg::access::key_search::{Found, KeySearch};
 use crate::pg::access::nbtree;
 use crate::pg::catalog::foreign_key::ForeignKey;
+use crate::pg::storage::lmgr::{LockMode, try_lock};
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{Format, Relation, Slot, Tid, open};
+use crate::pg::{Format, Relation, Slot, Tid, open, version};
+use pgrx::pg_sys::{self, Datum, Oid};
 
 /// The parent of one foreign key. Drop it once any relation's catalog entry has changed.
 pub struct Referenced {

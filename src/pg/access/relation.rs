@@ -6,13 +6,12 @@ use std::ptr::NonNull;
 use pgrx::pg_sys::{self, Oid};
 
 use crate::page::{FillFactor, TOAST_THRESHOLD};
-use crate::pg::access::xact;
 use crate::pg::catalog::{self, ServerText, TableName};
 use crate::pg::intercept::tableam;
 use crate::pg::nodes::{self, tree::StoredTree};
 use crate::pg::storage::lmgr::{LockMode, try_lock};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::{session, version};
+use crate::pg::{session, version, xact};
 
 /// A table that someone holds open and locked for `'a`.
 #[derive(Clone, Copy)]

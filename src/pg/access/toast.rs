@@ -18,10 +18,9 @@ use std::slice;
 use pgrx::pg_sys::{self, Datum, Oid};
 
 use crate::page::{self, ExternalValue, TUPLE_FIELDS_SIZE, TUPLE_HEADER_SIZE};
-use crate::pg::access::index::{IndexValues, OpenIndex};
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{Relation, Slot, Tid, VarlenaColumns, nodes, open};
+use crate::pg::{IndexValues, OpenIndex, Relation, Slot, Tid, VarlenaColumns, nodes, open};
 
 const PGLZ: u8 = b'p';
 const ROW_EXCLUSIVE: pg_sys::LOCKMODE = pg_sys::RowExclusiveLock as pg_sys::LOCKMODE;
@@ -46,7 +45,7 @@ impl Toasted<'_> {
 
     /// What its pointers stand for: each value's id, and the bytes of its chunks.
     pub fn values(&self) -> impl ExactSizeIterator<Item = (Oid, &[u8])> {
-        // SAFETY: as above.
+        // SAFETY: they lie in our memory, or the row's.
         self.values.iter().map(|&(id, bytes)| (id, unsafe { &*bytes }))
     }
 }
@@ -66,7 +65,7 @@ impl Toaster<'_> {
     /// The context is set up, as for the methods below.
     unsafe fn next(&mut self, limit: usize, to_compress: bool, is_main: bool) -> Option<c_int> {
         let context = &mut self.context;
-        // SAFETY: the caller's.
+        // SAFETY: the context has a value for each of the table's columns.
         unsafe {
             let size = pg_sys::heap_compute_data_size(
                 self.table.data().rd_att,
@@ -82,7 +81,7 @@ impl Toaster<'_> {
 
     /// The value of a column that the helpers have chosen, which is an inline varlena.
     unsafe fn value<'v>(&mut self, column: c_int) -> (&'v mut Datum, &'v [u8]) {
-        // SAFETY: the caller's.
+        // SAFETY: the helpers choose only columns that hold an inline varlena.
         unsafe {
             let datum = &mut *self.context.ttc_values.add(column as usize);
             let size = pgrx::varsize_any(datum.cast_mut_ptr());
@@ -135,7 +134,7 @@ impl Toaster<'_> {
         let (toast, target) = (self.table.toast_table(), self.table.toast_tuple_target());
         // As in the server, a target below the header's size is never reached.
         let limit = target.wrapping_sub(header_size);
-        // SAFETY: the caller's.
+        // SAFETY: the context is set up, and each column is one that the helpers have chosen.
         unsafe {
             while let Some(column) = self.next(limit, true, false) {
                 let info = self.context.ttc_attr.add(column as usize);

@@ -6,12 +6,9 @@ use pgrx::pg_sys;
 
 use crate::btree::{HeapTid, IndexTuple, MAX_TUPLE_SIZE, Position, SortedEntries};
 use crate::memory;
-use crate::pg::access::index::IndexValues;
 use crate::pg::access::nbtree::{Btree, Comparison};
-
-use crate::pg::Tid;
 use crate::pg::sys::memory::OwnedContext;
-use crate::pg::sys::version;
+use crate::pg::{IndexValues, Tid, version};
 
 /// Entries in memory. The sort's ties go by TID, so each entry has its position there.
 pub struct Tuplesort<'q> {
@@ -100,7 +97,7 @@ impl<'q> IndexTuples<'q> {
     /// # Safety
     /// The server has formed it, so it is aligned, and a whole number of words long.
     unsafe fn push_raw(&mut self, tuple: *const pg_sys::IndexTupleData) {
-        // SAFETY: the caller's.
+        // SAFETY: an index tuple has its size in its header.
         let words = unsafe {
             let size = usize::from((*tuple).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
             std::slice::from_raw_parts(tuple.cast(), size / 8)

@@ -4,7 +4,7 @@ use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, errcodes::PgSqlErrorCode};
 
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
+use crate::pg::version;
 
 /// The id of the outermost subtransaction, which is the transaction itself.
 pub const TOP_SUBTRANSACTION: u32 = 1;
@@ -53,7 +53,7 @@ pub fn start() -> i64 {
 }
 
 pub fn in_transaction() -> bool {
-    // SAFETY: as above.
+    // SAFETY: reads the transaction stack, and cannot fail.
     unsafe { pg_sys::IsTransactionState() }
 }
 

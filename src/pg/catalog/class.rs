@@ -7,8 +7,7 @@ use pgrx::pg_sys::{self, Oid, errcodes::PgSqlErrorCode::*};
 
 use super::ServerText;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{Format, catalog, nodes};
+use crate::pg::{Format, catalog, nodes, version};
 
 const NO_LOCK: pg_sys::LOCKMODE = pg_sys::NoLock as pg_sys::LOCKMODE;
 

@@ -5,7 +5,7 @@ use pgrx::pg_sys::{self, Oid};
 
 use super::foreign_key::PG_CONSTRAINT;
 use super::{ServerText, scan, tree_in};
-use crate::pg::nodes::tree::StoredTree;
+use crate::pg::StoredTree;
 
 #[derive(Clone, Copy)]
 pub enum Checked {

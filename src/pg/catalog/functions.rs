@@ -5,8 +5,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::{ServerText, is_built_in, read_row};
-use crate::pg::Tid;
-use crate::pg::nodes::tree::StoredTree;
+use crate::pg::{StoredTree, Tid};
 
 /// Whether a function is machine code, which only a superuser can declare.
 pub(in crate::pg) fn is_compiled(function: &pg_sys::FormData_pg_proc) -> bool {

@@ -16,10 +16,8 @@ pub use functions::{Function, Parallel, Volatility};
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 pub use text::ServerText;
 
-use crate::pg::nodes::tree::StoredTree;
-
 use crate::pg::sys::raw;
-use crate::pg::{Format, nodes};
+use crate::pg::{Format, StoredTree, nodes};
 
 /// A table's name as it was at some moment.
 #[derive(Clone, Debug, Default)]
@@ -73,7 +71,7 @@ pub(in crate::pg) fn scan(
     scan_where(catalog, column, (pg_sys::BTEqualStrategyNumber, pg_sys::F_OIDEQ, key), visit);
 }
 
-/// The same for another comparison. With 0 for the index, it reads the whole catalog.
+/// Visits each row whose column compares so with a key. With 0 for the index, it reads the whole catalog.
 fn scan_where(
     (catalog, index): (Oid, u32),
     column: u32,
@@ -116,7 +114,7 @@ unsafe fn tree_in(
     column: u32,
 ) -> Option<StoredTree> {
     let mut is_null = false;
-    // SAFETY: the caller's.
+    // SAFETY: the descriptor is the row's, and the column holds a tree.
     unsafe {
         let text = pg_sys::heap_getattr(row, column as i32, columns, &mut is_null);
         (!is_null).then(|| StoredTree::of_column(text))

@@ -5,9 +5,8 @@ use pgrx::pg_sys::{self, Oid};
 use super::constraints::{Checked, checks_of};
 use super::triggers::row_insert_triggers;
 use super::{class_of, format_of};
-use crate::pg::nodes::tree::StoredTree;
 use crate::pg::sys::raw;
-use crate::pg::{Format, Relation, ServerText, nodes};
+use crate::pg::{Format, Relation, ServerText, StoredTree, nodes};
 
 /// A partition that has none of its own.
 pub struct Partition {

@@ -3,8 +3,7 @@
 use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::storage::lmgr;
-use crate::pg::sys::version;
-use crate::pg::{Format, Relation, ServerText, catalog};
+use crate::pg::{Format, Relation, ServerText, catalog, version};
 
 /// What decides whether a table may be left off the server's list.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use pgrx::pgrx_sql_entity_graph::metadata::{
     ArgumentError, Returns, ReturnsError, SqlMapping, SqlTranslatable,
 };
 
-use crate::pg::sys::session;
+use crate::pg::session;
 
 /// Text in the database's encoding, which need not be UTF-8.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,7 +20,7 @@ impl ServerText {
     /// # Safety
     /// `text` is null or a C string.
     pub(in crate::pg) unsafe fn from_ptr(text: *const c_char) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the string ends with a zero, and is copied.
         Self(unsafe {
             if text.is_null() { Vec::new() } else { CStr::from_ptr(text).to_bytes().into() }
         })
@@ -31,7 +31,7 @@ impl ServerText {
     /// # Safety
     /// `text` is null or a C string from `palloc`.
     pub(in crate::pg) unsafe fn from_allocated(text: *mut c_char) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the string is copied before it is freed, and nobody else has it.
         unsafe {
             let copy = Self::from_ptr(text);
             if !text.is_null() {
@@ -93,12 +93,12 @@ impl IntoDatum for ServerText {
 // SAFETY: `text` is stored as `bytea` is.
 unsafe impl BoxRet for ServerText {
     unsafe fn box_into<'fcx>(self, fcinfo: &mut FcInfo<'fcx>) -> Datum<'fcx> {
-        // SAFETY: as above.
+        // SAFETY: the bytes become a value of the function's result type.
         unsafe { self.0.box_into(fcinfo) }
     }
 }
 
-// SAFETY: as above.
+// SAFETY: it is passed as `text`, which is what it is declared as.
 unsafe impl SqlTranslatable for ServerText {
     fn argument_sql() -> Result<SqlMapping, ArgumentError> {
         String::argument_sql()

@@ -3,7 +3,7 @@
 use pgrx::pg_sys::{self, Oid};
 
 use super::{ServerText, scan, tree_in};
-use crate::pg::nodes::tree::StoredTree;
+use crate::pg::StoredTree;
 
 pub(super) struct RowTrigger {
     pub name: ServerText,

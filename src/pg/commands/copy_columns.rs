@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, Datum};
 
 use super::copy_state::CopyFromState;
 use crate::parse::{Date, Encoding, Parser, TimeZone};
-use crate::pg::sys::version;
+use crate::pg::version;
 
 /// A column of the input.
 pub struct Column {

@@ -10,10 +10,9 @@ use pgrx::pg_sys;
 
 use super::copy_state::CopyFromState;
 use crate::parse::{Eol, Input, Preview};
-use crate::pg::Error;
 use crate::pg::sys::raw::CopySource::{COPY_FILE, COPY_FRONTEND};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
+use crate::pg::{Error, version};
 
 const RAW_BUF_SIZE: usize = raw::RAW_BUF_SIZE as usize;
 

@@ -171,7 +171,7 @@ impl<'a> Lines<'a> {
         self.context.iter().for_each(|context| context.earlier.set(None));
     }
 
-    /// As [`ErrorContext::as_in_batch`].
+    /// Runs `work` with errors naming the current line as they would in one of the server's batches.
     pub fn as_in_batch(&self, work: impl FnOnce()) {
         match &self.context {
             Some(context) => context.as_in_batch(work),

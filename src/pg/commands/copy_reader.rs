@@ -10,10 +10,9 @@ use super::copy_row::RowMaker;
 use super::copy_state::CopyFromState;
 
 use crate::parse::{BinarySplitter, Extent, LineSplitter, Preview, Splitter, Threads};
-use crate::pg::Slot;
 use crate::pg::executor::expression;
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::sys::{memory, version};
+use crate::pg::sys::memory;
+use crate::pg::{ModifyTableState, Slot, version};
 
 pub struct CopyReader<'a> {
     copy: CopyFromState<'a>,
@@ -117,7 +116,7 @@ impl<'a> CopyReader<'a> {
         let input = unsafe { copy.unread() };
         let enter = |extent: Extent| {
             let text = (!copy.data().opts.binary).then(|| &input[..extent.text_length]);
-            // SAFETY: as above.
+            // SAFETY: the server reads no further while the text is set.
             unsafe { self.errors.set_current(text) };
             copy.move_to_line(line + extent.lines);
             extent
@@ -153,7 +152,7 @@ impl<'a> CopyReader<'a> {
             pg_sys::PROGRESS_COPY_TUPLES_PROCESSED,
             self.insert.counted_rows().unwrap_or(0),
         );
-        // SAFETY: the caller's.
+        // SAFETY: the slot has room for each column, and the old text is let go of first.
         unsafe {
             self.errors.set_current(None);
             copy.change(|state| state.line_buf_valid = false);

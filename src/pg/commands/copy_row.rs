@@ -131,7 +131,7 @@ impl<'a> RowMaker<'a> {
     /// The slot has been given all its values since [`Self::start_row`].
     #[inline(always)]
     pub(super) unsafe fn row(&mut self) -> Slot<'_> {
-        // SAFETY: the caller's.
+        // SAFETY: the slot has just been filled, and is lent until the next row.
         unsafe { Slot::from_raw(self.slot.cast()) }
     }
 
@@ -198,7 +198,7 @@ impl<'a> RowMaker<'a> {
         Some(())
     }
 
-    /// The same for a row that a thread has parsed, whose chunk is kept until the next row.
+    /// Makes the row from one that a thread has parsed, whose chunk is kept until the next row.
     #[inline(always)]
     pub(super) fn fill_from(&mut self, parsed: ParsedRow<'_>) -> Option<()> {
         // SAFETY: the last row has been let go of.

@@ -6,10 +6,8 @@ use std::slice;
 use pgrx::pg_sys;
 
 use crate::parse::{Csv, Dialect};
-use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw::CopyFromStateData;
-use crate::pg::sys::version;
-use crate::pg::{InsertOptions, Relation};
+use crate::pg::{InsertOptions, Node, Relation, version};
 
 /// A COPY that the server has checked and set up, and whose loop has lent itself to us.
 #[derive(Clone, Copy)]
@@ -25,14 +23,14 @@ impl<'a> CopyFromState<'a> {
     /// Do not keep the result across a server call.
     #[inline(always)]
     pub(in crate::pg) fn data(&self) -> &CopyFromStateData {
-        // SAFETY: see `from_raw`.
+        // SAFETY: the COPY is running further up the stack.
         unsafe { &*self.0 }
     }
 
-    /// The same.
+    /// `work` must not call the server.
     #[inline(always)]
     pub(in crate::pg) fn change<T>(self, work: impl FnOnce(&mut CopyFromStateData) -> T) -> T {
-        // SAFETY: see `from_raw`.
+        // SAFETY: the COPY is running, and `work` does not call the server.
         work(unsafe { &mut *self.0 })
     }
 

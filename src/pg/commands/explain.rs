@@ -6,9 +6,8 @@ use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, ExplainFormat};
 
-use crate::pg::ServerText;
 use crate::pg::executor::query_desc::PlanId;
-use crate::pg::sys::version;
+use crate::pg::{ServerText, version};
 
 /// An EXPLAIN that has just printed a plan.
 pub struct ExplainState(*mut pg_sys::ExplainState);
@@ -31,7 +30,7 @@ impl ExplainState {
 
     /// Text shows nothing of it.
     pub fn list(&self, name: &CStr, print_items: impl FnOnce()) {
-        // SAFETY: see `is_text`.
+        // SAFETY: the state is that of a running EXPLAIN, and the group is closed again.
         unsafe {
             pg_sys::ExplainOpenGroup(name.as_ptr(), name.as_ptr(), false, self.0);
             print_items();
@@ -41,7 +40,7 @@ impl ExplainState {
 
     /// Text only indents its properties.
     pub fn item(&self, kind: &CStr, print_properties: impl FnOnce()) {
-        // SAFETY: see `is_text`.
+        // SAFETY: the state is that of a running EXPLAIN, and the group is closed again.
         unsafe {
             pg_sys::ExplainOpenGroup(kind.as_ptr(), null(), true, self.0);
             (*self.0).indent += i32::from(self.is_text());
@@ -53,17 +52,17 @@ impl ExplainState {
 
     pub fn text(&self, label: &[u8], value: &[u8]) {
         let [label, value] = [label, value].map(|text| ServerText(text.into()).to_c_string());
-        // SAFETY: see `is_text`.
+        // SAFETY: the state is that of a running EXPLAIN, which copies the strings.
         unsafe { pg_sys::ExplainPropertyText(label.as_ptr(), value.as_ptr(), self.0) }
     }
 
     pub fn number(&self, label: &CStr, value: u64) {
-        // SAFETY: see `is_text`.
+        // SAFETY: the state is that of a running EXPLAIN.
         unsafe { pg_sys::ExplainPropertyUInteger(label.as_ptr(), null(), value, self.0) }
     }
 
     pub fn boolean(&self, label: &CStr, value: bool) {
-        // SAFETY: see `is_text`.
+        // SAFETY: the state is that of a running EXPLAIN.
         unsafe { pg_sys::ExplainPropertyBool(label.as_ptr(), value, self.0) }
     }
 }

@@ -5,9 +5,8 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Oid};
 
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::sys::memory;
-use crate::pg::sys::raw;
+use crate::pg::ModifyTableState;
+use crate::pg::sys::{memory, raw};
 
 /// What a function can change around itself, as it was where an INSERT runs.
 pub struct Caller<'q> {

@@ -9,8 +9,9 @@ use pgrx::pg_sys;
 
 use crate::pg::executor::handover::Handover;
 use crate::pg::intercept::write_node::{Encode, Job, WriteNode};
+use crate::pg::sys::memory;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::{memory, version};
+use crate::pg::version;
 
 /// Workers that have been launched. After an error the abort ends them.
 #[must_use]

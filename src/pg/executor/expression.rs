@@ -2,9 +2,9 @@
 
 use pgrx::pg_sys::{self, Datum, ExprContext, ExprState};
 
-use crate::pg::Slot;
+use crate::pg::sys::memory;
 use crate::pg::sys::raw::guarded;
-use crate::pg::sys::{memory, version};
+use crate::pg::{Slot, version};
 
 /// `ExecEvalExpr`: the value, and whether it is null.
 ///
@@ -13,7 +13,7 @@ use crate::pg::sys::{memory, version};
 #[inline]
 pub unsafe fn evaluate(expression: *mut ExprState, context: *mut ExprContext) -> (Datum, bool) {
     let mut is_null = false;
-    // SAFETY: the caller's.
+    // SAFETY: the context has the rows that the expression reads.
     let value = unsafe {
         guarded(|| (*expression).evalfunc.unwrap_unchecked()(expression, context, &mut is_null))
     };
@@ -23,10 +23,10 @@ pub unsafe fn evaluate(expression: *mut ExprState, context: *mut ExprContext) ->
 /// `ExecQual`.
 ///
 /// # Safety
-/// As for [`evaluate`]. The condition may be null.
+/// The context has the rows that the condition reads. The condition may be null.
 #[inline]
 pub unsafe fn holds(condition: *mut ExprState, context: *mut ExprContext) -> bool {
-    // SAFETY: the caller's.
+    // SAFETY: a condition gives a boolean, and the context has the rows that it reads.
     condition.is_null()
         || unsafe {
             let memory = (*context).ecxt_per_tuple_memory;
@@ -59,6 +59,6 @@ pub unsafe fn project<'a>(projection: *mut pg_sys::ProjectionInfo) -> Slot<'a> {
 /// Nothing uses the slot's row.
 #[inline]
 pub unsafe fn clear(slot: *mut pg_sys::TupleTableSlot) {
-    // SAFETY: the caller's.
+    // SAFETY: nothing uses the slot's row any longer.
     unsafe { guarded(|| (*(*slot).tts_ops).clear.unwrap_unchecked()(slot)) }
 }

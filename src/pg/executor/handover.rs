@@ -87,7 +87,7 @@ impl<'a> Handover<'a> {
         next: Position,
     ) {
         let (header, chunks) = (memory.cast::<Header>(), workers * CHUNKS_PER_WORKER);
-        // SAFETY: the caller's.
+        // SAFETY: the memory has room for the header and every chunk, and nobody uses it yet.
         unsafe {
             let (next, range_blocks) = (next.into(), 1.into());
             header.write(Header { chunks, chunk_size, next, range_blocks, ..Header::default() });
@@ -104,7 +104,7 @@ impl<'a> Handover<'a> {
     }
 
     fn header(self) -> &'a Header {
-        // SAFETY: see `from_raw`.
+        // SAFETY: it is initialized, and only its atomic fields change.
         unsafe { &*self.header }
     }
 
@@ -119,12 +119,12 @@ impl<'a> Handover<'a> {
     }
 
     fn is_ready(self, number: usize) -> bool {
-        // SAFETY: see `from_raw`.
+        // SAFETY: the chunk is initialized, and the flag is atomic.
         unsafe { (*self.place_of(number)).is_ready.load(Acquire) }
     }
 
     fn set_ready(self, number: usize, is_ready: bool) {
-        // SAFETY: see `from_raw`.
+        // SAFETY: the chunk is initialized, and its flags are atomic.
         let chunk = unsafe { &*self.place_of(number) };
         chunk.is_taken.store(false, Relaxed);
         chunk.is_ready.store(is_ready, Release);

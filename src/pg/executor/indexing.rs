@@ -6,10 +6,10 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Datum};
 
 use crate::pg::access::heapam::NewEntries;
-use crate::pg::access::index::{IndexValues, MAX_COLUMNS, OpenIndex};
+use crate::pg::access::index::MAX_COLUMNS;
 use crate::pg::executor::expression;
-use crate::pg::sys::{memory, version};
-use crate::pg::{Oid, Relation, Slot, nodes};
+use crate::pg::sys::memory;
+use crate::pg::{IndexValues, Oid, OpenIndex, Relation, Slot, nodes, version};
 
 /// A table with its open indexes, and the executor state in which their expressions run.
 #[derive(Clone, Copy)]

@@ -4,11 +4,9 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, NodeTag};
 
-use crate::pg::commands::copy_state::CopyFromState;
-use crate::pg::executor::modify_table::ModifyTableState;
+use crate::pg::sys::memory;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::{memory, version};
-use crate::pg::{InsertOptions, Relation, nodes};
+use crate::pg::{CopyFromState, InsertOptions, ModifyTableState, Relation, nodes, version};
 
 /// A node like the one that `CopyFrom` makes, which has no plan. The AFTER triggers that it queues
 /// are fired by the server, with those of the statement. After an error the abort releases it.
@@ -19,7 +17,7 @@ impl InsertTarget {
     /// # Safety
     /// The current memory context lasts until the command ends, and so does the result.
     pub(in crate::pg) unsafe fn of_copy(copy: CopyFromState<'_>) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the COPY's range table and transition table last as long as the command.
         unsafe {
             let target = Self::open(version::range_table_of_copy(copy.data()), 1, copy.options());
             (*target.0).mt_transition_capture = copy.data().transition_capture;
@@ -31,7 +29,7 @@ impl InsertTarget {
     /// table must be locked already.
     ///
     /// # Safety
-    /// As above, and the range table lasts as long.
+    /// The current memory context and the range table last as long as the result.
     pub(in crate::pg) unsafe fn open(
         tables: version::RangeTable,
         place: u32,
@@ -74,7 +72,7 @@ impl InsertTarget {
     /// # Safety
     /// It is not closed within the chosen lifetime.
     pub(in crate::pg) unsafe fn node<'q>(&self) -> ModifyTableState<'q> {
-        // SAFETY: the caller's.
+        // SAFETY: the node is initialized, and stays open for `'q`.
         unsafe { ModifyTableState::from_raw(self.0) }
     }
 

@@ -4,12 +4,10 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, CmdType, NodeTag};
 
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::executor::triggers::Events;
-use crate::pg::nodes::tree::{Node, PlanState};
+use crate::pg::nodes::tree::PlanState;
+use crate::pg::sys::memory;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::{memory, version};
-use crate::pg::{InsertOptions, Slot, nodes};
+use crate::pg::{Events, InsertOptions, Node, ResultRelInfo, Slot, nodes, version};
 
 /// The node that writes for a running statement, or for one of its CTEs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -282,7 +280,7 @@ impl<'q> ModifyTableState<'q> {
         unsafe { (*self.estate()).es_processed += rows * u64::from(self.state().canSetTag) }
     }
 
-    /// The same for one that was updated, which a MERGE counts by itself too.
+    /// Counts an updated row in the command tag, and in a MERGE's own figures.
     #[inline]
     pub fn count_updated_row(self) {
         self.count_row();

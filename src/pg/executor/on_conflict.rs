@@ -12,16 +12,13 @@ use std::slice;
 
 use pgrx::pg_sys::{self, OnConflictAction};
 
-use crate::pg::access::index::OpenIndex;
 use crate::pg::access::key_search::{Found, KeySearch};
 use crate::pg::access::nbtree::Btree;
 use crate::pg::access::xact::uses_transaction_snapshot;
 use crate::pg::executor::expression;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::Action;
 use crate::pg::sys::raw::guarded;
-use crate::pg::sys::version;
-use crate::pg::{Slot, Tid, nodes};
+use crate::pg::{OpenIndex, ResultRelInfo, Slot, Tid, nodes, version};
 
 /// What the arbiters say of a row's keys.
 #[derive(PartialEq, Eq)]
@@ -184,7 +181,7 @@ impl<'q> Arbiters<'q> {
     unsafe fn lock(&self, tid: Tid, slot: *mut pg_sys::TupleTableSlot) -> bool {
         let (table, estate) = (self.result.table().as_ptr(), self.result.node.estate());
         let (tid, failure) = (&mut tid.to_raw(), &mut pg_sys::TM_FailureData::default());
-        // SAFETY: the caller's.
+        // SAFETY: the slot is the table's kind, and the query has its snapshot.
         unsafe {
             let (mode, wait) = (
                 pg_sys::ExecUpdateLockMode(estate, self.result.info),
@@ -200,7 +197,7 @@ impl<'q> Arbiters<'q> {
     /// # Safety
     /// `slot` has a row of the table, in its buffer.
     unsafe fn is_visible(&self, slot: *mut pg_sys::TupleTableSlot) -> bool {
-        // SAFETY: the caller's.
+        // SAFETY: the row is this table's, and the query has its snapshot.
         unsafe { self.result.table().sees(slot, (*self.result.node.estate()).es_snapshot) }
     }
 
@@ -270,7 +267,7 @@ impl Scan<'_> {
     }
 
     /// # Safety
-    /// As for [`Self::probe`].
+    /// Each of its keys has a value, and the slot is the table's kind.
     #[inline(never)]
     unsafe fn scan_for(
         &mut self,
@@ -282,7 +279,7 @@ impl Scan<'_> {
             key.sk_flags = i32::from(is_null) * (pg_sys::SK_ISNULL | pg_sys::SK_SEARCHNULL) as i32;
             key.sk_argument = value;
         }
-        // SAFETY: the caller's.
+        // SAFETY: the scan is open, and each of its keys has a value.
         unsafe {
             pg_sys::index_rescan(
                 self.scan,

@@ -5,11 +5,9 @@
 use pgrx::pg_sys::{self, LOCKMODE, Oid};
 
 use crate::pg::catalog::{self, partitions};
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::executor::update::has_any_column;
-use crate::pg::nodes;
 use crate::pg::storage::lmgr::{LockMode, briefly, try_lock};
+use crate::pg::{ModifyTableState, ResultRelInfo, nodes};
 
 impl ResultRelInfo<'_> {
     /// `look` finds the table's indexes open.

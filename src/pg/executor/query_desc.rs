@@ -4,11 +4,9 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, CommandDest, Oid};
 
-use crate::pg::executor::modify_table::{ModifyTableState, Operation};
 use crate::pg::nodes::tree::PlanState;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{InsertOptions, ServerText, nodes};
+use crate::pg::{InsertOptions, ModifyTableState, Operation, ServerText, nodes, version};
 
 /// A query, for the length of an executor hook. The one before its start may ask only what it
 /// reads and writes.
@@ -25,7 +23,7 @@ impl<'a> QueryDesc<'a> {
 
     #[inline]
     pub(in crate::pg) fn data(&self) -> &pg_sys::QueryDesc {
-        // SAFETY: see `from_raw`.
+        // SAFETY: the description outlasts the hook that it came with.
         unsafe { &*self.0 }
     }
 
@@ -216,7 +214,7 @@ impl PlanId {
     /// # Safety
     /// `plan` is valid.
     pub(in crate::pg) unsafe fn of(plan: *mut pg_sys::PlannedStmt) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: the plan is valid, and only an address is kept.
         Self(unsafe { (*plan).rtable } as usize)
     }
 }
@@ -236,7 +234,7 @@ pub struct CustomWrite {
 pub(in crate::pg) unsafe fn next_row_unguarded(
     node: *mut pg_sys::PlanState,
 ) -> *mut pg_sys::TupleTableSlot {
-    // SAFETY: the caller's.
+    // SAFETY: an initialized node has its function, which returns a slot or null.
     unsafe {
         if !(*node).chgParam.is_null() {
             raw::ExecReScan(node);
@@ -255,7 +253,7 @@ pub(in crate::pg) unsafe fn next_row_unguarded(
 pub(in crate::pg) unsafe fn next_row<'a>(
     node: *mut pg_sys::PlanState,
 ) -> Option<crate::pg::Slot<'a>> {
-    // SAFETY: the caller's.
+    // SAFETY: the node is initialized, and the closure holds nothing to drop.
     unsafe {
         let slot = guarded(|| next_row_unguarded(node));
         (!slot.is_null()).then(|| crate::pg::Slot::from_raw(slot))

@@ -123,13 +123,13 @@ impl<'q> RangedPlan<'q> {
 
     #[inline]
     fn ranges(self) -> &'q Ranges {
-        // SAFETY: see `split`.
+        // SAFETY: it lives in the query's memory.
         unsafe { self.0.as_ref() }
     }
 
     /// Differs between processes that have pruned other partitions, as after a change of time zone.
     pub fn fingerprint(self) -> u64 {
-        // SAFETY: see `split`.
+        // SAFETY: the plan's nodes last as long as the query.
         let mut left = Vec::from_iter(unsafe { tree::PlanState::from_raw(self.ranges().top) });
         let mut hasher = DefaultHasher::new();
         while let Some(node) = left.pop() {
@@ -197,7 +197,7 @@ impl<'q> RangedPlan<'q> {
         let ranges = self.ranges();
         let next = match ranges.reader.get() {
             _ if ranges.is_ended.get() => None,
-            // SAFETY: see `read`.
+            // SAFETY: a reader is known only while it is borrowed, and is not running now.
             Some(reader) => unsafe { (*reader.as_ptr()).next_range(self) },
             None => self.range_from(self.position(), (ranges.blocks_alone)(self.position())),
         };

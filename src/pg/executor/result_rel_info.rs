@@ -4,15 +4,12 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, WCOKind};
 
-use crate::pg::access::index::OpenIndex;
 use crate::pg::executor::expression;
-use crate::pg::executor::indexing::IndexedTable;
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::slot::SlotPlace;
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::sys::version;
-use crate::pg::{Relation, ServerText, Slot, Tid};
+use crate::pg::{
+    IndexedTable, ModifyTableState, OpenIndex, Relation, ServerText, Slot, SlotPlace, Tid, version,
+};
 
 /// A table or partition that a statement writes to.
 #[derive(Clone, Copy)]
@@ -86,7 +83,7 @@ impl<'q> ResultRelInfo<'q> {
 
     /// Those of every kind.
     pub fn all_check_options(self) -> Option<Node<'q>> {
-        // SAFETY: as above.
+        // SAFETY: the list lasts as long as the query.
         unsafe { Node::from_raw(self.info().ri_WithCheckOptions) }
     }
 
@@ -111,7 +108,7 @@ impl<'q> ResultRelInfo<'q> {
         unsafe { IndexedTable::from_raw(self.info, self.node.estate()) }
     }
 
-    /// As [`IndexedTable::indexes`].
+    /// The open indexes, in the order in which a row enters them.
     #[inline]
     pub fn indexes(self) -> impl DoubleEndedIterator<Item = OpenIndex<'q>> {
         self.indexed().indexes()
@@ -288,7 +285,7 @@ impl<'q> ResultRelInfo<'q> {
         tid: Tid,
     ) -> bool {
         let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
-        // SAFETY: the caller's.
+        // SAFETY: the slot is the table's kind, and its row is not in use.
         unsafe {
             let fetch = (*table)
                 .rd_tableam

@@ -6,10 +6,8 @@
 
 use std::ptr::null_mut;
 
-use crate::pg::commands::copy_lines::ErrorContext;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::sys::raw::guarded;
-use crate::pg::{InsertOptions, Slot};
+use crate::pg::{ErrorContext, InsertOptions, ResultRelInfo, Slot};
 
 impl ResultRelInfo<'_> {
     /// All that `ExecInsert` does for a row of the root's type, or with `errors`, `CopyFrom`.

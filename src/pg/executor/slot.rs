@@ -305,7 +305,7 @@ impl<'s> Slot<'s> {
 }
 
 impl Relation<'_> {
-    /// As [`Slot::layout`], for the table's own row type.
+    /// How its rows are stored. `None` if it has a C string column.
     pub(crate) fn layout(self) -> Option<RowLayout> {
         layout_of(&self.columns())
     }

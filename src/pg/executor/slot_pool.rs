@@ -80,7 +80,7 @@ impl SlotPool {
         }
     }
 
-    /// The same for a row that is not stored.
+    /// Empties the pool, and presents an encoded row that is not stored yet.
     pub fn decode_new(&mut self, row: page::Row<'_>, table: Relation<'_>) -> Slot<'_> {
         let nowhere = Tid { block: pg_sys::InvalidBlockNumber, offset: 0 };
         self.decode(row, HeapTupleFields { transaction: 0, command: 0 }, table, nowhere)

@@ -4,12 +4,8 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys;
 
-use crate::pg::executor::indexing::Recheck;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
 use crate::pg::intercept::key_triggers;
-use crate::pg::nodes::tree::StoredTree;
-use crate::pg::sys::{session, version};
-use crate::pg::{Oid, ServerText, Slot, Tid};
+use crate::pg::{Oid, Recheck, ResultRelInfo, ServerText, Slot, StoredTree, Tid, session, version};
 
 /// A set of the commands that fire triggers.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -6,12 +6,9 @@ use pgrx::pg_sys::{self, CmdType, WCOKind};
 
 use crate::pg::access::heapam::OldRow;
 use crate::pg::executor::expression;
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::nodes::tree::Node;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version::{self, Match, WhenClause};
-use crate::pg::{Oid, Slot, Tid};
+use crate::pg::{ModifyTableState, Node, Oid, ResultRelInfo, Slot, Tid};
 
 /// The row of a table that an input row of an UPDATE or a MERGE is about.
 pub enum Found<'q> {
@@ -87,7 +84,7 @@ impl<'q> ResultRelInfo<'q> {
         self.clauses(Match::NoSource)
     }
 
-    /// Both of those.
+    /// The clauses that could change a row of the table.
     pub fn when_changing(self) -> [WhenClauses<'q>; 2] {
         [self.when_matched(), self.when_not_matched_by_source()]
     }
@@ -274,6 +271,6 @@ pub(in crate::pg) unsafe fn has_any_column(
     columns: &[usize],
 ) -> bool {
     let bit = |&column| column as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber;
-    // SAFETY: the caller's.
+    // SAFETY: the set is valid or null, and is only read.
     columns.iter().map(bit).any(|bit| unsafe { pg_sys::bms_is_member(bit, set) })
 }

@@ -7,10 +7,8 @@ use std::slice;
 
 use pgrx::pg_sys::{self, Datum, IndexAmRoutine, IndexUniqueCheck};
 
-use crate::pg::Tid;
-use crate::pg::access::index::{IndexValues, OpenIndex};
-
 use crate::pg::sys::raw::called_by_server;
+use crate::pg::{IndexValues, OpenIndex, Tid};
 
 pub trait Catcher {
     /// Gets the entries of the query that opened the index. Returns true to insert one itself.

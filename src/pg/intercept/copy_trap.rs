@@ -14,13 +14,12 @@ use std::rc::Rc;
 use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot, TupleTableSlotOps};
 
 use super::relcache::{Field, Loan};
-use crate::pg::Relation;
-use crate::pg::commands::copy_state::CopyFromState;
 use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::intercept::tableam;
 use crate::pg::nodes::utility;
 use crate::pg::sys::raw::{self, called_by_server};
 use crate::pg::sys::{memory, stack};
+use crate::pg::{CopyFromState, Relation};
 
 /// A call of our utility hook.
 #[derive(Clone, Copy)]
@@ -133,7 +132,7 @@ impl Trap {
         if let (Some(rows), Some(mut completion)) = (self.rows.get(), self.call.completion)
             && self.call.counted_rows() == Some(0)
         {
-            // SAFETY: see `counted_rows`.
+            // SAFETY: the hook's caller owns it, and reads it only after we return.
             unsafe { completion.as_mut().nprocessed = rows };
         }
     }

@@ -4,12 +4,11 @@ use std::ffi::c_int;
 
 use pgrx::pg_sys::{self, CommandDest, DestReceiver};
 
-use crate::pg::executor::query_desc::QueryDesc;
 use crate::pg::intercept::receiver::Receiver;
 use crate::pg::nodes::utility;
 use crate::pg::sys::private::TableReceiver;
 use crate::pg::sys::raw::{called_by_server, guarded};
-use crate::pg::{Format, InsertOptions, Relation, ServerText, Slot, catalog};
+use crate::pg::{Format, InsertOptions, QueryDesc, Relation, ServerText, Slot, catalog};
 
 #[repr(C)]
 struct Wrapper<B, R> {
@@ -132,7 +131,7 @@ unsafe extern "C-unwind" fn receive<B, R: Receiver>(
 }
 
 unsafe extern "C-unwind" fn shut_down<B, R: Receiver>(this: *mut DestReceiver) {
-    // SAFETY: as for `start`.
+    // SAFETY: `this` is the wrapper, and the inner receiver is shut down after ours.
     unsafe {
         let this = &mut *this.cast::<Wrapper<B, R>>();
         called_by_server(|| {

@@ -9,16 +9,15 @@ use std::sync::OnceLock;
 use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
-use crate::pg::executor::query_desc::QueryDesc;
-use crate::pg::intercept::copy_trap::UtilityCall;
 use crate::pg::intercept::key_triggers::{self, Screen};
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::intercept::{outer_hook, plpgsql, relcache};
-use crate::pg::nodes::tree::Node;
-use crate::pg::nodes::utility::{AnyUtilityStmt, UtilityStmt};
+use crate::pg::nodes::utility::AnyUtilityStmt;
+use crate::pg::sys::invalidations;
 use crate::pg::sys::raw::{self, called_by_server, guarded};
-use crate::pg::sys::{invalidations, session, version};
-use crate::pg::{Relation, nodes, open};
+use crate::pg::{
+    Node, QueryDesc, Relation, UtilityCall, UtilityStmt, nodes, open, session, version,
+};
 
 /// The moments in a transaction's life that matter here.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -201,7 +200,7 @@ version::with_executor_run_arguments!(define_executor_run);
 
 unsafe extern "C-unwind" fn executor_finish<H: Hooks>(description: *mut pg_sys::QueryDesc) {
     let next = previous().executor_finish.unwrap_or(raw::standard_ExecutorFinish);
-    // SAFETY: as for `executor_run`.
+    // SAFETY: the server passes a started query, which we pass on.
     unsafe {
         let query = QueryDesc::from_raw(description);
         if query.has_modifying_cte() || H::watches_finish() {
@@ -285,7 +284,7 @@ version::with_check_permissions_arguments!(define_check_permissions);
 /// # Safety
 /// `tables` is the range table of a running command.
 unsafe fn write_permitted<H: Hooks>(tables: *mut pg_sys::List) {
-    // SAFETY: the caller's.
+    // SAFETY: a range table holds entries, which outlast the command.
     let (count, entry) = unsafe {
         let mut entries = nodes::pointers::<pg_sys::RangeTblEntry>(tables);
         (entries.len(), entries.next().map(|entry| &*entry))

@@ -10,11 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
 
-use crate::pg::executor::result_rel_info::ResultRelInfo;
-use crate::pg::executor::triggers::{Events, RowTrigger};
+use crate::pg::executor::triggers::RowTrigger;
+use crate::pg::sys::memory;
 use crate::pg::sys::raw::{self, called_by_server};
-use crate::pg::sys::{memory, version};
-use crate::pg::{Oid, Relation, Slot, open};
+use crate::pg::{Events, Oid, Relation, ResultRelInfo, Slot, open, version};
 
 /// Any function in SQL that every database has would do. No trigger can be created with this one.
 const STAND_IN: u32 = pg_sys::F_PG_SLEEP_UNTIL;
@@ -36,7 +35,7 @@ pub(in crate::pg) fn checks_key(trigger: &pg_sys::Trigger) -> bool {
 }
 
 impl ResultRelInfo<'_> {
-    /// The same table with the triggers that the query fires. A partition is opened anew for that.
+    /// This table with the triggers that the query fires. A partition is opened anew for that.
     pub fn as_fired(self) -> Self {
         // SAFETY: the query closes it when it ends.
         let info = unsafe { version::trigger_table(self.node.estate(), self.table().oid()) };

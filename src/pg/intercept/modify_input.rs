@@ -7,11 +7,10 @@ use std::ptr::{NonNull, null_mut};
 
 use pgrx::pg_sys::{self, NodeTag, PlanState, TupleTableSlot};
 
-use crate::pg::executor::modify_table::ModifyTableState;
 use crate::pg::executor::query_desc::{next_row, next_row_unguarded};
 use crate::pg::intercept::receiver::{Receiver, ReturningReceiver};
-use crate::pg::nodes;
 use crate::pg::sys::raw::{called_by_server, guarded};
+use crate::pg::{ModifyTableState, nodes};
 
 type Next = unsafe extern "C-unwind" fn(*mut PlanState) -> *mut TupleTableSlot;
 
@@ -34,7 +33,7 @@ impl ModifyTableState<'_> {
         self.with_shim(receiver, produce_first::<R>, |_| run());
     }
 
-    /// The same for a receiver that returns the rows which it takes.
+    /// Runs the statement with a receiver that also returns the rows which it takes.
     pub fn run_with_returning<R: ReturningReceiver>(self, receiver: &mut R, run: &mut dyn FnMut()) {
         let node = self.0.cast::<PlanState>();
         // SAFETY: our function is the node's only while the shim is its input.
@@ -87,7 +86,7 @@ impl ModifyTableState<'_> {
 unsafe extern "C-unwind" fn produce_first<R: Receiver>(
     node: *mut PlanState,
 ) -> *mut TupleTableSlot {
-    // SAFETY: as in `produce`.
+    // SAFETY: the node is the shim. This frame holds nothing to drop.
     unsafe {
         (*node).ExecProcNode = Some(produce::<R>);
         called_by_server(|| (*node.cast::<Shim<'_, R>>()).receiver.startup());
@@ -124,7 +123,7 @@ unsafe extern "C-unwind" fn produce<R: Receiver>(node: *mut PlanState) -> *mut T
 unsafe extern "C-unwind" fn send<R: ReturningReceiver>(
     node: *mut PlanState,
 ) -> *mut TupleTableSlot {
-    // SAFETY: as in `produce`.
+    // SAFETY: the node is the shim. This frame holds nothing to drop.
     unsafe {
         let shim = &mut *node.cast::<Shim<'_, R>>();
         if let Some(row) = shim.unsent.take() {

@@ -6,10 +6,9 @@ use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, NodeTag, ProcessUtility_hook_type};
 
-use crate::pg::intercept::copy_trap::UtilityCall;
 use crate::pg::intercept::hooks::{Hooks, utility};
-use crate::pg::nodes::utility::UtilityStmt;
 use crate::pg::sys::raw::{called_by_server, guarded};
+use crate::pg::{UtilityCall, UtilityStmt};
 
 /// The next hook for analysis, and the address of our first utility hook.
 static INSTALLED: OnceLock<(pg_sys::post_parse_analyze_hook_type, Option<usize>)> = OnceLock::new();
@@ -54,7 +53,7 @@ pub(in crate::pg) unsafe fn around<H: Hooks>(
     completion: *mut pg_sys::QueryCompletion,
     run: impl Fn() + Copy,
 ) {
-    // SAFETY: the caller's.
+    // SAFETY: the statement and its completion outlast the hook.
     unsafe {
         match UtilityStmt::from_raw(tree).filter(|it| it.is_copy()) {
             Some(statement) => {

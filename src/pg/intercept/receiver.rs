@@ -1,7 +1,6 @@
 //! Whatever takes a query's rows before the server can store them.
 
-use crate::pg::Slot;
-use crate::pg::executor::slot::SlotPlace;
+use crate::pg::{Slot, SlotPlace};
 
 /// The steps of a `DestReceiver`, for each place where we stand in the rows' way.
 pub trait Receiver {

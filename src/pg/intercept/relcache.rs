@@ -9,8 +9,7 @@ use std::mem::{ManuallyDrop, replace};
 use pgrx::pg_sys::{self, Oid, TableAmRoutine};
 
 use super::tableam::{self, AccessMethod};
-use crate::pg::access::xact;
-use crate::pg::{Format, Relation};
+use crate::pg::{Format, Relation, xact};
 
 /// A value for one field of a cache entry.
 #[derive(Clone, Copy)]

@@ -9,8 +9,7 @@ use pgrx::pg_sys::{self, Oid, TableAmRoutine, TupleTableSlot};
 use super::relcache::{Field, Loan};
 use crate::pg::sys::raw::{self, called_by_server, guarded};
 use crate::pg::sys::rendezvous::SharedList;
-use crate::pg::sys::version;
-use crate::pg::{InsertOptions, Relation, Slot};
+use crate::pg::{InsertOptions, Relation, Slot, version};
 
 /// What the extension does when the server calls the access method.
 pub trait AccessMethod {
@@ -21,7 +20,7 @@ pub trait AccessMethod {
         options: InsertOptions,
         is_bulk: bool,
     ) -> bool;
-    /// The same for a batch.
+    /// Returns false to leave a batch to heap.
     fn insert_many(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertOptions) -> bool;
     fn finish_bulk_insert(table: Relation<'_>);
     /// Before anything else that starts to read the table's storage, or changes it.
@@ -108,7 +107,7 @@ pub fn routine<A: AccessMethod>() -> pg_sys::Datum {
             relation_size: Some(relation_size::<A>),
             relation_toast_am: Some(toast_access_method),
             index_build_range_scan: Some(index_build_range_scan::<A>),
-            index_validate_scan: Some(index_validate_scan),
+            index_validate_scan: Some(index_validate_scan::<A>),
             ..*heap()
         };
         *version::new_file_callback(&mut routine) = Some(set_new_file::<A>);
@@ -128,7 +127,7 @@ unsafe extern "C-unwind" fn tuple_insert<A: AccessMethod>(
     state: pg_sys::BulkInsertState,
 ) {
     let options = InsertOptions::new(command, flags);
-    // SAFETY: as in `forward_to_heap`. The slot holds a row.
+    // SAFETY: the server has the table open. The slot holds a row.
     unsafe {
         let insert = || {
             A::insert(
@@ -152,7 +151,7 @@ unsafe extern "C-unwind" fn multi_insert<A: AccessMethod>(
     flags: c_int,
     state: pg_sys::BulkInsertState,
 ) {
-    // SAFETY: as in `forward_to_heap`. Each slot holds a row.
+    // SAFETY: the server has the table open. Each slot holds a row.
     unsafe {
         let is_taken = called_by_server(|| {
             let mut rows: Vec<_> =
@@ -167,7 +166,7 @@ unsafe extern "C-unwind" fn multi_insert<A: AccessMethod>(
 
 /// Heap has nothing to do here.
 unsafe extern "C-unwind" fn finish_bulk_insert<A: AccessMethod>(table: pg_sys::Relation, _: c_int) {
-    // SAFETY: as in `forward_to_heap`.
+    // SAFETY: the server has the table open.
     unsafe { called_by_server(|| A::finish_bulk_insert(Relation::from_raw(table))) }
 }
 
@@ -178,7 +177,7 @@ unsafe extern "C-unwind" fn set_new_file<A: AccessMethod>(
     frozen: *mut pg_sys::TransactionId,
     oldest_multi: *mut pg_sys::MultiXactId,
 ) {
-    // SAFETY: as in `forward_to_heap`. The table still points at its old file.
+    // SAFETY: the server has the table open. The table still points at its old file.
     unsafe {
         called_by_server(|| A::before_access(Relation::from_raw(table)));
         version::new_file_callback(&mut { *heap() }).unwrap_unchecked()(
@@ -196,68 +195,34 @@ extern "C-unwind" fn toast_access_method(_: pg_sys::Relation) -> Oid {
     pg_sys::HEAP_TABLE_AM_OID
 }
 
-/// Heap's index scans call `heap_getnext`, which rejects any routine but heap's own.
-///
-/// # Safety
-/// `table` is open, and `scan` is fit for [`guarded`].
-unsafe fn posing_as_heap<T>(table: pg_sys::Relation, scan: impl FnOnce() -> T) -> T {
-    // SAFETY: the table stays open until after an error has unwound this frame.
-    unsafe {
-        let _loan = Loan::new(Relation::from_raw(table), Field::Routine(heap()));
-        guarded(scan)
-    }
+/// Defines a callback that runs one of heap's index scans. Those call `heap_getnext`, which rejects
+/// any routine but heap's own, so the table is lent that.
+macro_rules! scan_as_heap {
+    ($($name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)*) => {$(
+        #[allow(clippy::too_many_arguments)]
+        unsafe extern "C-unwind" fn $name<A: AccessMethod>(
+            table: pg_sys::Relation, $($argument: $type),*
+        ) $(-> $result)? {
+            // SAFETY: the table stays open until after an error has unwound this frame.
+            unsafe {
+                called_by_server(|| {
+                    A::before_access(Relation::from_raw(table));
+                    let _loan = Loan::new(Relation::from_raw(table), Field::Routine(heap()));
+                    guarded(|| heap().$name.unwrap_unchecked()(table, $($argument),*))
+                })
+            }
+        }
+    )*};
 }
 
-#[allow(clippy::too_many_arguments)]
-unsafe extern "C-unwind" fn index_build_range_scan<A: AccessMethod>(
-    table: pg_sys::Relation,
-    index: pg_sys::Relation,
-    info: *mut pg_sys::IndexInfo,
-    allow_sync: bool,
-    any_visible: bool,
-    progress: bool,
-    start: pg_sys::BlockNumber,
-    blocks: pg_sys::BlockNumber,
-    callback: pg_sys::IndexBuildCallback,
-    state: *mut c_void,
-    scan: pg_sys::TableScanDesc,
-) -> f64 {
-    // SAFETY: the server has the table open, and we pass its arguments on.
-    unsafe {
-        let build = heap().index_build_range_scan.unwrap_unchecked();
-        called_by_server(|| {
-            A::before_access(Relation::from_raw(table));
-            posing_as_heap(table, || {
-                build(
-                    table,
-                    index,
-                    info,
-                    allow_sync,
-                    any_visible,
-                    progress,
-                    start,
-                    blocks,
-                    callback,
-                    state,
-                    scan,
-                )
-            })
-        })
-    }
-}
-
-unsafe extern "C-unwind" fn index_validate_scan(
-    table: pg_sys::Relation,
-    index: pg_sys::Relation,
-    info: *mut pg_sys::IndexInfo,
-    snapshot: pg_sys::Snapshot,
-    state: *mut pg_sys::ValidateIndexState,
-) {
-    // SAFETY: as above.
-    unsafe {
-        let validate = heap().index_validate_scan.unwrap_unchecked();
-        called_by_server(|| {
-            posing_as_heap(table, || validate(table, index, info, snapshot, state))
-        });
-    }
+scan_as_heap! {
+    index_build_range_scan(
+        index: pg_sys::Relation, info: *mut pg_sys::IndexInfo, allow_sync: bool, any_visible: bool,
+        progress: bool, start: pg_sys::BlockNumber, blocks: pg_sys::BlockNumber,
+        callback: pg_sys::IndexBuildCallback, state: *mut c_void, scan: pg_sys::TableScanDesc
+    ) -> f64;
+    index_validate_scan(
+        index: pg_sys::Relation, info: *mut pg_sys::IndexInfo, snapshot: pg_sys::Snapshot,
+        state: *mut pg_sys::ValidateIndexState
+    );
 }

@@ -14,15 +14,14 @@ use pgrx::pg_sys::{self, CustomScanState, NodeTag, Oid};
 use crate::pg::access::totals::Totals;
 use crate::pg::executor::handover::Handover;
 use crate::pg::executor::insert_target::InsertTarget;
-use crate::pg::executor::modify_table::ModifyTableState;
-use crate::pg::executor::query_desc::{self, QueryDesc};
+use crate::pg::executor::query_desc;
 use crate::pg::executor::ranges::{Position, RangedPlan};
 use crate::pg::storage::append_queue::AppendQueue;
 use crate::pg::storage::bulk_state::Turns;
 use crate::pg::sys::raw::called_by_server;
-use crate::pg::sys::version;
-use crate::pg::{InsertOptions, Participant, Slot, nodes};
-use crate::pg::{Relation, open};
+use crate::pg::{
+    InsertOptions, ModifyTableState, Participant, QueryDesc, Relation, Slot, nodes, open, version,
+};
 
 const NAME: &CStr = c"BulkheapWrite";
 
@@ -165,10 +164,10 @@ impl<'a> WriteNode<'a> {
         unsafe { Self::at(query.data().planstate) }
     }
 
-    /// The same for the input of an INSERT, which we stand in front of.
+    /// The node in the input of an INSERT that we stand in front of, if it has one.
     #[inline]
     pub fn below(insert: ModifyTableState<'a>) -> Option<Self> {
-        // SAFETY: as above.
+        // SAFETY: the query is running, and our shim is the node's input.
         unsafe { Self::at(insert.state().ps.lefttree.as_ref()?.lefttree) }
     }
 
@@ -221,7 +220,7 @@ impl<'a> WriteNode<'a> {
 
     /// Where the [`Handover`] is, while there are workers.
     pub(in crate::pg) fn handover_memory(self) -> Option<*mut u8> {
-        // SAFETY: as in `alone`.
+        // SAFETY: the node forgets the shared memory before that is freed.
         self.with_state(|state| state.shared).map(|shared| unsafe { handover_of(shared) })
     }
 
@@ -262,7 +261,7 @@ impl<'a> WriteNode<'a> {
 // The executor calls the functions below with the node that `create` made.
 
 unsafe fn parts<'a>(node: *mut CustomScanState) -> (&'a mut State, *mut pg_sys::PlanState) {
-    // SAFETY: see above.
+    // SAFETY: the node is ours, and its state lasts as long as the query's memory.
     unsafe { (&mut *(*node.cast::<Node>()).state, (*node).ss.ps.lefttree) }
 }
 
@@ -272,7 +271,7 @@ unsafe fn written_by(shared: *mut Shared, worker: usize) -> *mut Option<Written>
 }
 
 unsafe fn handover_of(shared: *mut Shared) -> *mut u8 {
-    // SAFETY: as above.
+    // SAFETY: the handover follows the workers' entries, in the same memory.
     unsafe { written_by(shared, (*shared).workers).cast() }
 }
 
@@ -299,7 +298,7 @@ unsafe extern "C-unwind" fn begin(
     estate: *mut pg_sys::EState,
     flags: c_int,
 ) {
-    // SAFETY: see above.
+    // SAFETY: the server calls this only for a node of ours.
     unsafe {
         called_by_server(|| {
             let node = &mut (*node).ss.ps;
@@ -366,7 +365,7 @@ unsafe extern "C-unwind" fn execute(node: *mut CustomScanState) -> *mut pg_sys::
 }
 
 unsafe extern "C-unwind" fn end(node: *mut CustomScanState) {
-    // SAFETY: see above.
+    // SAFETY: the server calls this only for a node of ours.
     unsafe {
         called_by_server(|| {
             // A worker is stopped early once its leader has failed.
@@ -431,7 +430,7 @@ unsafe extern "C-unwind" fn attach_worker(
 /// Gather has seen every worker's queue close by now, and has not yet freed the shared memory.
 /// A worker that closed its queue by failing makes the leader fail right after this.
 unsafe extern "C-unwind" fn shut_down(node: *mut CustomScanState) {
-    // SAFETY: see above.
+    // SAFETY: the server calls this only for a node of ours.
     unsafe {
         let state = parts(node).0;
         if let Some(shared) = state.shared.take()

@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, List, NodeTag, Oid};
 
-use crate::pg::executor::query_desc::QueryDesc;
+use crate::pg::QueryDesc;
 use crate::pg::intercept::write_node;
 use crate::pg::nodes::{self, plan::Plan};
 

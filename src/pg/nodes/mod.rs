@@ -19,21 +19,21 @@ unsafe fn cells<'a>(list: *const List) -> &'a [ListCell] {
 /// # Safety
 /// `list` is null or a list of pointers that stays unchanged while it is read.
 pub unsafe fn pointers<T>(list: *const List) -> impl ExactSizeIterator<Item = *mut T> + Clone {
-    // SAFETY: the caller's.
+    // SAFETY: each cell of such a list is a pointer.
     unsafe { cells(list).iter().map(|cell| cell.ptr_value.cast()) }
 }
 
 /// # Safety
 /// `list` is null or a list of OIDs.
 pub unsafe fn oids(list: *const List) -> Vec<Oid> {
-    // SAFETY: the caller's.
+    // SAFETY: each cell of such a list is an OID.
     unsafe { cells(list).iter().map(|cell| cell.oid_value).collect() }
 }
 
 /// # Safety
 /// `list` is null or a list of integers.
 pub unsafe fn integers(list: *const List) -> Vec<i32> {
-    // SAFETY: the caller's.
+    // SAFETY: each cell of such a list is an integer.
     unsafe { cells(list).iter().map(|cell| cell.int_value).collect() }
 }
 

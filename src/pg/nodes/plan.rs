@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use crate::pg::nodes::{self, tree::Node};
-use crate::pg::sys::version;
+use crate::pg::version;
 
 /// A node of a plan.
 #[derive(Clone, Copy)]
@@ -24,14 +24,14 @@ impl<'a> Plan<'a> {
     }
 
     fn data(self) -> &'a pg_sys::Plan {
-        // SAFETY: see `from_raw`.
+        // SAFETY: a plan outlasts its query.
         unsafe { self.0.as_ref() }
     }
 
     /// # Safety
     /// `T` is the struct of each of the tags, or the start of it.
     unsafe fn as_one_of<T>(self, tags: &[NodeTag]) -> Option<&'a T> {
-        // SAFETY: the caller's.
+        // SAFETY: the cast follows the node's tag.
         tags.contains(&self.tag()).then(|| unsafe { self.0.cast().as_ref() })
     }
 

@@ -158,7 +158,7 @@ impl<'a> Node<'a> {
     pub fn is_input_column(self) -> bool {
         // SAFETY: the cast follows the node's tag.
         unsafe { nodes::cast::<_, pg_sys::Var>(self.0.as_ptr(), NodeTag::T_Var) }
-            // SAFETY: as above.
+            // SAFETY: it is a `Var`.
             .is_some_and(|column| unsafe { (*column).varno } as i64 == pg_sys::OUTER_VAR as i64)
     }
 

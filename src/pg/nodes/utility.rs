@@ -4,10 +4,8 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
 
-use crate::pg::nodes::tree::Node;
-use crate::pg::nodes::tree::StoredTree;
 use crate::pg::sys::raw;
-use crate::pg::{Relation, ServerText, nodes};
+use crate::pg::{Node, Relation, ServerText, StoredTree, nodes};
 
 /// A command that fills a table from a query.
 #[derive(Clone, Copy, PartialEq, Eq)]

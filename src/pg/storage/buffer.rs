@@ -8,10 +8,9 @@ use std::ffi::c_int;
 use pgrx::pg_sys;
 
 use crate::page::PAGE_SIZE;
-use crate::pg::Relation;
 use crate::pg::storage::wal;
 use crate::pg::sys::raw;
-use crate::pg::sys::version;
+use crate::pg::{Relation, version};
 
 /// A buffer that this backend has pinned.
 #[must_use]

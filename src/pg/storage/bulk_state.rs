@@ -8,7 +8,7 @@ use crate::page::PAGE_SIZE;
 use crate::pg::storage::append_queue::AppendQueue;
 use crate::pg::storage::direct_pages::{MAX_DIRECT_PAGES, PrivatePage};
 use crate::pg::sys::memory::OwnedContext;
-use crate::pg::sys::version;
+use crate::pg::version;
 
 /// A ring of shared buffers, so that a load evicts little else, and private pages that bypass them.
 pub(crate) struct BulkInsertState {
@@ -66,7 +66,7 @@ impl BulkInsertState {
 
     pub(in crate::pg) fn queue(&self) -> Option<&AppendQueue> {
         let Participant::InTurns(turns) = self.participant else { return None };
-        // SAFETY: see `Turns::queue`.
+        // SAFETY: the queue is null, or lasts until every process has ended its load.
         unsafe { turns.queue.as_ref() }
     }
 

@@ -13,8 +13,7 @@ use pgrx::pg_sys;
 
 use crate::page::PAGE_SIZE;
 use crate::pg::storage::append_queue::Turn;
-use crate::pg::sys::{session, version};
-use crate::pg::{BulkInsertState, Relation};
+use crate::pg::{BulkInsertState, Relation, session, version};
 
 const MAIN: pg_sys::ForkNumber::Type = pg_sys::ForkNumber::MAIN_FORKNUM;
 

@@ -16,9 +16,8 @@ use crate::page::{HeapTupleFields, ImageTrials, PAGE_SIZE, RecordFlags, Run};
 use crate::pg::storage::append_queue::Turn;
 use crate::pg::storage::buffer::{PinnedBuffer, VisibilityMapPin};
 use crate::pg::storage::direct_pages::DirectWrite;
-
-use crate::pg::sys::{raw, session, version};
-use crate::pg::{BulkInsertState, Format, InsertOptions, Relation};
+use crate::pg::sys::raw;
+use crate::pg::{BulkInsertState, Format, InsertOptions, Relation, session, version};
 
 /// Appends pages to one table.
 pub(crate) struct NewPages<'a> {

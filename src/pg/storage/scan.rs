@@ -5,8 +5,7 @@ use std::ffi::c_int;
 use pgrx::pg_sys;
 
 use crate::page::PAGE_SIZE;
-use crate::pg::Relation;
-use crate::pg::sys::session;
+use crate::pg::{Relation, session};
 
 impl Relation<'_> {
     /// A standby has no file for an unlogged table.

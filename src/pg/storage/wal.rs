@@ -14,7 +14,7 @@ pub fn in_critical_section(work: impl FnOnce()) {
     // SAFETY: a counter of the backend's only thread.
     unsafe { pg_sys::CritSectionCount += 1 };
     work();
-    // SAFETY: as above.
+    // SAFETY: a counter of the backend's only thread.
     unsafe { pg_sys::CritSectionCount -= 1 };
 }
 
@@ -43,7 +43,7 @@ impl<'a> Record<'a> {
     /// # Safety
     /// Only in a critical section, for changes that the record's kind replays.
     pub unsafe fn begin(data: &'a [u8]) -> Self {
-        // SAFETY: the caller's.
+        // SAFETY: no other record is being made, and the data outlasts this one.
         unsafe {
             raw::XLogBeginInsert();
             raw::XLogRegisterData(data.as_ptr() as _, data.len() as _);
@@ -54,7 +54,7 @@ impl<'a> Record<'a> {
     /// # Safety
     /// The buffer is locked exclusively, and dirty.
     pub unsafe fn add_buffer(&self, number: u8, buffer: Buffer, flags: u32, data: &'a [u8]) {
-        // SAFETY: the caller's.
+        // SAFETY: the buffer is locked, and the data outlasts the record.
         unsafe {
             raw::XLogRegisterBuffer(number, buffer, flags as u8);
             if !data.is_empty() {
@@ -65,7 +65,7 @@ impl<'a> Record<'a> {
 
     /// Names the replication origin, by which logical decoding filters.
     pub fn include_origin(&self) {
-        // SAFETY: see `begin`.
+        // SAFETY: a record has been begun.
         unsafe { raw::XLogSetRecordFlags(pg_sys::XLOG_INCLUDE_ORIGIN as u8) }
     }
 
@@ -76,7 +76,7 @@ impl<'a> Record<'a> {
         kind: u32,
         pages: impl IntoIterator<Item = &'p mut Page>,
     ) {
-        // SAFETY: see `begin`.
+        // SAFETY: a record has been begun, in a critical section.
         let end = unsafe { raw::XLogInsert(manager as u8, kind as u8) };
         pages
             .into_iter()

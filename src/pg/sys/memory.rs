@@ -53,7 +53,7 @@ impl Drop for OwnedContext {
 /// Nothing in it is in use.
 #[inline(always)]
 pub unsafe fn reset_if_used(context: MemoryContext) {
-    // SAFETY: the caller's.
+    // SAFETY: the context is alive, and nothing in it is in use.
     unsafe {
         if !(*context).isReset || !(*context).firstchild.is_null() {
             pg_sys::MemoryContextReset(context);
@@ -67,10 +67,10 @@ pub unsafe fn reset_if_used(context: MemoryContext) {
 /// `context` and the present one both outlive the call.
 #[inline(always)]
 pub unsafe fn within<T>(context: MemoryContext, work: impl FnOnce() -> T) -> T {
-    // SAFETY: the caller's.
+    // SAFETY: the context outlives the call.
     let previous = unsafe { pg_sys::MemoryContextSwitchTo(context) };
     let _restore = scopeguard::guard(previous, |previous| {
-        // SAFETY: the caller's.
+        // SAFETY: the previous context outlives the call too.
         unsafe { pg_sys::CurrentMemoryContext = previous }
     });
     work()

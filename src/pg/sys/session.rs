@@ -3,7 +3,7 @@
 use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::sys::raw;
-use crate::pg::sys::version;
+use crate::pg::version;
 
 pub fn process_id() -> i32 {
     // SAFETY: set once, when the process starts.
@@ -59,7 +59,7 @@ pub fn maintenance_work_mem() -> usize {
 
 /// In bytes.
 pub fn min_parallel_table_scan_size() -> u64 {
-    // SAFETY: as above.
+    // SAFETY: a setting, read on the backend's only thread.
     unsafe { pg_sys::min_parallel_table_scan_size as u64 * u64::from(pg_sys::BLCKSZ) }
 }
 
@@ -69,7 +69,7 @@ pub fn is_standby() -> bool {
 }
 
 pub fn has_replication_origin() -> bool {
-    // SAFETY: as above.
+    // SAFETY: a variable of the backend's only thread.
     unsafe { pg_sys::replorigin_session_origin != 0 }
 }
 
@@ -90,7 +90,7 @@ pub fn statement_start() -> i64 {
     unsafe { pg_sys::GetCurrentStatementStartTimestamp() }
 }
 
-/// The same for now.
+/// The time now, in microseconds since PostgreSQL's epoch.
 #[inline]
 pub fn clock() -> i64 {
     // Without `pg_sys`'s guard, as every UPDATE asks.

@@ -7,8 +7,7 @@ use pgrx::prelude::*;
 use pgrx::shmem::{PGRXSharedMemory, PgSharedMemoryInitialization};
 use pgrx::{PgAtomic, PgLwLock, pg_shmem_init};
 
-use crate::pg::ServerText;
-use crate::pg::sys::session;
+use crate::pg::{ServerText, session};
 
 /// How many counters there are.
 pub const WORDS: usize = 64 * 1024;
@@ -61,12 +60,12 @@ impl<T: Copy> PgSharedMemoryInitialization for Locked<T> {
     type Value = Plain<T>;
 
     unsafe fn on_shmem_request(&'static self) {
-        // SAFETY: the caller's.
+        // SAFETY: pgrx calls this from the server's hook for requests.
         unsafe { self.0.on_shmem_request() }
     }
 
     unsafe fn on_shmem_startup(&'static self, value: Plain<T>) {
-        // SAFETY: the caller's.
+        // SAFETY: pgrx calls this once the server has made its shared memory.
         unsafe { self.0.on_shmem_startup(value) }
     }
 }
@@ -81,12 +80,12 @@ impl<T: Copy> Locked<T> {
         IS_RESERVED.load(Relaxed)
     }
 
-    /// `work` must not call the server. `None` without preloading.
+    /// Shares the lock while `work` runs, which must not call the server. `None` without preloading.
     pub fn read<R>(&self, work: impl FnOnce(&T) -> R) -> Option<R> {
         self.is_reserved().then(|| work(&self.0.share().0))
     }
 
-    /// The same.
+    /// Holds the lock exclusively while `work` runs, which must not call the server.
     pub fn change<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
         self.is_reserved().then(|| work(&mut self.0.exclusive().0))
     }

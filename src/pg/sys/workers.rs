@@ -14,7 +14,7 @@ pub fn most_for_statement() -> usize {
 }
 
 pub fn leader_participates() -> bool {
-    // SAFETY: as above.
+    // SAFETY: a setting, read on the backend's only thread.
     unsafe { pg_sys::parallel_leader_participation }
 }
 

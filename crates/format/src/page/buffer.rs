@@ -40,7 +40,7 @@ impl RowBuffer {
         self.push(layout.workspace(), |out| layout.copy(rest, frozen, out))
     }
 
-    /// The same for a tuple that TOAST has shrunk. Returns false if heap must store it.
+    /// Adds a tuple that TOAST has shrunk. Returns false if heap must store it.
     pub fn push_toasted(&mut self, layout: &Layout, rest: &[u8]) -> bool {
         let frozen = self.frozen;
         TUPLE_FIELDS_SIZE + rest.len() <= MAX_TUPLE_SIZE

@@ -193,7 +193,7 @@ impl Layout {
         if needs_toast { None } else { self.copy_whole(rest, frozen, out) }
     }
 
-    /// The same for one that heap would store as it is now, pointers to TOAST values included.
+    /// Copies a tuple that heap would store as it is now, pointers to TOAST values included.
     pub(super) fn copy_toasted(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
         self.copy_whole(rest, frozen, out)
     }
@@ -315,7 +315,7 @@ impl<'a> Row<'a> {
 }
 
 impl Storage {
-    /// As in `pg_attribute`.
+    /// What `pg_attribute` has for such a column.
     pub fn length(self) -> i16 {
         match self {
             Self::ByValue(size) => size.into(),

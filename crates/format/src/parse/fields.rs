@@ -130,7 +130,7 @@ impl<'a> Fields<'a> {
 }
 
 impl<Z: TimeZone> Row<'_, Z> {
-    /// The same for one value of any length.
+    /// Converts one value of any length.
     #[inline(never)]
     pub fn convert<const IS_BINARY: bool>(
         &mut self,

@@ -20,7 +20,7 @@ pub fn find_portably(block: &Block, needles: Needles) -> u64 {
     })
 }
 
-/// The same.
+/// Finds the needles in a block, 32 bytes at a time.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
 #[inline]

@@ -58,7 +58,7 @@ impl<'a> TupleBuilder<'a> {
         Self { bytes: &mut bytes[misalignment..], used: header_size(columns), flags: 0 }
     }
 
-    /// As [`TupleSpace::begin`], at the start of `bytes` if they are enough.
+    /// Begins a tuple at the start of `bytes`, if they are enough.
     #[inline(always)]
     pub(super) fn within(bytes: &'a mut [u8], columns: usize, size: usize) -> Option<Self> {
         (bytes.len() >= room_for(columns, size)).then(|| Self::aligned(bytes, columns))

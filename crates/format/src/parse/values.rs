@@ -133,7 +133,7 @@ impl Parser {
         })
     }
 
-    /// The same for the binary format. `encoding` must hold for the client too.
+    /// Reads a value in the binary format. `encoding` must hold for the client too.
     #[inline(always)]
     pub fn receive(
         &self,

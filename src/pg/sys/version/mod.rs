@@ -52,7 +52,7 @@ macro_rules! with_executor_run_arguments {
 }
 pub(in crate::pg) use with_executor_run_arguments;
 
-/// The same for those that the ExecutorCheckPerms hook has after its range table.
+/// Expands `$define!` with the arguments that the ExecutorCheckPerms hook has after its range table.
 #[cfg(any(feature = "pg14", feature = "pg15"))]
 macro_rules! with_check_permissions_arguments {
     ($define:ident) => {
