@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use crate::am::held::{self, Held};
 
-use crate::commands::{apply, copy, create_as, explain, modify, rewrite, unpublished};
+use crate::commands::{self, apply, copy, create_as, explain, modify, rewrite, unpublished};
 use crate::exec::pending;
 use crate::keys::{self, lent};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
@@ -96,10 +96,8 @@ impl Hooks for Bulkheap {
 
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
         on_commit::around_utility(statement, &mut || {
-            create_as::around_utility(statement, &mut || {
-                rewrite::around_utility(statement, &mut || {
-                    copy::around_utility(statement, call, run)
-                })
+            commands::utility::around(statement, &mut || {
+                copy::around_utility(statement, call, run)
             });
         });
     }
@@ -133,16 +131,13 @@ impl Hooks for Bulkheap {
 
     fn transaction(event: TransactionEvent) {
         match event {
-            TransactionEvent::PreCommit => {
+            TransactionEvent::PreCommit | TransactionEvent::PrePrepare => {
                 held::finish_since(TOP_SUBTRANSACTION);
                 apply::report_other_changes();
                 lent::take_back(true);
-                on_commit::pre_commit();
-            }
-            TransactionEvent::PrePrepare => {
-                held::finish_since(TOP_SUBTRANSACTION);
-                apply::report_other_changes();
-                lent::take_back(true);
+                if event == TransactionEvent::PreCommit {
+                    on_commit::pre_commit();
+                }
             }
             TransactionEvent::SubtransactionPreCommit(id) => held::finish_since(id),
             TransactionEvent::SubtransactionAborted(id) => abort(id),
@@ -158,12 +153,8 @@ impl Hooks for Bulkheap {
         }
     }
 
-    fn apply_function_starts() {
-        apply::enter_user_code();
-    }
-
-    fn apply_function_ends() {
-        apply::leave_user_code();
+    fn apply_function(starts: bool) {
+        if starts { apply::enter_user_code() } else { apply::leave_user_code() }
     }
 }
 

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::unpublished;
 use crate::am::held::{Held, Holding};
-use crate::backend::{self, Hold};
+
 use crate::exec::pending::{self, Scope};
 use crate::exec::{Batching, Inserter};
 use crate::modify::WriterId;
@@ -12,39 +12,19 @@ use crate::parallel::{Host, Leader};
 use crate::pg::intercept::dest;
 use crate::pg::intercept::receiver::Receiver;
 use crate::pg::intercept::write_node::WriteNode;
-use crate::pg::nodes::utility::ExplainedCreateAs;
-use crate::pg::{Format, InsertOptions, QueryDesc, Relation, Slot, UtilityStmt};
-use crate::stats::{self, Command, Tracker};
+use crate::pg::nodes::utility;
+use crate::pg::{Format, InsertOptions, QueryDesc, Relation, Slot};
+use crate::stats::{Command, Tracker};
 use crate::{decide, settings};
 
-/// The innermost command, which the executor cannot tell from its query.
-struct Running {
-    /// `None` if it is none of these.
-    command: Option<Command>,
-}
-
 fn running_command() -> Option<Command> {
-    backend::find::<Running>()?.command
-}
-
-pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
-    let command = statement.into_kind().map(Command::from);
-    let _running = Hold::new(Running { command });
-    match command {
-        Some(command) => stats::around_command(command, run),
-        None => run(),
-    }
-}
-
-pub(super) fn is_refreshing() -> bool {
-    running_command() == Some(Command::RefreshView)
+    super::utility::running().filter(|&command| command != Command::Rewrite)
 }
 
 /// Runs a query that fills a table.
 pub fn run(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
     // The utility hook has not seen a command whose event trigger has loaded the library.
-    let command =
-        running_command().or_else(|| UtilityStmt::of_client()?.into_kind().map(Command::from));
+    let command = running_command().or_else(|| utility::clients_into_kind().map(Command::from));
     pending::scope(|scope| {
         dest::run_with_receiver(
             query,
@@ -149,7 +129,8 @@ impl Receiver for IntoTable<'_> {
 /// EXPLAIN fires no event trigger, so as a connection's first command it loads the library only
 /// when its query is already running. Its rows are then held by the access method.
 pub fn begin_if_explained_unseen(table: Relation<'_>, options: InsertOptions) -> Option<Rc<Held>> {
-    let unseen = running_command().is_none().then(|| ExplainedCreateAs::of(table))??;
-    let holding = Holding::new(unseen.kind.into(), with_freeze_setting(options));
-    Some(holding.begin(table, decide::held::unseen_query(unseen.rewritten())))
+    let (kind, query) =
+        running_command().is_none().then(|| utility::explained_create_as(table))??;
+    let holding = Holding::new(kind.into(), with_freeze_setting(options));
+    Some(holding.begin(table, decide::held::unseen_query(query)))
 }

@@ -8,3 +8,4 @@ pub mod explain;
 pub mod modify;
 pub mod rewrite;
 pub mod unpublished;
+pub mod utility;

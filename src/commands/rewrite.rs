@@ -7,30 +7,20 @@ use std::rc::Rc;
 use pgrx::PgSqlErrorCode::ERRCODE_OBJECT_IN_USE;
 
 use crate::am::held::{self, Held, Holding};
-use crate::backend::{self, Hold};
+use crate::backend;
 use crate::pg::access::pgstat;
 use crate::pg::intercept::relcache;
 use crate::pg::intercept::tableam::AccessMethod;
-use crate::pg::{Error, Format, InsertOptions, Oid, Relation, UtilityStmt, open};
-use crate::stats::{self, Command, Tracker};
+use crate::pg::{Error, Format, InsertOptions, Oid, Relation, open};
+use crate::stats::{Command, Tracker};
 use crate::{decide, settings};
-
-/// The innermost command.
-struct Running {
-    alters_table: bool,
-}
-
-pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
-    let _running = Hold::new(Running { alters_table: statement.alters_table() });
-    if statement.alters_table() { stats::around_command(Command::Rewrite, run) } else { run() }
-}
 
 /// A new heap whose rows do not reach us. The server's statistics count them.
 struct Unbatched(Oid, Tracker);
 
 pub fn relation_created<A: AccessMethod>(relation: Oid) {
-    let is_wanted = settings::covers(Format::Heap)
-        && backend::find::<Running>().is_some_and(|it| it.alters_table);
+    let is_wanted =
+        settings::covers(Format::Heap) && super::utility::running() == Some(Command::Rewrite);
     if is_wanted {
         open::if_present(relation, begin_new_heap::<A>);
     }

@@ -3,7 +3,7 @@
 use super::code::search::Search;
 use super::code::volatile;
 use super::{Allowed, Kind, Reason};
-use crate::pg::{Relation, StoredTree, session};
+use crate::pg::{Relation, StoredTree, version};
 
 /// Ask for each batch of a COPY: CREATE INDEX CONCURRENTLY does not wait for us before it adds an
 /// index. The reason takes catalog lookups, so it is made only if wanted.
@@ -28,7 +28,7 @@ pub fn applied_row(table: Relation<'_>, is_loaded_late: bool) -> Allowed {
         return Err(Kind::ApplyIndex.because_of(table.first_index()));
     }
     Kind::ApplyTrigger.if_any(table.replica_insert_trigger())?;
-    Kind::ApplyParallel.unless(!session::is_parallel_apply_worker())?;
+    Kind::ApplyParallel.unless(!version::is_parallel_apply_worker())?;
     Kind::ApplyLoadedLate.unless(!is_loaded_late)
 }
 

@@ -43,7 +43,7 @@ pub(super) fn of_table(result: ResultRelInfo<'_>) -> Vec<Result<Oid, Reason>> {
         let key = ForeignKey::of(constraint, table);
         // An UPDATE that leaves the key alone queues none.
         if trigger.events == Events::UPDATE {
-            let columns: Vec<_> = key.as_ref()?.columns.iter().map(|column| column.child).collect();
+            let columns = Vec::from_iter(key.as_ref()?.columns.iter().map(|it| it.child));
             (result.has_before_update_trigger() || result.names_any(&columns)).then_some(())?;
         }
         Some(can_be_screened(table).and_then(|()| fit_key(constraint, key)).map(|_| constraint))

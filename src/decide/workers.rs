@@ -153,7 +153,7 @@ fn is_fit_source(load: PlannedLoad<'_>) -> bool {
 fn has_fit_checks(table: Relation<'_>) -> bool {
     let trees = [table.check_constraints(), table.generation_expressions()].concat();
     let trees = Search::stored(trees.into_iter().chain(table.partition_bounds()));
-    !table.has_before_row_insert_trigger() && are_fit(Search::default(), trees, false)
+    table.before_row_insert_trigger().is_none() && are_fit(Search::default(), trees, false)
 }
 
 /// Whether the expressions give the same in any process. A value of a type that is not built in may

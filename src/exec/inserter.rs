@@ -173,22 +173,15 @@ impl<'q> Inserter<'q> {
         batching: Batching,
         allowed: Allowed,
     ) -> Self {
-        let Batching {
-            writer,
-            options,
-            unbatched_rows,
-            is_visible_at_once,
-            is_interleaved,
-            resources,
-        } = batching;
-        let seen_as = (!is_visible_at_once).then_some(options);
+        let Batching { writer, options, unbatched_rows, is_interleaved, .. } = batching;
+        let seen_as = (!batching.is_visible_at_once).then_some(options);
         let mut inserter =
             Self::new(tracker, Registered::new(scope, table, seen_as, Buffers::default()));
         if let Err(reason) = allowed {
             inserter.stop(reason);
             return inserter;
         }
-        let resources = resources.unwrap_or_else(Resources::new);
+        let resources = batching.resources.unwrap_or_else(Resources::new);
         let load = ChosenLoad::begin(writer, table, options, resources);
         let steps =
             RowSteps { is_decoded: table.is_decoded(), is_interleaved, ..RowSteps::default() };

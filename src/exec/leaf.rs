@@ -296,24 +296,13 @@ impl<'q> Leaf<'q> {
         let is_late = after.claims.at_once.is_none();
         let obstacle = is_late.then(|| steps.claims(table.table(), false).at_once).flatten();
         phase.set(Phase::MergingIndexes);
-        let keeps_order = obstacle.is_some();
-        if steps.has_triggers && steps.triggers_follow_entries {
-            spool.merge_rows(
-                memory,
-                lines,
-                keeps_order,
-                Some(&mut |row, recheck| triggers.finish_row(row, recheck)),
-            );
-        } else if table.has_view_options() {
-            spool.merge_rows(
-                memory,
-                lines,
-                keeps_order,
-                Some(&mut |row, _| table.check_view_options(row)),
-            );
-        } else {
-            spool.merge_rows(memory, lines, keeps_order, None);
-        }
+        let has_late_triggers = steps.has_triggers && steps.triggers_follow_entries;
+        let finish = &mut |row: &mut Slot<'_>, recheck| match has_late_triggers {
+            true => triggers.finish_row(row, recheck),
+            false => table.check_view_options(row),
+        };
+        let finish = (has_late_triggers || table.has_view_options()).then_some(finish as _);
+        spool.merge_rows(memory, lines, obstacle.is_some(), finish);
         after.lines.forget();
         phase.set(Phase::Loading);
         if obstacle.is_some() {

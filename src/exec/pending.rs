@@ -62,30 +62,21 @@ pub struct Pending<R: ?Sized> {
 /// A load that hears of readers, with the id of its scope.
 struct Listed(Rc<Pending<dyn PendingRows>>, u64);
 
-/// No load that borrows for `'q` is listed once its scope has ended, even if it was leaked.
-pub struct Scope<'q> {
-    /// 0 for the unlimited one.
-    id: u64,
-    is_used: Cell<bool>,
-    lifetime: PhantomData<Cell<&'q ()>>,
-}
+/// No load that borrows for `'q` is listed once its scope has ended, even if it was leaked. A scope
+/// gets an id with its first load.
+pub struct Scope<'q>(Cell<Option<u64>>, PhantomData<Cell<&'q ()>>);
 
 impl Scope<'static> {
     /// For loads that borrow nothing, and outlast the call that begins them.
     pub fn unlimited() -> Self {
-        Self { id: 0, is_used: Cell::new(false), lifetime: PhantomData }
+        Self(Cell::new(None), PhantomData)
     }
 }
 
 #[inline]
 pub fn scope<'q, T>(work: impl FnOnce(&Scope<'q>) -> T) -> T {
-    static SCOPES: AtomicU64 = AtomicU64::new(1);
-    let id = SCOPES.load(Relaxed);
-    SCOPES.store(id + 1, Relaxed);
-    let scope = Scope { id, is_used: Cell::new(false), lifetime: PhantomData };
-    scopeguard::defer!(if scope.is_used.get() {
-        backend::take(|load: &Listed| load.1 == id);
-    });
+    let scope = Scope(Cell::new(None), PhantomData);
+    scopeguard::defer!(_ = scope.0.get().map(|id| backend::take(|load: &Listed| load.1 == id)));
     work(&scope)
 }
 
@@ -115,12 +106,14 @@ impl<R: PendingRows> Registered<R> {
             rows: RefCell::new(rows),
         });
         let listed: Rc<Pending<dyn PendingRows + 'q>> = pending.clone();
-        scope.is_used.set(true);
+        static SCOPES: AtomicU64 = AtomicU64::new(0);
+        let id = scope.0.get().unwrap_or_else(|| SCOPES.fetch_add(1, Relaxed));
+        scope.0.set(Some(id));
         #[allow(unsafe_code)]
         // SAFETY: only the lifetime changes. Either that is `'static`, or the scope takes the load off
         // the list before it ends. A reader's copy is gone by then, since readers run inside the scope.
         let listed: Rc<Pending<dyn PendingRows>> = unsafe { std::mem::transmute(listed) };
-        Self(pending, Some(Hold::new(Listed(listed, scope.id))))
+        Self(pending, Some(Hold::new(Listed(listed, id))))
     }
 
     /// For code that works on the rows too, and ends before this does.

@@ -30,7 +30,7 @@ pub enum Timing {
 }
 
 /// What follows a row's index entries.
-pub type AfterEntries<'a> = &'a mut dyn FnMut(&mut Slot<'_>, Recheck);
+type After<'a> = Option<&'a mut dyn FnMut(&mut Slot<'_>, Recheck)>;
 
 struct Spooled<'q> {
     index: OpenIndex<'q>,
@@ -137,7 +137,7 @@ impl<'q> Spool<'q> {
         memory: usize,
         lines: &Lines<'q>,
         keeps_order: bool,
-        after: Option<AfterEntries<'_>>,
+        after: After<'_>,
     ) {
         let (table, tids) = (self.table, std::mem::take(&mut self.tids));
         assert_eq!(std::mem::take(&mut self.taken) as usize, tids.len(), "a row was not stored");
@@ -163,17 +163,12 @@ impl<'q> Spool<'q> {
             memory::bits(it.timing != Timing::AtOnce, tids.len())
         };
         let left_out: Vec<_> = self.indexes.iter_mut().map(merge_one).collect();
-        self.finish_rows(&tids, lines, &left_out, after);
+        self.finish_rows(&rows, &left_out, after);
     }
 
     /// Has the server add the entries that were not merged, row by row and index by index.
-    fn finish_rows(
-        &self,
-        tids: &[HeapTid],
-        lines: &Lines<'q>,
-        left_out: &[BitVec],
-        mut after: Option<AfterEntries<'_>>,
-    ) {
+    fn finish_rows(&self, rows: &Rows<'_, '_>, left_out: &[BitVec], mut after: After<'_>) {
+        let Rows { tids, lines, .. } = *rows;
         let lacking: Vec<_> =
             self.indexes.iter().zip(left_out).filter(|(_, rows)| rows.any()).collect();
         if lacking.is_empty() && after.is_none() {

@@ -41,7 +41,7 @@ struct Lookup {
 #[inline]
 fn read(key: &ForeignKey, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> Option<bool> {
     bytes.clear();
-    let nulls = key.read(row, bytes);
+    let Some(nulls) = key.read(row, bytes) else { return Some(false) };
     (nulls > 0).then_some(!key.is_match_full || nulls == key.columns.len())
 }
 

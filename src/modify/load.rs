@@ -94,7 +94,7 @@ impl State {
 /// table again, and the callback for any rows that the call stores. A call raises an error if it
 /// gets another table, a row of another type, or comes in another subtransaction than `begin`.
 pub struct Load<W: ?Sized = dyn Writer> {
-    state: State,
+    pub(super) state: State,
     writer: Box<W>,
 }
 

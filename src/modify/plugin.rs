@@ -146,6 +146,7 @@ impl FlushCallback for Callback {
 
 #[repr(C)]
 struct Reply {
+    /// What this call has stored.
     totals: Totals,
     memory: usize,
 }
@@ -208,7 +209,7 @@ unsafe extern "C-unwind" fn run(load: *mut c_void, call: *const Call<'_>) -> Rep
                 Step::End => return Reply { totals: load.end(table, on_flush), memory: 0 },
             }
             let load = kept.insert(load);
-            Reply { totals: load.totals(), memory: load.memory() }
+            Reply { totals: std::mem::take(&mut load.state.totals), memory: load.memory() }
         })
     }
 }
@@ -223,8 +224,6 @@ pub(super) struct Plugged {
     routine: &'static Routine,
     load: *mut c_void,
     memory: usize,
-    /// What the other side has stored so far.
-    totals: Totals,
 }
 
 impl Plugged {
@@ -233,7 +232,7 @@ impl Plugged {
         let (table, options, size) = (target.table.as_ptr(), target.options(), target.batch_size());
         // SAFETY: the table is open.
         let load = unsafe { guarded(|| (routine.begin)(table, options, size)) };
-        Self { routine, load, memory: 0, totals: Totals::default() }
+        Self { routine, load, memory: 0 }
     }
 
     fn call(&mut self, step: Step<'_>, target: &mut Target<'_>, row: *mut pg_sys::TupleTableSlot) {
@@ -259,8 +258,8 @@ impl Plugged {
         let call = Call { step, table, row, on_flush };
         // SAFETY: the load is the one that `begin` made, and all that the call names outlasts it.
         let reply = unsafe { guarded(|| (self.routine.calls.run)(self.load, &call)) };
-        target.load.totals += reply.totals.since(self.totals);
-        (self.totals, self.memory) = (reply.totals, reply.memory);
+        target.load.totals += reply.totals;
+        self.memory = reply.memory;
     }
 }
 

@@ -24,7 +24,7 @@ use crate::pg::{Operation, TableName, session};
 
 const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
 
-#[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, strum::FromRepr, strum::IntoStaticStr)]
 pub enum Command {
     #[strum(to_string = "CREATE TABLE AS")]
     CreateTableAs,
@@ -34,6 +34,7 @@ pub enum Command {
     CreateView,
     #[strum(to_string = "REFRESH MATERIALIZED VIEW")]
     RefreshView,
+    #[default]
     #[strum(to_string = "INSERT")]
     Insert,
     #[strum(to_string = "ALTER TABLE")]
@@ -73,7 +74,7 @@ impl From<IntoKind> for Command {
 }
 
 /// A row of `bulkheap.last_load`.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct LoadStats {
     pub table: TableName,
     pub command: Command,
@@ -108,23 +109,6 @@ struct LastLoad(RefCell<Option<LoadStats>>);
 struct Published(RefCell<HashMap<Vec<u8>, u64>>);
 
 impl LoadStats {
-    pub fn new(table: TableName, command: Command) -> Self {
-        Self {
-            table,
-            command,
-            verdict: Verdict::default(),
-            totals: Totals::default(),
-            workers: 0,
-            peak_memory: 0,
-            deferred_indexes: 0,
-
-            batched_indexes: 0,
-            batched_foreign_keys: 0,
-
-            parsed_rows: 0,
-        }
-    }
-
     /// Adds the rest of the same load.
     pub fn add(&mut self, later: Self) {
         let earlier = std::mem::replace(self, later);

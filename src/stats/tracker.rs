@@ -26,7 +26,7 @@ impl Tracker {
 
     /// For a load whose rows are counted only when it has ended.
     pub fn unlisted(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
-        let stats = LoadStats::new(table, command);
+        let stats = LoadStats { table, command, ..LoadStats::default() };
         let account = Some(Account::open(&stats, estimated_rows));
         Self { stats, progress: Progress::join(None), account, batched: BTreeSet::new() }
     }
@@ -34,8 +34,7 @@ impl Tracker {
     /// For one process's part in the parallel load that has this [entry](Progress::index).
     pub fn join(entry: Option<usize>) -> Self {
         // The leader names the load.
-        let (stats, progress) =
-            (LoadStats::new(TableName::default(), Command::Insert), Progress::join(entry));
+        let (stats, progress) = (LoadStats::default(), Progress::join(entry));
         Self { stats, progress, account: None, batched: BTreeSet::new() }
     }
 

@@ -10,7 +10,7 @@ use crate::commands::unpublished;
 use crate::decide::{Decided, Statement};
 use crate::exec::pending::{self, Scope};
 use crate::modify::Totals;
-use crate::pg::intercept::receiver::{Receiver, ReturningReceiver};
+use crate::pg::intercept::receiver::Receiver;
 use crate::pg::{Operation, QueryDesc, Slot, SlotPlace, TableName};
 use crate::settings::{self, Tables};
 use crate::stats::{Command, Mark, Report, Tracker};
@@ -214,9 +214,7 @@ impl Receiver for Machine<'_, '_> {
             batcher.complete();
         }
     }
-}
 
-impl ReturningReceiver for Machine<'_, '_> {
     #[inline]
     fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
         match &mut self.stage {

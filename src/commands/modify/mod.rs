@@ -7,13 +7,13 @@ mod insert;
 mod machine;
 mod update;
 
-use super::unpublished;
+use super::{unpublished, utility};
 use crate::decide::{Kind, Statement};
 use crate::modify::WriterId;
 use crate::pg::executor::query_desc::CustomWrite;
 use crate::pg::{Format, ModifyTableState, Operation, QueryDesc, Relation, TableName};
 use crate::settings;
-use crate::stats::Tracker;
+use crate::stats::{Command, Tracker};
 
 #[inline]
 pub fn run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
@@ -48,7 +48,8 @@ pub(super) fn is_ours(node: ModifyTableState<'_>) -> bool {
     let has_covered_child = || node.tables().any(|child| is_covered(child.table()));
     // The statements of a concurrent refresh are not the load that the user ran.
     let is_internal = || {
-        root.is_materialized_view() || (root.is_temporary() && super::create_as::is_refreshing())
+        root.is_materialized_view()
+            || (root.is_temporary() && utility::running() == Some(Command::RefreshView))
     };
     (!is_insert || !node.is_single_row() || settings::least_reported() <= 1)
         && !node.is_done()

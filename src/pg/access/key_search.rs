@@ -63,6 +63,7 @@ impl KeySearch {
     }
 
     fn column(&self, number: usize) -> *mut pg_sys::ScanKeyData {
+        // The server allocates only as many as the index has.
         let columns = std::mem::offset_of!(raw::BTScanInsertData, scankeys);
         self.key.wrapping_byte_add(columns).cast::<pg_sys::ScanKeyData>().wrapping_add(number)
     }

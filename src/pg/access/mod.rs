@@ -3,6 +3,7 @@
 pub mod amcheck;
 pub mod heapam;
 pub mod index;
+mod insert_triggers;
 pub mod key_search;
 pub mod late_claims;
 pub mod nbtree;

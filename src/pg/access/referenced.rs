@@ -78,7 +78,7 @@ impl Referenced {
         let (key, mut values) =
             (self.key.clone(), [Datum::null(); pg_sys::INDEX_MAX_KEYS as usize]);
         let key = &*key;
-        key.check_row(row);
+        assert!(key.is_of(row));
         for (value, column) in values.iter_mut().zip(&key.columns) {
             let Some(datum) = row.first_columns(column.child + 1).datum(column.child) else {
                 return false;

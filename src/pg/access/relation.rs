@@ -220,12 +220,12 @@ impl Relation<'_> {
     }
 
     pub(crate) fn has_new_storage(self) -> bool {
-        self.was_created_in_this_transaction() || version::first_new_storage(self.data()) != 0
+        self.was_created_in_this_transaction() || version::new_storage(self.data()).0 != 0
     }
 
     /// Whether the current subtransaction created its file, so that a failure would remove it.
     pub(crate) fn has_own_storage(self) -> bool {
-        [self.data().rd_createSubid, version::latest_new_storage(self.data())]
+        [self.data().rd_createSubid, version::new_storage(self.data()).1]
             .contains(&xact::subtransaction())
     }
 
@@ -267,63 +267,8 @@ impl Relation<'_> {
         unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.as_ptr(), main) }
     }
 
-    fn triggers(&self) -> &[pg_sys::Trigger] {
-        // SAFETY: a trigger description has `numtriggers` entries.
-        unsafe {
-            self.data().trigdesc.as_ref().map_or(&[], |all| {
-                std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
-            })
-        }
-    }
-
-    /// True also once its last trigger is dropped, which a running command may still fire.
-    #[inline]
-    pub(crate) fn may_have_triggers(self) -> bool {
-        self.class().relhastriggers
-    }
-
-    fn insert_trigger_where(self, is_it: impl Fn(&pg_sys::Trigger) -> bool) -> Option<ServerText> {
-        let is_for_insert =
-            |it: &pg_sys::Trigger| it.tgtype as u32 & pg_sys::TRIGGER_TYPE_INSERT != 0;
-        let found = self.triggers().iter().find(|it| is_for_insert(it) && is_it(it))?;
-        // SAFETY: a trigger has a name.
-        Some(unsafe { ServerText::from_ptr(found.tgname) })
-    }
-
-    fn before_insert_trigger(self, level: u32) -> Option<ServerText> {
-        let (mask, before) = (pg_sys::TRIGGER_TYPE_ROW, pg_sys::TRIGGER_TYPE_BEFORE);
-        self.insert_trigger_where(|it| it.tgtype as u32 & (mask | before) == level | before)
-    }
-
-    /// The name of the first, as for the next two.
-    pub(crate) fn insert_trigger(self) -> Option<ServerText> {
-        self.insert_trigger_where(|_| true)
-    }
-
-    pub(crate) fn before_statement_insert_trigger(self) -> Option<ServerText> {
-        self.before_insert_trigger(pg_sys::TRIGGER_TYPE_STATEMENT)
-    }
-
-    pub(crate) fn before_row_insert_trigger(self) -> Option<ServerText> {
-        self.before_insert_trigger(pg_sys::TRIGGER_TYPE_ROW)
-    }
-
-    pub(crate) fn has_before_row_insert_trigger(self) -> bool {
-        // SAFETY: the cache entry owns the description.
-        unsafe { self.data().trigdesc.as_ref() }.is_some_and(|all| all.trig_insert_before_row)
-    }
-
     #[inline]
     pub(crate) fn is_partition(self) -> bool {
         self.class().relispartition
-    }
-
-    /// One that an insert by logical replication fires.
-    pub(crate) fn replica_insert_trigger(self) -> Option<ServerText> {
-        self.insert_trigger_where(|trigger| {
-            trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
-                && (trigger.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
-                    || !session::acts_as_replica())
-        })
     }
 }

@@ -24,15 +24,3 @@ impl AddAssign for Totals {
         self.flushes += other.flushes;
     }
 }
-
-impl Totals {
-    /// What has been added to `earlier`.
-    pub(crate) fn since(self, earlier: Self) -> Self {
-        Self {
-            rows: self.rows - earlier.rows,
-            single_rows: self.single_rows - earlier.single_rows,
-            pages: self.pages - earlier.pages,
-            flushes: self.flushes - earlier.flushes,
-        }
-    }
-}

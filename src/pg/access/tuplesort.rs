@@ -148,13 +148,6 @@ pub struct SortedTuples<'q> {
     tuples: IndexTuples<'q>,
 }
 
-impl SortedTuples<'_> {
-    #[inline]
-    fn tuple(&self, entry: usize) -> IndexTuple<'_> {
-        self.tuples.get(entry)
-    }
-}
-
 impl SortedEntries for SortedTuples<'_> {
     fn len(&self) -> usize {
         self.tuples.starts.len()
@@ -162,19 +155,19 @@ impl SortedEntries for SortedTuples<'_> {
 
     #[inline]
     fn position(&self, entry: usize) -> Position {
-        position_in(self.tuple(entry))
+        position_in(self.tuples.get(entry))
     }
 
     #[inline]
     fn write(&self, entry: usize, out: &mut Vec<u8>) {
-        out.extend_from_slice(self.tuple(entry).0);
+        out.extend_from_slice(self.tuples.get(entry).0);
     }
 
     fn compare(&self, entry: usize, other: IndexTuple<'_>) -> Ordering {
-        self.comparison.compare(self.tuple(entry), other)
+        self.comparison.compare(self.tuples.get(entry), other)
     }
 
     fn has_key_of_previous(&self, entry: usize) -> bool {
-        self.compare(entry, self.tuple(entry - 1)).is_eq()
+        self.compare(entry, self.tuples.get(entry - 1)).is_eq()
     }
 }

@@ -3,30 +3,30 @@
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::{self, errcodes::PgSqlErrorCode};
 
-use crate::pg::sys::raw::{self, guarded};
+use crate::pg::sys::raw::{self, getters, guarded};
 use crate::pg::version;
 
 /// The id of the outermost subtransaction, which is the transaction itself.
 pub const TOP_SUBTRANSACTION: u32 = 1;
 
-/// Ids grow as a transaction goes on.
-#[inline]
-pub fn subtransaction() -> u32 {
-    // Without `pg_sys`'s guard, as this is asked for every held row.
-    // SAFETY: reads the transaction stack, which always has an entry, and cannot fail.
-    unsafe { raw::GetCurrentSubTransactionId() }
+getters! {
+    /// Ids grow as a transaction goes on.
+    pub fn subtransaction() -> u32 = raw::GetCurrentSubTransactionId();
+    /// That of the whole transaction, or 0 if it has written nothing.
+    pub fn full_id() -> u64 = pg_sys::GetTopFullTransactionIdIfAny().value;
+    /// Microseconds since PostgreSQL's epoch.
+    pub fn start() -> i64 = pg_sys::GetCurrentTransactionStartTimestamp();
+    pub fn in_transaction() -> bool = pg_sys::IsTransactionState();
+    /// Whether the current subtransaction has written anything.
+    pub fn has_id() -> bool =
+        pg_sys::GetCurrentTransactionIdIfAny() != pg_sys::InvalidTransactionId;
+    fn isolation_level() -> u32 = pg_sys::XactIsoLevel as u32;
 }
 
 /// Tells the current subtransaction from every other in this backend's life.
 #[inline]
 pub fn identity() -> (u32, u32) {
     (version::local_transaction_id(), subtransaction())
-}
-
-/// That of the whole transaction, or 0 if it has written nothing.
-pub fn full_id() -> u64 {
-    // SAFETY: reads a variable.
-    unsafe { pg_sys::GetTopFullTransactionIdIfAny().value }
 }
 
 pub enum Status {
@@ -44,17 +44,6 @@ pub fn status(full_id: u64) -> Option<Status> {
         "aborted" => Some(Status::Aborted),
         _ => None,
     }
-}
-
-/// Microseconds since PostgreSQL's epoch.
-pub fn start() -> i64 {
-    // SAFETY: reads a variable.
-    unsafe { pg_sys::GetCurrentTransactionStartTimestamp() }
-}
-
-pub fn in_transaction() -> bool {
-    // SAFETY: reads the transaction stack, and cannot fail.
-    unsafe { pg_sys::IsTransactionState() }
 }
 
 /// `CommandCounterIncrement`, except in parallel mode, where nothing is deleted.
@@ -121,17 +110,6 @@ pub fn succeeds_in_subtransaction(work: impl FnOnce()) -> bool {
         }
         error.is_none()
     }
-}
-
-/// Whether the current subtransaction has written anything.
-pub fn has_id() -> bool {
-    // SAFETY: reads the transaction's state.
-    unsafe { pg_sys::GetCurrentTransactionIdIfAny() != pg_sys::InvalidTransactionId }
-}
-
-fn isolation_level() -> u32 {
-    // SAFETY: a setting, read on the backend's only thread.
-    unsafe { pg_sys::XactIsoLevel as u32 }
 }
 
 #[inline]

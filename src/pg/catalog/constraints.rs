@@ -3,9 +3,9 @@
 
 use pgrx::pg_sys::{self, Oid};
 
-use super::foreign_key::PG_CONSTRAINT;
 use super::{ServerText, scan, tree_in};
 use crate::pg::StoredTree;
+use crate::pg::sys::raw;
 
 #[derive(Clone, Copy)]
 pub enum Checked {
@@ -15,18 +15,14 @@ pub enum Checked {
 
 pub fn checks_of(kind: Checked, owner: Oid) -> Vec<StoredTree> {
     let (index, column) = match kind {
-        Checked::Table => (2665, c"conrelid"),
-        Checked::Domain => (2666, c"contypid"),
+        Checked::Table => (raw::ConstraintRelidTypidNameIndexId, raw::Anum_pg_constraint_conrelid),
+        Checked::Domain => (raw::ConstraintTypidIndexId, raw::Anum_pg_constraint_contypid),
     };
-    let (constraints, mut checks) = (PG_CONSTRAINT.into(), Vec::new());
-    // SAFETY: the columns exist. `conbin` is a tree, or null.
-    unsafe {
-        let [key, tree] =
-            [column, c"conbin"].map(|name| pg_sys::get_attnum(constraints, name.as_ptr()) as u32);
-        scan((constraints, index), (key, owner), |row, columns| {
-            checks.extend(tree_in(row, columns, tree))
-        });
-    }
+    let mut checks = Vec::new();
+    // SAFETY: `conbin` is a tree, or null.
+    scan((raw::ConstraintRelationId.into(), index), (column, owner), |row, columns| unsafe {
+        checks.extend(tree_in(row, columns, raw::Anum_pg_constraint_conbin))
+    });
     checks
 }
 

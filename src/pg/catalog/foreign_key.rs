@@ -1,14 +1,11 @@
 //! A foreign key, as the catalogs describe it. Its parent is not locked.
 
-use std::ffi::CStr;
-
 use pgrx::FromDatum;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::{ServerText, class_of, indexes, read_row};
+use crate::pg::sys::raw;
 use crate::pg::{Relation, Slot};
-
-pub(super) const PG_CONSTRAINT: u32 = 2606;
 
 pub struct ForeignKey {
     pub name: ServerText,
@@ -37,7 +34,6 @@ pub struct KeyColumn {
 
 /// The B-tree function that agrees with `operator` on a value of `child_type`, if there is one.
 fn comparison_for(column: &indexes::KeyColumn, operator: Oid, child_type: Oid) -> Option<Oid> {
-    const BTORDER_PROC: i16 = 1;
     let (mut left, mut right) = (Oid::INVALID, Oid::INVALID);
     // SAFETY: catalog lookups, for objects that the constraint depends on.
     unsafe {
@@ -47,7 +43,7 @@ fn comparison_for(column: &indexes::KeyColumn, operator: Oid, child_type: Oid) -
             == pg_sys::BTEqualStrategyNumber as i32
             && left == pg_sys::get_opclass_input_type(column.class)
             && pg_sys::IsBinaryCoercible(child_type, right);
-        Some(pg_sys::get_opfamily_proc(family, left, right, BTORDER_PROC))
+        Some(pg_sys::get_opfamily_proc(family, left, right, raw::BTORDER_PROC as i16))
             .filter(|&function| is_fit && function != Oid::INVALID)
     }
 }
@@ -59,27 +55,26 @@ impl ForeignKey {
         let cache = SysCacheIdentifier::CONSTROID;
         // SAFETY: none of these columns is null for a foreign key, and each is read as its type.
         read_row(cache, constraint, |row| unsafe {
-            let column = |name: &CStr| {
-                let number = pg_sys::get_attnum(PG_CONSTRAINT.into(), name.as_ptr());
-                pg_sys::SysCacheGetAttr(cache as i32, row, number, &mut false)
-            };
+            let column =
+                |number: u32| pg_sys::SysCacheGetAttr(cache as i32, row, number as i16, &mut false);
             let [parent, index] =
-                [c"confrelid", c"conindid"].map(|name| Oid::from(column(name).value() as u32));
-            let children = Vec::<i16>::from_datum(column(c"conkey"), false)?;
-            let parents = Vec::<i16>::from_datum(column(c"confkey"), false)?;
-            let operators = Vec::<Oid>::from_datum(column(c"conpfeqop"), false)?;
+                [raw::Anum_pg_constraint_confrelid, raw::Anum_pg_constraint_conindid]
+                    .map(|it| Oid::from(column(it).value() as u32));
+            let children = Vec::<i16>::from_datum(column(raw::Anum_pg_constraint_conkey), false)?;
+            let parents = Vec::<i16>::from_datum(column(raw::Anum_pg_constraint_confkey), false)?;
+            let operators =
+                Vec::<Oid>::from_datum(column(raw::Anum_pg_constraint_conpfeqop), false)?;
             let class = class_of(index)?;
             let describe = |indexed: indexes::KeyColumn| {
                 let place = parents.iter().position(|&number| number == indexed.number)?;
                 let number = children[place] as usize - 1;
                 let own = *child.columns().get(number)?;
-                let (mut parent_type, mut collation) = (Oid::INVALID, Oid::INVALID);
-                let (kind, modifier) = (&mut parent_type, &mut 0);
+                let (mut kind, mut collation) = (Oid::INVALID, Oid::INVALID);
                 pg_sys::get_atttypetypmodcoll(
                     parent,
                     indexed.number,
-                    kind,
-                    modifier,
+                    &mut kind,
+                    &mut 0,
                     &mut collation,
                 );
                 let is_plain =
@@ -89,7 +84,7 @@ impl ForeignKey {
                     length: own.attlen,
                     is_by_value: own.attbyval,
                     child_type: pg_sys::getBaseType(own.atttypid),
-                    parent_type: pg_sys::getBaseType(parent_type),
+                    parent_type: pg_sys::getBaseType(kind),
                     comparison: is_plain
                         .then(|| comparison_for(&indexed, operators[place], own.atttypid))
                         .flatten(),
@@ -97,10 +92,10 @@ impl ForeignKey {
             };
             Some(Self {
                 child: child.oid(),
-                name: ServerText::from_ptr(column(c"conname").cast_mut_ptr()),
+                name: ServerText::from_ptr(column(raw::Anum_pg_constraint_conname).cast_mut_ptr()),
                 parent,
                 index,
-                is_match_full: column(c"confmatchtype").value() as u8
+                is_match_full: column(raw::Anum_pg_constraint_confmatchtype).value() as u8
                     == pg_sys::FKCONSTR_MATCH_FULL,
                 is_partitioned: class.relkind as u8 == pg_sys::RELKIND_PARTITIONED_INDEX,
                 columns: indexes::key_columns(index)?
@@ -112,16 +107,15 @@ impl ForeignKey {
     }
 
     #[inline]
-    pub(in crate::pg) fn check_row(&self, row: &Slot<'_>) {
-        assert!(row.table() == self.child, "the row is not of the key's table");
+    pub(in crate::pg) fn is_of(&self, row: &Slot<'_>) -> bool {
+        row.table() == self.child
     }
 
     /// Adds a child row's key to `bytes`, which are the same only for equal keys. Returns how many
-    /// of its columns are null.
+    /// of its columns are null, or `None` for a row that is not known to be the child's.
     #[inline]
-    pub fn read(&self, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> usize {
-        let mut nulls = 0;
-        self.check_row(row);
+    pub fn read(&self, row: &mut Slot<'_>, bytes: &mut Vec<u8>) -> Option<usize> {
+        let mut nulls = self.is_of(row).then_some(0)?;
         for column in &self.columns {
             match row.first_columns(column.child + 1).datum(column.child) {
                 None => nulls += 1,
@@ -134,6 +128,6 @@ impl ForeignKey {
                 }),
             }
         }
-        nulls
+        Some(nulls)
     }
 }

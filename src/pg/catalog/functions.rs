@@ -5,13 +5,12 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::{ServerText, is_built_in, read_row};
+use crate::pg::sys::raw;
 use crate::pg::{StoredTree, Tid};
 
 /// Whether a function is machine code, which only a superuser can declare.
-pub(in crate::pg) fn is_compiled(function: &pg_sys::FormData_pg_proc) -> bool {
-    const INTERNAL_LANGUAGE: u32 = 12;
-    const C_LANGUAGE: u32 = 13;
-    matches!(function.prolang.to_u32(), INTERNAL_LANGUAGE | C_LANGUAGE)
+fn is_compiled(function: &pg_sys::FormData_pg_proc) -> bool {
+    matches!(function.prolang.to_u32(), raw::INTERNALlanguageId | raw::ClanguageId)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -115,8 +114,6 @@ pub enum Language {
     Other,
 }
 
-const SQL_LANGUAGE: u32 = 14;
-
 pub fn language_of(function: Oid) -> Language {
     // SAFETY: the row is a pg_proc row. The name is a fresh string, or null.
     let read = |row| unsafe {
@@ -124,7 +121,7 @@ pub fn language_of(function: Oid) -> Language {
         let name = || ServerText::from_allocated(pg_sys::get_language_name(form.prolang, true));
         match form.prolang.to_u32() {
             _ if is_compiled(form) => Language::Compiled,
-            SQL_LANGUAGE => Language::Sql,
+            raw::SQLlanguageId => Language::Sql,
             _ if name().0 == b"plpgsql" => Language::PlPgSql,
             _ => Language::Other,
         }
@@ -142,7 +139,7 @@ impl Procedural {
         read_row(SysCacheIdentifier::PROCOID, function, |row| unsafe {
             let form = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_proc>(row);
             let is_one = !is_compiled(form)
-                && form.prolang.to_u32() != SQL_LANGUAGE
+                && form.prolang.to_u32() != raw::SQLlanguageId
                 && form.prokind as u8 != pg_sys::PROKIND_PROCEDURE;
             is_one.then(|| {
                 Self((*(*row).t_data).t_choice.t_heap.t_xmin, Tid::from_raw((*row).t_self))

@@ -4,6 +4,7 @@ use pgrx::pg_sys::{self, Oid};
 
 use super::{ServerText, scan, tree_in};
 use crate::pg::StoredTree;
+use crate::pg::sys::raw;
 
 pub(super) struct RowTrigger {
     pub name: ServerText,
@@ -12,12 +13,10 @@ pub(super) struct RowTrigger {
     pub when_clause: Option<StoredTree>,
 }
 
-const BY_TABLE: u32 = 2701;
-
 /// PostgreSQL itself never makes one.
 pub fn has_internal_truncate_trigger(table: Oid) -> bool {
     let (key, mut is_found) = ((pg_sys::Anum_pg_trigger_tgrelid, table), false);
-    scan((pg_sys::TriggerRelationId, BY_TABLE), key, |row, _| {
+    scan((pg_sys::TriggerRelationId, raw::TriggerRelidNameIndexId), key, |row, _| {
         // SAFETY: that is what the row begins with.
         let trigger =
             unsafe { &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row) };
@@ -32,7 +31,7 @@ pub(super) fn row_insert_triggers(table: Oid) -> Vec<RowTrigger> {
     let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
     let (key, mut triggers) = ((pg_sys::Anum_pg_trigger_tgrelid, table), Vec::new());
     // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
-    scan((pg_sys::TriggerRelationId, BY_TABLE), key, |row, columns| unsafe {
+    scan((pg_sys::TriggerRelationId, raw::TriggerRelidNameIndexId), key, |row, columns| unsafe {
         let trigger = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row);
         let flags = trigger.tgtype as u32;
         if flags & kind == kind {

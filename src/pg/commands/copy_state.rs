@@ -106,7 +106,7 @@ impl<'a> CopyFromState<'a> {
 
     /// Whether the server would collect rows in batches, for some table at least.
     pub fn uses_batches(self) -> bool {
-        !self.table().has_before_row_insert_trigger()
+        self.table().before_row_insert_trigger().is_none()
             && !self.data().volatile_defexprs
             // SAFETY: it takes any expression, or none.
             && !unsafe { pg_sys::contain_volatile_functions(self.data().whereClause) }

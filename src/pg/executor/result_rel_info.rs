@@ -287,12 +287,8 @@ impl<'q> ResultRelInfo<'q> {
         let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
         // SAFETY: the slot is the table's kind, and its row is not in use.
         unsafe {
-            let fetch = (*table)
-                .rd_tableam
-                .as_ref()
-                .expect("the table has storage")
-                .tuple_fetch_row_version
-                .unwrap_unchecked();
+            let routine = (*table).rd_tableam.as_ref().expect("the table has storage");
+            let fetch = routine.tuple_fetch_row_version.unwrap_unchecked();
             guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot))
         }
     }

@@ -240,7 +240,7 @@ impl<'s> Slot<'s> {
     #[inline]
     pub(in crate::pg) fn has_bytes_of(&mut self, other: &mut Slot<'_>, columns: &[usize]) -> bool {
         // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
-        let types = unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) };
+        let types = unsafe { PgTupleDesc::from_pg_unchecked(self.columns().as_ptr()) };
         let count = columns.last().map_or(0, |last| last + 1);
         let (ours, theirs) = (self.first_columns(count), other.first_columns(count));
         columns.iter().all(|&column| match (ours.datum(column), theirs.datum(column)) {

@@ -92,10 +92,8 @@ pub trait Hooks {
     /// `None` means any relation. Must not read catalogs.
     fn relation_changed(relation: Option<Oid>);
     fn transaction(event: TransactionEvent);
-    /// In an apply worker, before a trigger or a procedural function runs.
-    fn apply_function_starts();
-    /// After such a function returns or fails.
-    fn apply_function_ends();
+    /// In an apply worker, before a function that it watches starts, and after that returns or fails.
+    fn apply_function(starts: bool);
 }
 
 struct Previous {
@@ -216,11 +214,11 @@ unsafe extern "C-unwind" fn executor_finish<H: Hooks>(description: *mut pg_sys::
 pub(in crate::pg) unsafe extern "C-unwind" fn utility<H: Hooks, const IS_OUTER: bool>(
     planned: *mut pg_sys::PlannedStmt,
     source: *const c_char,
-    read_only_tree: bool,
+    is_shared: bool,
     context: pg_sys::ProcessUtilityContext::Type,
-    parameters: pg_sys::ParamListInfo,
-    environment: *mut pg_sys::QueryEnvironment,
-    destination: *mut pg_sys::DestReceiver,
+    params: pg_sys::ParamListInfo,
+    env: *mut pg_sys::QueryEnvironment,
+    dest: *mut pg_sys::DestReceiver,
     completion: *mut pg_sys::QueryCompletion,
 ) {
     // A SQL function asks for no command tag, and we need a COPY's.
@@ -231,16 +229,7 @@ pub(in crate::pg) unsafe extern "C-unwind" fn utility<H: Hooks, const IS_OUTER: 
     // SAFETY: the statement outlives the call, and we pass it on with its arguments.
     unsafe {
         let run = || {
-            next(
-                planned,
-                source,
-                read_only_tree,
-                context,
-                parameters,
-                environment,
-                destination,
-                completion,
-            );
+            next(planned, source, is_shared, context, params, env, dest, completion);
         };
         if IS_OUTER {
             return outer_hook::around::<H>((*planned).utilityStmt, completion, run);
@@ -396,11 +385,7 @@ unsafe extern "C-unwind" fn function<H: Hooks>(
             called_by_server(|| H::before_function((*function).fn_oid));
         }
         if session::is_apply_worker() {
-            called_by_server(if starts {
-                H::apply_function_starts
-            } else {
-                H::apply_function_ends
-            });
+            called_by_server(|| H::apply_function(starts));
         }
     }
 }

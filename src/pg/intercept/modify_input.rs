@@ -8,7 +8,7 @@ use std::ptr::{NonNull, null_mut};
 use pgrx::pg_sys::{self, NodeTag, PlanState, TupleTableSlot};
 
 use crate::pg::executor::query_desc::{next_row, next_row_unguarded};
-use crate::pg::intercept::receiver::{Receiver, ReturningReceiver};
+use crate::pg::intercept::receiver::Receiver;
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::{ModifyTableState, nodes};
 
@@ -34,7 +34,7 @@ impl ModifyTableState<'_> {
     }
 
     /// Runs the statement with a receiver that also returns the rows which it takes.
-    pub fn run_with_returning<R: ReturningReceiver>(self, receiver: &mut R, run: &mut dyn FnMut()) {
+    pub fn run_with_returning<R: Receiver>(self, receiver: &mut R, run: &mut dyn FnMut()) {
         let node = self.0.cast::<PlanState>();
         // SAFETY: our function is the node's only while the shim is its input.
         self.with_shim(receiver, send::<R>, |shim| unsafe {
@@ -120,9 +120,7 @@ unsafe extern "C-unwind" fn produce<R: Receiver>(node: *mut PlanState) -> *mut T
 
 /// The shim's function with RETURNING. The node asks for a row by itself when it starts, and after
 /// one that it has not returned.
-unsafe extern "C-unwind" fn send<R: ReturningReceiver>(
-    node: *mut PlanState,
-) -> *mut TupleTableSlot {
+unsafe extern "C-unwind" fn send<R: Receiver>(node: *mut PlanState) -> *mut TupleTableSlot {
     // SAFETY: the node is the shim. This frame holds nothing to drop.
     unsafe {
         let shim = &mut *node.cast::<Shim<'_, R>>();
@@ -144,9 +142,7 @@ unsafe extern "C-unwind" fn send<R: ReturningReceiver>(
 }
 
 /// The node's function with RETURNING.
-unsafe extern "C-unwind" fn return_next<R: ReturningReceiver>(
-    node: *mut PlanState,
-) -> *mut TupleTableSlot {
+unsafe extern "C-unwind" fn return_next<R: Receiver>(node: *mut PlanState) -> *mut TupleTableSlot {
     // SAFETY: the node's input is the shim. This frame holds nothing to drop.
     unsafe {
         let (shim, modify) =

@@ -21,12 +21,11 @@ pub trait Receiver {
     /// After the last row, once any workers below have finished. For an INSERT, before AFTER
     /// STATEMENT triggers are queued.
     fn shutdown(&mut self);
-}
 
-/// One that stands before an INSERT with RETURNING. The server also takes some rows unasked, once
-/// every earlier one has been returned. Those are counted as passed.
-pub trait ReturningReceiver: Receiver {
-    /// What RETURNING gives for the earliest row that was taken and not returned, if that is known
-    /// yet. It must be, once a row is passed on and after the shutdown.
-    fn next_returned(&mut self) -> Option<SlotPlace<'_>>;
+    /// For an INSERT with RETURNING: what that gives for the earliest row that was taken and not
+    /// returned, if it is known yet. It must be, once a row is passed on and after the shutdown. The
+    /// server also takes some rows unasked then, which are counted as passed.
+    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+        None
+    }
 }

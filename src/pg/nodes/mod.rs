@@ -56,3 +56,28 @@ pub fn allocate<T>(value: T) -> *mut T {
         pointer
     }
 }
+
+/// The struct of one kind of node.
+///
+/// # Safety
+/// Each node with the tag is such a struct.
+pub(in crate::pg) unsafe trait Tagged {
+    const TAG: NodeTag;
+}
+
+macro_rules! tagged {
+    ($($name:ident $tag:ident),*) => {$(
+        // SAFETY: the server names each tag after its struct.
+        unsafe impl Tagged for pg_sys::$name {
+            const TAG: NodeTag = NodeTag::$tag;
+        }
+    )*};
+}
+
+tagged! {
+    Query T_Query, Var T_Var, FuncExpr T_FuncExpr, SQLValueFunction T_SQLValueFunction,
+    CopyStmt T_CopyStmt, CreateStmt T_CreateStmt, CreateTableAsStmt T_CreateTableAsStmt,
+    DropStmt T_DropStmt, ExecuteStmt T_ExecuteStmt, ExplainStmt T_ExplainStmt, IndexStmt T_IndexStmt,
+    VacuumStmt T_VacuumStmt, IndexScan T_IndexScan, IndexOnlyScan T_IndexOnlyScan,
+    BitmapIndexScan T_BitmapIndexScan, Result T_Result
+}

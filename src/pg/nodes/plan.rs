@@ -35,6 +35,11 @@ impl<'a> Plan<'a> {
         tags.contains(&self.tag()).then(|| unsafe { self.0.cast().as_ref() })
     }
 
+    fn get<T: nodes::Tagged>(self) -> Option<&'a T> {
+        // SAFETY: the struct is that of its tag.
+        unsafe { self.as_one_of(&[T::TAG]) }
+    }
+
     pub fn tag(self) -> NodeTag {
         self.data().type_
     }
@@ -76,17 +81,9 @@ impl<'a> Plan<'a> {
     }
 
     pub fn scanned_index(self) -> Option<Oid> {
-        use NodeTag::*;
-        // SAFETY: each struct is that of its tag.
-        unsafe {
-            (self.as_one_of::<pg_sys::IndexScan>(&[T_IndexScan]).map(|it| it.indexid))
-                .or(self
-                    .as_one_of::<pg_sys::IndexOnlyScan>(&[T_IndexOnlyScan])
-                    .map(|it| it.indexid))
-                .or(self
-                    .as_one_of::<pg_sys::BitmapIndexScan>(&[T_BitmapIndexScan])
-                    .map(|it| it.indexid))
-        }
+        (self.get::<pg_sys::IndexScan>().map(|it| it.indexid))
+            .or(self.get::<pg_sys::IndexOnlyScan>().map(|it| it.indexid))
+            .or(self.get::<pg_sys::BitmapIndexScan>().map(|it| it.indexid))
     }
 
     /// Whether it is a join whose every row comes of one outer row, before it asks for the next. A
@@ -100,8 +97,7 @@ impl<'a> Plan<'a> {
 
     /// Whether it only filters and projects each row of its one input, and always runs that.
     pub fn only_projects(self) -> bool {
-        // SAFETY: the struct is that of its tag.
-        let result = unsafe { self.as_one_of::<pg_sys::Result>(&[NodeTag::T_Result]) };
+        let result = self.get::<pg_sys::Result>();
         self.tag() == NodeTag::T_SubqueryScan
             || result.is_some_and(|it| it.resconstantqual.is_null() && !it.plan.lefttree.is_null())
     }

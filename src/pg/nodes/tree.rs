@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use pgrx::pg_sys::{self, NodeTag, Oid};
 
 use crate::pg::ServerText;
-use crate::pg::nodes::{self, plan::Plan};
+use crate::pg::nodes::{self, Tagged, plan::Plan};
 use crate::pg::sys::memory::OwnedContext;
 
 /// An expression, a query, or a list of them.
@@ -84,6 +84,11 @@ impl<'a> Node<'a> {
         unsafe { self.0.as_ref().type_ }
     }
 
+    pub(in crate::pg) fn get<T: Tagged>(self) -> Option<&'a T> {
+        // SAFETY: the cast follows the node's tag.
+        (self.tag() == T::TAG).then(|| unsafe { self.0.cast().as_ref() })
+    }
+
     /// `visit` must not fail.
     pub fn for_each_child(self, mut visit: impl FnMut(Self)) {
         // SAFETY: the walker follows the node's tag, and hands over nodes or null.
@@ -110,20 +115,13 @@ impl<'a> Node<'a> {
 
     /// Whether it is a query that has a FROM clause, or is no SELECT.
     pub fn is_query_with_tables(self) -> bool {
-        // SAFETY: the cast follows the node's tag.
-        unsafe {
-            nodes::cast::<_, pg_sys::Query>(self.as_ptr(), NodeTag::T_Query).is_some_and(|it| {
-                !(*it).rtable.is_null() || (*it).commandType != pg_sys::CmdType::CMD_SELECT
-            })
-        }
+        self.get::<pg_sys::Query>()
+            .is_some_and(|it| !it.rtable.is_null() || it.commandType != pg_sys::CmdType::CMD_SELECT)
     }
 
     pub fn is_current_schema(self) -> bool {
-        // SAFETY: the cast follows the node's tag.
-        unsafe {
-            nodes::cast::<_, pg_sys::SQLValueFunction>(self.as_ptr(), NodeTag::T_SQLValueFunction)
-                .is_some_and(|it| (*it).op == pg_sys::SQLValueFunctionOp::SVFOP_CURRENT_SCHEMA)
-        }
+        self.get::<pg_sys::SQLValueFunction>()
+            .is_some_and(|it| it.op == pg_sys::SQLValueFunctionOp::SVFOP_CURRENT_SCHEMA)
     }
 
     /// The functions that this very node calls. `visit` must not fail.
@@ -135,10 +133,7 @@ impl<'a> Node<'a> {
 
     /// The column's number, if it is a `Var`.
     pub fn column(self) -> Option<i32> {
-        // SAFETY: the cast follows the node's tag.
-        unsafe {
-            Some((*nodes::cast::<_, pg_sys::Var>(self.0.as_ptr(), NodeTag::T_Var)?).varattno.into())
-        }
+        Some(self.get::<pg_sys::Var>()?.varattno.into())
     }
 
     /// Those that an expression of one table's catalog entry names, from 0. `None` if it names the
@@ -156,10 +151,7 @@ impl<'a> Node<'a> {
 
     /// Whether it is a `Var` for a column of a plan node's input.
     pub fn is_input_column(self) -> bool {
-        // SAFETY: the cast follows the node's tag.
-        unsafe { nodes::cast::<_, pg_sys::Var>(self.0.as_ptr(), NodeTag::T_Var) }
-            // SAFETY: it is a `Var`.
-            .is_some_and(|column| unsafe { (*column).varno } as i64 == pg_sys::OUTER_VAR as i64)
+        self.get::<pg_sys::Var>().is_some_and(|it| it.varno as i64 == pg_sys::OUTER_VAR as i64)
     }
 
     /// `exprType`, which fails for a node that is no expression.
@@ -170,11 +162,9 @@ impl<'a> Node<'a> {
 
     /// The function and the number of arguments given, if it is a `FuncExpr`.
     pub fn call(self) -> Option<(Oid, usize)> {
-        // SAFETY: the cast follows the node's tag.
-        unsafe {
-            let call = &*nodes::cast::<_, pg_sys::FuncExpr>(self.0.as_ptr(), NodeTag::T_FuncExpr)?;
-            Some((call.funcid, nodes::pointers::<()>(call.args).len()))
-        }
+        let call = self.get::<pg_sys::FuncExpr>()?;
+        // SAFETY: the arguments are a list.
+        Some((call.funcid, unsafe { nodes::pointers::<()>(call.args) }.len()))
     }
 }
 

@@ -1,7 +1,5 @@
 //! The parse trees of commands that create or fill a table.
 
-use std::marker::PhantomData;
-
 use pgrx::pg_sys::{self, NodeTag, Oid, OnCommitAction};
 
 use crate::pg::sys::raw;
@@ -16,111 +14,122 @@ pub enum IntoKind {
     RefreshView,
 }
 
+/// A command that creates, fills or alters a table, and is about to run or running.
 #[derive(Clone, Copy)]
-enum Tree {
-    Create(*mut pg_sys::CreateStmt),
-    CreateAs(*mut pg_sys::CreateTableAsStmt),
-    Refresh,
-    CopyFrom(*mut pg_sys::CopyStmt),
-    Alter,
-}
+pub struct UtilityStmt<'a>(Node<'a>);
 
-/// A command that is about to run, or running.
-#[derive(Clone, Copy)]
-pub struct UtilityStmt<'a> {
-    tree: Tree,
-    lifetime: PhantomData<&'a ()>,
-}
-
-impl UtilityStmt<'_> {
+impl<'a> UtilityStmt<'a> {
     /// Looks through EXPLAIN. Returns `None` for any other command. Cannot fail.
     ///
     /// # Safety
-    /// `tree` is null or a node that outlives the chosen lifetime.
+    /// `tree` is null or a node that outlives `'a`.
     pub(in crate::pg) unsafe fn from_raw(tree: *mut pg_sys::Node) -> Option<Self> {
-        // SAFETY: each cast follows the node's tag.
-        let tree = unsafe {
-            match tree.as_ref()?.type_ {
-                NodeTag::T_CreateStmt => Tree::Create(tree.cast()),
-                NodeTag::T_CreateTableAsStmt => Tree::CreateAs(tree.cast()),
-                NodeTag::T_RefreshMatViewStmt => Tree::Refresh,
-                NodeTag::T_CopyStmt if (*tree.cast::<pg_sys::CopyStmt>()).is_from => {
-                    Tree::CopyFrom(tree.cast())
-                }
-                NodeTag::T_AlterTableStmt => Tree::Alter,
-                NodeTag::T_ExplainStmt => {
-                    let explained = (*tree.cast::<pg_sys::ExplainStmt>()).query;
-                    let query = nodes::cast::<_, pg_sys::Query>(explained, NodeTag::T_Query)?;
-                    return Self::from_raw((*query).utilityStmt);
-                }
-                _ => return None,
-            }
-        };
-        Some(Self { tree, lifetime: PhantomData })
-    }
-
-    /// The client's own command, if it is one of these and has no other beside it.
-    pub fn of_client() -> Option<Self> {
-        // SAFETY: the active portal and its statements outlive whatever it is running.
+        use NodeTag::*;
+        // SAFETY: what a node points to lasts as long as it does.
         unsafe {
-            let mut statements =
-                nodes::pointers::<pg_sys::PlannedStmt>(pg_sys::ActivePortal.as_ref()?.stmts);
-            Self::from_raw((*statements.next().filter(|_| statements.len() == 0)?).utilityStmt)
+            let tree = Node::from_raw(tree)?;
+            if let Some(explain) = tree.get::<pg_sys::ExplainStmt>() {
+                return Self::from_raw(
+                    Node::from_raw(explain.query)?.get::<pg_sys::Query>()?.utilityStmt,
+                );
+            }
+            let is_one = matches!(
+                tree.tag(),
+                T_CreateStmt | T_CreateTableAsStmt | T_RefreshMatViewStmt | T_AlterTableStmt
+            );
+            Some(Self(tree)).filter(|it| is_one || it.is_copy())
         }
     }
 
     pub fn into_kind(self) -> Option<IntoKind> {
-        // SAFETY: the tree is valid.
+        match self.0.get::<pg_sys::CreateTableAsStmt>() {
+            Some(it) if it.is_select_into => Some(IntoKind::SelectInto),
+            Some(it) if it.objtype == pg_sys::ObjectType::OBJECT_MATVIEW => {
+                Some(IntoKind::CreateView)
+            }
+            Some(_) => Some(IntoKind::CreateTableAs),
+            None => {
+                (self.0.tag() == NodeTag::T_RefreshMatViewStmt).then_some(IntoKind::RefreshView)
+            }
+        }
+    }
+
+    /// The name of the table that it creates, and what a commit does to that.
+    fn created(self) -> Option<(ServerText, OnCommitAction::Type)> {
+        // SAFETY: both kinds of command name their table.
         unsafe {
-            Some(match self.tree {
-                Tree::CreateAs(create) if (*create).is_select_into => IntoKind::SelectInto,
-                Tree::CreateAs(create)
-                    if (*create).objtype == pg_sys::ObjectType::OBJECT_MATVIEW =>
-                {
-                    IntoKind::CreateView
-                }
-                Tree::CreateAs(_) => IntoKind::CreateTableAs,
-                Tree::Refresh => IntoKind::RefreshView,
-                _ => return None,
-            })
+            let into = || Some(&*self.0.get::<pg_sys::CreateTableAsStmt>()?.into);
+            let plain = self.0.get::<pg_sys::CreateStmt>().map(|it| (it.relation, it.oncommit));
+            let (name, action) = plain.or_else(|| into().map(|it| (it.rel, it.onCommit)))?;
+            Some((ServerText::from_ptr((*name).relname), action))
         }
     }
 
     /// The name of the ON COMMIT DELETE ROWS table that it creates.
     pub fn creates_table_emptied_on_commit(self) -> Option<ServerText> {
-        // SAFETY: the tree is valid.
-        unsafe {
-            let (action, name) = match self.tree {
-                Tree::Create(create) => ((*create).oncommit, (*create).relation),
-                Tree::CreateAs(create) => ((*(*create).into).onCommit, (*(*create).into).rel),
-                _ => return None,
-            };
-            (action == OnCommitAction::ONCOMMIT_DELETE_ROWS)
-                .then(|| ServerText::from_ptr((*name).relname))
-        }
+        self.created().filter(|it| it.1 == OnCommitAction::ONCOMMIT_DELETE_ROWS).map(|it| it.0)
     }
 
     pub fn alters_table(self) -> bool {
-        matches!(self.tree, Tree::Alter)
+        self.0.tag() == NodeTag::T_AlterTableStmt
+    }
+
+    fn copy(self) -> Option<&'a pg_sys::CopyStmt> {
+        self.0.get::<pg_sys::CopyStmt>().filter(|it| it.is_from)
     }
 
     pub fn is_copy(self) -> bool {
-        matches!(self.tree, Tree::CopyFrom(_))
+        self.copy().is_some()
     }
 
     /// For COPY FROM, the table that has its name now. It is not locked.
     pub fn copy_target(self) -> Option<Oid> {
-        let Tree::CopyFrom(copy) = self.tree else { return None };
         // SAFETY: COPY FROM always names a table.
-        unsafe { find_table((*copy).relation) }
+        unsafe { find_table(self.copy()?.relation) }
     }
 
     /// For COPY FROM, the name of its table, without the schema.
     pub fn copies_into(self) -> Option<ServerText> {
-        let Tree::CopyFrom(copy) = self.tree else { return None };
         // SAFETY: COPY FROM always names a table.
-        Some(unsafe { ServerText::from_ptr((*(*copy).relation).relname) })
+        Some(unsafe { ServerText::from_ptr((*self.copy()?.relation).relname) })
     }
+}
+
+/// Shows `look` the client's own command, and whether that is under EXPLAIN. `None` unless it is one of
+/// these, and has no other beside it.
+fn with_clients_command<T>(look: impl FnOnce(UtilityStmt<'_>, bool) -> Option<T>) -> Option<T> {
+    // SAFETY: the active portal and its statements outlive whatever it is running.
+    unsafe {
+        let mut statements =
+            nodes::pointers::<pg_sys::PlannedStmt>(pg_sys::ActivePortal.as_ref()?.stmts);
+        let tree = (*statements.next().filter(|_| statements.len() == 0)?).utilityStmt;
+        look(UtilityStmt::from_raw(tree)?, (*tree).type_ == NodeTag::T_ExplainStmt)
+    }
+}
+
+pub fn clients_into_kind() -> Option<IntoKind> {
+    with_clients_command(|statement, _| statement.into_kind())
+}
+
+/// If the client's own command is an EXPLAIN of one that creates `table` from a query: its kind, and that
+/// query with views and policies expanded. The tables behind those views stay locked.
+pub fn explained_create_as(table: Relation<'_>) -> Option<(IntoKind, StoredTree)> {
+    with_clients_command(|statement, is_explained| {
+        let create = statement.0.get::<pg_sys::CreateTableAsStmt>().filter(|_| is_explained)?;
+        (table.was_created_in_this_transaction() && table.name() == statement.created()?.0)
+            .then_some(())?;
+        // SAFETY: the command has been analyzed. Rewriting works on a copy.
+        let queries = unsafe {
+            let execute = Node::from_raw((*create.query.cast::<pg_sys::Query>()).utilityStmt);
+            StoredTree::of(match execute.and_then(Node::get::<pg_sys::ExecuteStmt>) {
+                Some(it) => {
+                    (*(*pg_sys::FetchPreparedStatement(it.name, true)).plansource).query_list
+                }
+                None => pg_sys::QueryRewrite(pg_sys::copyObjectImpl(create.query.cast()).cast()),
+            })
+        };
+        Some((statement.into_kind()?, queries))
+    })
 }
 
 pub(in crate::pg) fn access_method_of(into: &pg_sys::IntoClause) -> ServerText {
@@ -160,37 +169,29 @@ impl AnyUtilityStmt<'_> {
 
     /// For COPY, CREATE INDEX, and VACUUM or ANALYZE of one table: that table, if it exists.
     pub fn only_table(self) -> Option<Option<Oid>> {
-        let tree = self.0.as_ptr();
-        // SAFETY: each cast follows the node's tag.
+        // SAFETY: the list holds VACUUM's relations, and each name is valid or null.
         unsafe {
-            let name = match self.tag() {
-                NodeTag::T_CopyStmt => (*tree.cast::<pg_sys::CopyStmt>()).relation,
-                NodeTag::T_IndexStmt => (*tree.cast::<pg_sys::IndexStmt>()).relation,
-                NodeTag::T_VacuumStmt => {
-                    let listed = (*tree.cast::<pg_sys::VacuumStmt>()).rels;
-                    let mut listed = nodes::pointers::<pg_sys::VacuumRelation>(listed);
-                    (*listed.next().filter(|_| listed.len() == 0)?).relation
-                }
-                _ => return None,
+            let vacuumed = || {
+                let mut listed = nodes::pointers::<pg_sys::VacuumRelation>(
+                    self.0.get::<pg_sys::VacuumStmt>()?.rels,
+                );
+                Some((*listed.next().filter(|_| listed.len() == 0)?).relation)
             };
+            let name = (self.0.get::<pg_sys::CopyStmt>().map(|it| it.relation))
+                .or(self.0.get::<pg_sys::IndexStmt>().map(|it| it.relation))
+                .or_else(vacuumed)?;
             Some((!name.is_null()).then(|| find_table(name)).flatten())
         }
     }
 
     pub fn drops_table(self) -> bool {
-        // SAFETY: the cast follows the node's tag.
-        unsafe {
-            nodes::cast::<_, pg_sys::DropStmt>(self.0.as_ptr(), NodeTag::T_DropStmt)
-                .is_some_and(|drop| (*drop).removeType == pg_sys::ObjectType::OBJECT_TABLE)
-        }
+        self.0
+            .get::<pg_sys::DropStmt>()
+            .is_some_and(|it| it.removeType == pg_sys::ObjectType::OBJECT_TABLE)
     }
 
     pub fn creates_partition(self) -> bool {
-        // SAFETY: the cast follows the node's tag.
-        unsafe {
-            nodes::cast::<_, pg_sys::CreateStmt>(self.0.as_ptr(), NodeTag::T_CreateStmt)
-                .is_some_and(|create| !(*create).partbound.is_null())
-        }
+        self.0.get::<pg_sys::CreateStmt>().is_some_and(|it| !it.partbound.is_null())
     }
 }
 
@@ -201,43 +202,4 @@ pub fn is_caller_copy() -> bool {
     callback.is_some_and(|callback| {
         std::ptr::fn_addr_eq(callback, raw::CopyFromErrorCallback as unsafe extern "C-unwind" fn(_))
     })
-}
-
-/// The client's own command, if it is an EXPLAIN of a command that creates `table` from a query.
-pub struct ExplainedCreateAs {
-    pub kind: IntoKind,
-    query: *mut pg_sys::Query,
-}
-
-impl ExplainedCreateAs {
-    pub fn of(table: Relation<'_>) -> Option<Self> {
-        // SAFETY: the active portal and its statements outlive whatever it is running.
-        unsafe {
-            let portal = pg_sys::ActivePortal.as_ref()?;
-            let tree = (*nodes::pointers::<pg_sys::PlannedStmt>(portal.stmts).next()?).utilityStmt;
-            nodes::cast::<_, pg_sys::ExplainStmt>(tree, NodeTag::T_ExplainStmt)?;
-            let statement = UtilityStmt::from_raw(tree)?;
-            let Tree::CreateAs(create) = statement.tree else { return None };
-            let name = ServerText::from_ptr((*(*(*create).into).rel).relname);
-            (table.was_created_in_this_transaction() && table.name() == name)
-                .then_some(Self { kind: statement.into_kind()?, query: (*create).query.cast() })
-        }
-    }
-
-    /// Its query, with views and policies expanded. The tables behind those views stay locked.
-    pub fn rewritten(&self) -> StoredTree {
-        // SAFETY: as above. Rewriting works on a copy.
-        unsafe {
-            let execute = (*self.query).utilityStmt;
-            StoredTree::of(
-                match nodes::cast::<_, pg_sys::ExecuteStmt>(execute, NodeTag::T_ExecuteStmt) {
-                    Some(execute) => {
-                        (*(*pg_sys::FetchPreparedStatement((*execute).name, true)).plansource)
-                            .query_list
-                    }
-                    None => pg_sys::QueryRewrite(pg_sys::copyObjectImpl(self.query.cast()).cast()),
-                },
-            )
-        }
-    }
 }

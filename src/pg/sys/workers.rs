@@ -1,21 +1,14 @@
 //! How much of the cluster's `max_parallel_workers` is in use, by its workers and by our threads.
 
+use crate::pg::sys::raw::getters;
 use pgrx::pg_sys;
 
-/// Whether this process could start workers at all.
-pub fn can_start() -> bool {
-    // SAFETY: reads variables of the backend's only thread.
-    unsafe { pg_sys::IsUnderPostmaster && !pg_sys::IsInParallelMode() }
-}
-
-pub fn most_for_statement() -> usize {
-    // SAFETY: a setting, read on the backend's only thread.
-    unsafe { pg_sys::max_parallel_workers_per_gather as usize }
-}
-
-pub fn leader_participates() -> bool {
-    // SAFETY: a setting, read on the backend's only thread.
-    unsafe { pg_sys::parallel_leader_participation }
+getters! {
+    /// Whether this process could start workers at all.
+    pub fn can_start() -> bool = pg_sys::IsUnderPostmaster && !pg_sys::IsInParallelMode();
+    pub fn most_for_statement() -> usize = pg_sys::max_parallel_workers_per_gather as usize;
+    pub fn leader_participates() -> bool = pg_sys::parallel_leader_participation;
+    pub fn setup_cost() -> f64 = pg_sys::parallel_setup_cost;
 }
 
 /// What `max_parallel_workers` leaves beside the workers that are running.
@@ -78,10 +71,4 @@ impl ThreadPlaces {
             unsafe { pg_sys::LockRelease(&Self::tag(place), Self::MODE, false) };
         }
     }
-}
-
-#[inline]
-pub fn setup_cost() -> f64 {
-    // SAFETY: a setting, read on the backend's only thread.
-    unsafe { pg_sys::parallel_setup_cost }
 }

@@ -1,6 +1,6 @@
 //! The differences in COPY FROM.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char};
 
 use crate::pg::sys::raw::{self, CopyFromStateData};
 use pgrx::pg_sys::*;
@@ -30,12 +30,10 @@ pub unsafe fn init_range_table(
 ) {
     by_version! {
         "pg14" | "pg15" => { unsafe { ExecInitRangeTable(estate, tables) } }
-        _ => { by_version! {
-            "pg18" => { unsafe {
-                ExecInitRangeTable(estate, tables, _permissions, bms_make_singleton(_place as c_int))
-            } }
-            _ => { unsafe { ExecInitRangeTable(estate, tables, _permissions) } }
+        "pg18" => { unsafe {
+            ExecInitRangeTable(estate, tables, _permissions, bms_make_singleton(_place as i32))
         } }
+        _ => { unsafe { ExecInitRangeTable(estate, tables, _permissions) } }
     }
 }
 
@@ -87,7 +85,7 @@ pub unsafe fn skips_row(_copy: *mut CopyFromStateData) -> bool {
                 return false;
             }
             let skipped = (*_copy).num_errors as i64;
-            pgstat_progress_update_param(PROGRESS_COPY_TUPLES_SKIPPED as c_int, skipped);
+            pgstat_progress_update_param(PROGRESS_COPY_TUPLES_SKIPPED as i32, skipped);
             #[cfg(feature = "pg18")]
             if let limit @ 1.. = (*_copy).opts.reject_limit && skipped > limit {
                 let code = pgrx::PgSqlErrorCode::ERRCODE_INVALID_TEXT_REPRESENTATION;
@@ -104,11 +102,7 @@ pub unsafe fn skips_row(_copy: *mut CopyFromStateData) -> bool {
 /// Whether the start of another message has been received.
 pub fn has_client_data() -> bool {
     by_version! {
-        "pg14" | "pg15" | "pg16" => {
-            unsafe { raw::pq_buffer_has_data() }
-        }
-        _ => {
-            unsafe { raw::pq_buffer_remaining_data() > 0 }
-        }
+        "pg14" | "pg15" | "pg16" => { unsafe { raw::pq_buffer_has_data() } }
+        _ => { unsafe { raw::pq_buffer_remaining_data() > 0 } }
     }
 }

@@ -11,13 +11,14 @@ use pgrx::pg_sys::{self, *};
 
 use super::raw::{self, BTScanInsertData, BTStack};
 
-/// Keeps the first block on the named versions, and the second on the others.
+/// Keeps the block of the first arm that names this version, or else the last.
 macro_rules! by_version {
-    ($($version:literal)|+ => { $($old:tt)* } _ => { $($new:tt)* }) => {{
+    (_ => { $($body:tt)* }) => {{ $($body)* }};
+    ($($version:literal)|+ => { $($body:tt)* } $($later:tt)+) => {{
         #[cfg(any($(feature = $version),+))]
-        { $($old)* }
+        { $($body)* }
         #[cfg(not(any($(feature = $version),+)))]
-        { $($new)* }
+        { by_version! { $($later)+ } }
     }};
 }
 
@@ -108,19 +109,11 @@ pub unsafe fn find_setting(name: &CStr) -> *mut config_generic {
     }
 }
 
-/// The subtransaction that first gave a table new storage in this transaction, or 0.
-pub fn first_new_storage(relation: &RelationData) -> SubTransactionId {
+/// The subtransactions that first and last gave a table new storage in this transaction, or 0.
+pub fn new_storage(it: &RelationData) -> (SubTransactionId, SubTransactionId) {
     by_version! {
-        "pg14" | "pg15" => { relation.rd_firstRelfilenodeSubid }
-        _ => { relation.rd_firstRelfilelocatorSubid }
-    }
-}
-
-/// The subtransaction that gave a table its present storage in this transaction, or 0.
-pub fn latest_new_storage(relation: &RelationData) -> SubTransactionId {
-    by_version! {
-        "pg14" | "pg15" => { relation.rd_newRelfilenodeSubid }
-        _ => { relation.rd_newRelfilelocatorSubid }
+        "pg14" | "pg15" => { (it.rd_firstRelfilenodeSubid, it.rd_newRelfilenodeSubid) }
+        _ => { (it.rd_firstRelfilelocatorSubid, it.rd_newRelfilelocatorSubid) }
     }
 }
 
@@ -261,17 +254,9 @@ pub unsafe fn search_btree(
     access: i32,
 ) -> BTStack {
     by_version! {
-        "pg14" | "pg15" => {
-            unsafe { raw::_bt_search(index, key, leaf, access, null_mut()) }
-        }
-        _ => { by_version! {
-            "pg16" => {
-                unsafe { raw::_bt_search(index, _table, key, leaf, access, null_mut()) }
-            }
-            _ => {
-                unsafe { raw::_bt_search(index, _table, key, leaf, access) }
-            }
-        } }
+        "pg14" | "pg15" => { unsafe { raw::_bt_search(index, key, leaf, access, null_mut()) } }
+        "pg16" => { unsafe { raw::_bt_search(index, _table, key, leaf, access, null_mut()) } }
+        _ => { unsafe { raw::_bt_search(index, _table, key, leaf, access) } }
     }
 }
 
@@ -279,9 +264,7 @@ pub unsafe fn search_btree(
 pub unsafe fn allocate_btree_page(index: Relation, _table: Relation) -> Buffer {
     by_version! {
         "pg14" | "pg15" => { unsafe { raw::_bt_getbuf(index, InvalidBlockNumber, BUFFER_LOCK_EXCLUSIVE as i32) } }
-        _ => {
-            unsafe { raw::_bt_allocbuf(index, _table) }
-        }
+        _ => { unsafe { raw::_bt_allocbuf(index, _table) } }
     }
 }
 
@@ -293,12 +276,8 @@ pub unsafe fn finish_btree_split(
     stack: raw::BTStack,
 ) {
     by_version! {
-        "pg14" | "pg15" => {
-            unsafe { raw::_bt_finish_split(index, left, stack) }
-        }
-        _ => {
-            unsafe { raw::_bt_finish_split(index, _table, left, stack) }
-        }
+        "pg14" | "pg15" => { unsafe { raw::_bt_finish_split(index, left, stack) } }
+        _ => { unsafe { raw::_bt_finish_split(index, _table, left, stack) } }
     }
 }
 
@@ -348,13 +327,12 @@ pub fn permissions_of(estate: &mut EState) -> *mut *mut List {
 
 /// A copy of such a list that every check passes.
 pub unsafe fn as_superuser(permissions: *mut List) -> *mut List {
-    const BOOTSTRAP_SUPERUSER: u32 = 10;
     let copy: *mut List = unsafe { copyObjectImpl(permissions.cast()) }.cast();
     let entries = by_version! {
         "pg14" | "pg15" => { unsafe { crate::pg::nodes::pointers::<RangeTblEntry>(copy) } }
         _ => { unsafe { crate::pg::nodes::pointers::<RTEPermissionInfo>(copy) } }
     };
-    entries.for_each(|entry| unsafe { (*entry).checkAsUser = BOOTSTRAP_SUPERUSER.into() });
+    entries.for_each(|entry| unsafe { (*entry).checkAsUser = raw::BOOTSTRAP_SUPERUSERID.into() });
     copy
 }
 

@@ -176,9 +176,7 @@ pub fn count_merged(_node: &mut ModifyTableState, _command: CmdType::Type) {
 pub fn merge_expressions(_plan: &ModifyTable) -> Vec<*mut List> {
     by_version! {
         "pg14" => { Vec::new() }
-        _ => { by_version! {
-            "pg15" | "pg16" => { vec![_plan.mergeActionLists] }
-            _ => { vec![_plan.mergeActionLists, _plan.mergeJoinConditions] }
-        } }
+        "pg15" | "pg16" => { vec![_plan.mergeActionLists] }
+        _ => { vec![_plan.mergeActionLists, _plan.mergeJoinConditions] }
     }
 }
