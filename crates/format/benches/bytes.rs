@@ -1,4 +1,4 @@
-//! The parts that need no server: `cargo bench`.
+//! The parts that need no server: `cargo bench -p bulkheap-format`.
 
 use std::hint::black_box;
 
