@@ -104,9 +104,9 @@ pub(super) fn timings(
     let (mut timings, mut first_reason) = (Vec::new(), None);
     for (place, &index) in indexes.iter().enumerate() {
         let wished = if index.obstacle.is_ok() { Timing::Merged } else { Timing::AfterMerge };
-        let mut claims = indexes[place..].iter().filter(|later| later.claims_keys);
         let precedes_claim = !index.is_deferrable
-            && claims.any(|later| overtakes((later, Timing::AtOnce), (index, wished)));
+            && index.can_fail()
+            && indexes[place..].iter().any(|later| later.claims_keys);
         let mut earlier = indexes.iter().copied().zip(timings.iter().copied());
         let (timing, reason) = match at_once.filter(|_| precedes_claim) {
             Some(kind) => (Timing::AtOnce, Some(kind.because_of(index.name.clone()))),

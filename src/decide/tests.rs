@@ -69,13 +69,14 @@ fn indexes(words: &str) -> Vec<IndexFacts> {
 #[test]
 fn no_index_that_could_refuse_a_row_gets_it_before_an_earlier_one() {
     let at_once = Some(Kind::IndexOtherWriter);
-    let cases: [(_, _, &[Timing], _); 7] = [
+    let cases: [(_, _, &[Timing], _); 8] = [
         ("u - e", None, &[Merged, Merged, Merged], None),
         ("me u -", None, &[AfterMerge, AfterMerge, Merged], Some(Kind::IndexMethod)),
         ("u me", None, &[Merged, AfterMerge], Some(Kind::IndexMethod)),
         ("mv u", None, &[AfterMerge, Merged], Some(Kind::IndexMethod)),
         ("e - u e", at_once, &[AtOnce, Merged, AtOnce, Merged], at_once),
         ("d u v", at_once, &[AfterMerge, AtOnce, AfterMerge], Some(Kind::IndexMethod)),
+        ("mv u -", at_once, &[AtOnce, AtOnce, Merged], at_once),
         ("- v", at_once, &[Merged, Merged], None),
     ];
     for (words, at_once, expected, kind) in cases {

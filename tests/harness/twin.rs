@@ -137,7 +137,8 @@ impl Twin {
         let did_its_work = match self.way.writer {
             "pages" => load.pages > 0,
             "multi" => load.flushes > 0,
-            _ => load.reason.contains("bulkheap.writer"),
+            // A function that has stopped the batching is named in place of the setting.
+            _ => load.reason.contains("bulkheap.writer") || load.reason.starts_with("a function "),
         };
         assert!(
             load.writer == self.way.writer && did_its_work,

@@ -11,7 +11,7 @@ use crate::stats::{LoadStats, Report, Tracker};
 
 /// What must begin before the first row, though batching may never start.
 pub struct Early<'q> {
-    watch: Option<Watch<'q>>,
+    pub(super) watch: Option<Watch<'q>>,
     may_defer_indexes: bool,
     /// If the query may have workers.
     host: Option<Host<'q>>,

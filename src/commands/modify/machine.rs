@@ -132,7 +132,8 @@ impl<'q> Machine<'_, 'q> {
             (Ok(decided), None) if decided.statement.node.operation() != Operation::Insert => {
                 update::begin(self.scope, decided, tracker)
             }
-            (decided, _) => {
+            (decided, early) => {
+                early.iter_mut().for_each(|early| early.watch = None);
                 tracker.note(decided.err());
                 tracker
             }

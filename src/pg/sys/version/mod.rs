@@ -399,6 +399,12 @@ pub fn bulk_insert_state(strategy: BufferAccessStrategy) -> raw::BulkInsertState
 pub unsafe fn end_index_inserts(_index: Relation, _info: *mut IndexInfo) {
     by_version! {
         "pg14" | "pg15" | "pg16" => {}
-        _ => { unsafe { index_insert_cleanup(_index, _info) } }
+        _ => {
+            unsafe {
+                index_insert_cleanup(_index, _info);
+                // Early releases of 17 leave BRIN's ended state here, and crash on its next use.
+                (*_info).ii_AmCache = null_mut();
+            }
+        }
     }
 }
