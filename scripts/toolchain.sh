@@ -208,3 +208,13 @@ use_psycopg() {
     PSYCOPG_PYTHON=$(PATH=$debian/usr/bin:/usr/bin command -v python3)
     export PSYCOPG_PYTHON PYTHONPATH=$debian/usr/lib/python3/dist-packages
 }
+
+# Gives the servers the locale en_US.UTF-8, if the system lacks it.
+use_locale() {
+    locale -a | grep -qix en_US.utf8 && return
+    export LOCPATH=$cache/locales
+    [[ -e $LOCPATH/en_US.UTF-8 ]] && return
+    unpack_debian locales
+    mkdir -p "$LOCPATH"
+    I18NPATH=$debian/usr/share/i18n localedef --inputfile=en_US --charmap=UTF-8 "$LOCPATH/en_US.UTF-8"
+}

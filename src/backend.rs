@@ -6,8 +6,12 @@
 
 use std::any::{Any, TypeId};
 use std::cell::RefCell;
+use std::hash::BuildHasher;
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use rustc_hash::FxBuildHasher;
 
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
 
@@ -33,6 +37,26 @@ thread_local! {
         const { ManuallyDrop::new(RefCell::new(Backend { entries: Vec::new(), serials: 0 })) };
 }
 
+/// No fewer than there are values of each type, by a hash of the type. Most questions are about a type that
+/// has none, are asked for every statement, and end here.
+static COUNTS: [AtomicU32; 1024] = [const { AtomicU32::new(0) }; _];
+
+#[inline(always)]
+fn count_of(kind: TypeId) -> &'static AtomicU32 {
+    &COUNTS[FxBuildHasher.hash_one(kind) as usize % COUNTS.len()]
+}
+
+#[inline(always)]
+fn may_have<T: Any>() -> bool {
+    count_of(TypeId::of::<T>()).load(Relaxed) > 0
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        count_of(self.kind).fetch_sub(1, Relaxed);
+    }
+}
+
 /// `work` must drop no value: a value's `Drop` may come back here.
 #[inline]
 fn with<T>(work: impl FnOnce(&mut Backend) -> T) -> T {
@@ -53,6 +77,7 @@ impl Entry {
 
 fn add<T: Any>(owner: u32, value: Rc<T>) -> u64 {
     with(|backend| {
+        count_of(TypeId::of::<T>()).fetch_add(1, Relaxed);
         backend.serials += 1;
         let serial = backend.serials;
         backend.entries.push(Entry { kind: TypeId::of::<T>(), owner, serial, value });
@@ -67,13 +92,13 @@ fn remove(is_ended: impl Fn(&Entry) -> bool) -> Vec<Entry> {
 /// Whether there is any `T`.
 #[inline]
 pub fn has<T: Any>() -> bool {
-    with(|backend| backend.entries.iter().any(Entry::is::<T>))
+    may_have::<T>() && with(|backend| backend.entries.iter().any(Entry::is::<T>))
 }
 
 /// The newest `T`, which is that of the innermost command.
 #[inline]
 pub fn find<T: Any>() -> Option<Rc<T>> {
-    with(|backend| backend.entries.iter().rev().find_map(Entry::get))
+    may_have::<T>().then(|| with(|backend| backend.entries.iter().rev().find_map(Entry::get)))?
 }
 
 /// Every `T`, oldest first.
@@ -111,7 +136,12 @@ pub fn keep<T: Any>(value: T) -> Rc<T> {
 
 /// Takes back the `T`s that `is_wanted`, oldest first.
 pub fn take<T: Any>(is_wanted: impl Fn(&T) -> bool) -> Vec<Rc<T>> {
-    let taken = remove(|entry| entry.value.downcast_ref().is_some_and(&is_wanted));
+    let is_taken =
+        |entry: &Entry| entry.is::<T>() && entry.value.downcast_ref().is_some_and(&is_wanted);
+    if !may_have::<T>() || !with(|backend| backend.entries.iter().any(is_taken)) {
+        return Vec::new();
+    }
+    let taken = remove(is_taken);
     taken.iter().filter_map(Entry::get).collect()
 }
 

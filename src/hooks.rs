@@ -12,9 +12,9 @@ use crate::pg::intercept::hooks::{Hooks, TransactionEvent};
 use crate::pg::intercept::relcache;
 use crate::pg::intercept::tableam::AccessMethod;
 use crate::pg::intercept::write_plan::PlannedLoad;
-use crate::pg::nodes::utility::{self, AnyUtilityStmt};
+use crate::pg::nodes::utility::{self, AnyUtilityStmt, Firing};
 use crate::pg::{InsertOptions, Oid, QueryDesc, Relation, Slot, UtilityCall, UtilityStmt, session};
-use crate::stats::{self, history::Outcome};
+use crate::stats::{self, deferred_checks, history::Outcome};
 use crate::{backend, decide, on_commit, parallel};
 
 pub struct Bulkheap;
@@ -81,7 +81,7 @@ impl Hooks for Bulkheap {
 
     #[inline]
     fn watches_finish() -> bool {
-        unpublished::exists() || lent::exists()
+        unpublished::exists() || lent::exists() || deferred_checks::are_expected()
     }
 
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
@@ -92,6 +92,11 @@ impl Hooks for Bulkheap {
         }
         unpublished::publish(query);
         lent::renew();
+        deferred_checks::statement_ended(Firing::None);
+    }
+
+    fn after_utility(firing: Firing) {
+        deferred_checks::statement_ended(firing);
     }
 
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut()) {
@@ -124,6 +129,10 @@ impl Hooks for Bulkheap {
         rewrite::relation_dropped(relation, was_lent);
     }
 
+    fn database_dropped(database: Oid) {
+        stats::forget_database(database);
+    }
+
     fn relation_changed(relation: Option<Oid>) {
         copy::relation_changed();
         on_commit::relation_changed(relation);
@@ -132,6 +141,7 @@ impl Hooks for Bulkheap {
     fn transaction(event: TransactionEvent) {
         match event {
             TransactionEvent::PreCommit | TransactionEvent::PrePrepare => {
+                deferred_checks::statement_ended(Firing::All);
                 held::finish_since(TOP_SUBTRANSACTION);
                 apply::report_other_changes();
                 lent::take_back(true);
@@ -170,6 +180,7 @@ fn around_writer(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
 
 fn abort(subtransaction: u32) {
     keys::aborted(subtransaction);
+    deferred_checks::aborted(subtransaction);
     on_commit::aborted();
     end(subtransaction, Outcome::RolledBack);
 }
@@ -178,6 +189,9 @@ fn abort(subtransaction: u32) {
 fn end(subtransaction: u32, outcome: Outcome) {
     stats::settle(subtransaction, outcome);
     backend::end_since(subtransaction);
+    if subtransaction == TOP_SUBTRANSACTION {
+        stats::after_transaction();
+    }
 }
 
 impl AccessMethod for Bulkheap {

@@ -53,6 +53,7 @@ extern "C-unwind" fn _PG_init() {
     settings::define();
     pg::sys::shared_memory::reserve();
     stats::history::reserve();
+    stats::status::library_loaded();
     pg::intercept::write_node::register(parallel::PARTS);
     pg::intercept::hooks::install::<hooks::Bulkheap>();
     pg::commands::explain::install(commands::explain::print);

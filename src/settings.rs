@@ -33,6 +33,7 @@ pub static COPY_VECTORS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
 static LOG_MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(-1);
 static BUFFER_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(16 * 1024);
+static INDEX_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(64 * 1024);
 static ON_COMMIT_THRESHOLD: GucSetting<i32> = GucSetting::<i32>::new(2);
 
 /// Whether loads into a table of this format are ours to batch, or at least to report.
@@ -58,6 +59,11 @@ pub fn least_reported() -> u64 {
 /// In bytes.
 pub fn buffer_size() -> usize {
     BUFFER_KILOBYTES.get() as usize * 1024
+}
+
+/// In bytes.
+pub fn index_memory() -> usize {
+    INDEX_KILOBYTES.get() as usize * 1024
 }
 
 /// `None` for never.
@@ -134,6 +140,16 @@ pub fn define() {
         c"",
         &BUFFER_KILOBYTES,
         64,
+        i32::MAX,
+        Userset,
+        GucFlags::UNIT_KB,
+    );
+    GucRegistry::define_int_guc(
+        c"bulkheap.index_memory",
+        c"Sets the most memory that one statement uses for index entries that wait for a merge.",
+        c"The foreign keys that it has checked may take as much again.",
+        &INDEX_KILOBYTES,
+        1024,
         i32::MAX,
         Userset,
         GucFlags::UNIT_KB,

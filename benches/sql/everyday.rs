@@ -10,6 +10,7 @@ use harness::{Cluster, Session, succeed};
 use crate::Options;
 use crate::datasets::Dataset::{self, *};
 use crate::measure::{Bench, Sample, Variant};
+use crate::measure::{in_directory, memory_of};
 
 /// Every other setting is PostgreSQL's default.
 const SETTINGS: &[&str] = &[
@@ -175,12 +176,6 @@ pub const OTHERS: &[Workload] = &[
          COPY (SELECT id, at::timestamp, device, value, note FROM events) TO '{files}/other' CSV",
         "SET TimeZone = 'America/New_York'; COPY t FROM '{files}/other' CSV",
     ),
-    workload(
-        "copy-ten-rows",
-        &[Lineitem],
-        "CREATE TABLE t (LIKE lineitem); COPY (TABLE lineitem LIMIT 10) TO '{files}/other' CSV",
-        "DO $$ BEGIN FOR n IN 1..20000 LOOP COPY t FROM '{files}/other' CSV; END LOOP; END $$",
-    ),
     workload("restore", &[Lineitem, Orders, TpchDump], "", "pg_restore"),
 ];
 
@@ -231,14 +226,10 @@ impl<'a> Everyday<'a> {
     }
 }
 
-fn in_directory(cluster: &Cluster, sql: &str) -> String {
-    sql.replace("{files}", &cluster.directory().display().to_string().replace('\'', "''"))
-}
-
 fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statement: &str) -> Sample {
     let statement = in_directory(cluster, statement);
     let (pid, is_done) = (session.pid(), AtomicBool::new(false));
-    let busy_before = busy_seconds(pid);
+
     let (mut sample, memory) = std::thread::scope(|scope| {
         let watcher = scope.spawn(|| watch_memory(pid, &is_done));
         let stop = StopOnDrop(&is_done);
@@ -263,7 +254,7 @@ fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statemen
         drop(stop);
         (sample, watcher.join().unwrap())
     });
-    let busy = busy_seconds(pid) - busy_before;
+    let busy = sample.busy;
     let indexes = session.number("SELECT coalesce(pg_indexes_size(to_regclass('t')), 0)");
     sample.note = format!(
         "{:.0} MB of memory, {:.1} MB of indexes, leader busy {busy:.2} s",
@@ -275,12 +266,6 @@ fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statemen
         sample.note += &format!(", {:.0}% of the disk's rate", 100.0 * disk / sample.seconds);
     }
     sample
-}
-
-/// The processor time of a backend's main thread.
-fn busy_seconds(pid: i64) -> f64 {
-    let counters = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).unwrap();
-    counters.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
 }
 
 /// What the disk alone takes for so much WAL: one sequential write, and one sync.
@@ -304,13 +289,9 @@ impl Drop for StopOnDrop<'_> {
 
 /// The most kilobytes that a backend's own memory grows by.
 fn watch_memory(pid: i64, is_done: &AtomicBool) -> u64 {
-    let read = || -> Option<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok()
-    };
-    let (before, mut most) = (read().unwrap_or(0), 0);
+    let (before, mut most) = (memory_of(pid), 0);
     while !is_done.load(Relaxed) {
-        most = most.max(read().unwrap_or(0));
+        most = most.max(memory_of(pid));
         std::thread::sleep(Duration::from_millis(20));
     }
     most.saturating_sub(before)

@@ -1,7 +1,7 @@
 //! Loads that are one connection's statements.
 
 use crate::Scenario;
-use crate::measure::{Bench, Sample, Variant, medians};
+use crate::measure::{Bench, Sample, Variant};
 use crate::shape::Shape;
 
 const CTAS: &str = "CREATE TABLE t AS SELECT * FROM source";
@@ -108,6 +108,7 @@ fn describe(bench: &Bench<'_>, scenario: Scenario) -> Load {
         Scenario::Apply
         | Scenario::Citus
         | Scenario::Small
+        | Scenario::Sweep
         | Scenario::OnCommit
         | Scenario::Bystanders
         | Scenario::IndexSizes
@@ -154,50 +155,4 @@ pub fn run(bench: &mut Bench<'_>, scenario: Scenario, shape: Shape) {
             sample
         },
     );
-}
-
-/// Many statements in one transaction that is rolled back, so no commit hides their cost.
-pub fn run_small(bench: &mut Bench<'_>, shape: Shape) {
-    let variants = [
-        Variant::stock("stock", ""),
-        Variant::ours("", ""),
-        Variant::ours("", "SET bulkheap.min_rows = 0"),
-    ];
-    let keys = "ALTER TABLE t ADD batch int, ADD PRIMARY KEY (batch, id); CREATE INDEX ON t (v)";
-    let parent =
-        "ALTER TABLE few ADD PRIMARY KEY (id); ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES few";
-    let insert = "INSERT INTO t SELECT * FROM few";
-    for (title, prepare, statement, most) in [
-        ("INSERT ... SELECT", "", insert, 10_000),
-        ("The same with two indexes", keys, "INSERT INTO t SELECT id, random(), n FROM few", 2_000),
-        ("The same with a foreign key", parent, insert, 2_000),
-        ("CREATE TABLE AS", "", "EXECUTE format('CREATE TABLE t_%s AS SELECT * FROM few', n)", 200),
-    ] {
-        println!("\n{title}, {}: speed against stock", shape.title());
-        println!("{:>8}{:>12}{:>10}{:>14}", "rows", "stock µs", "default", "min_rows = 0");
-        for rows in [1, 2, 5, 10, 20, 50, 100, 200, 1_000, 10_000] {
-            let count = (500_000 / rows).min(most);
-            let [stock, default, eager] = medians(bench.options.runs, |n| {
-                let session = &mut bench.session(&variants[n]);
-                // Recycles WAL files. Making a new one takes as long as a whole run.
-                session.run("CHECKPOINT");
-                session.run(&format!(
-                    "BEGIN; CREATE TABLE few USING heap AS SELECT {} FROM generate_series(1, {rows}) AS n;
-                     CREATE TABLE t (LIKE few); {prepare}",
-                    shape.columns()
-                ));
-                let repeated =
-                    format!("DO $$ BEGIN FOR n IN 1..{count} LOOP {statement}; END LOOP; END $$");
-                let seconds = Sample::of(session, |session| drop(session.run(&repeated))).seconds;
-                session.run("ROLLBACK");
-                seconds
-            });
-            println!(
-                "{rows:>8}{:>12.1}{:>9.2}x{:>13.2}x",
-                stock * 1e6 / f64::from(count),
-                stock / default,
-                stock / eager
-            );
-        }
-    }
 }

@@ -1,5 +1,6 @@
 //! Times loads on a throwaway server, stock against bulkheap in the same run.
 
+mod applications;
 mod apply;
 mod chart;
 mod citus;
@@ -9,6 +10,7 @@ mod footprint;
 mod loads;
 mod measure;
 mod shape;
+mod sweep;
 mod transactions;
 
 use std::path::PathBuf;
@@ -16,6 +18,7 @@ use std::path::PathBuf;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Parser, ValueEnum};
 
+use crate::applications::Applications;
 use crate::everyday::Everyday;
 use crate::measure::Bench;
 use crate::shape::Shape;
@@ -57,8 +60,10 @@ pub enum Scenario {
     Apply,
     /// Loads through a coordinator with two workers; run it with scripts/citus
     Citus,
-    /// Loads of 1 to 10,000 rows, which decide bulkheap.min_rows
+    /// Instructions for statements of a few rows; needs valgrind
     Small,
+    /// Each command with 1 to 100,000 rows, into many kinds of table
+    Sweep,
     /// Commit rate against the number of ON COMMIT DELETE ROWS tables
     OnCommit,
     /// Instructions for a single-row INSERT and for pgbench's script; needs valgrind
@@ -88,7 +93,7 @@ pub struct Options {
     /// Runs of each variant; the median is shown
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
-    /// Run only the variants with these labels, such as stock,pages
+    /// Run only the variants with these labels, such as stock,pages, or a sweep's tables and commands
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// A line for postgresql.conf; may be repeated
@@ -99,6 +104,27 @@ pub struct Options {
     chart: Option<PathBuf>,
 }
 
+impl Options {
+    /// Whether `--only` names this one, or none of its kind.
+    fn wants<'a>(&self, mut kind: impl Iterator<Item = &'a str>, name: &str) -> bool {
+        let is_named = |name: &str| self.only.iter().any(|it| it == name);
+        is_named(name) || !kind.any(is_named)
+    }
+}
+
+fn run_applications(options: &Options) -> Vec<(String, f64)> {
+    let mut server = None;
+    for name in &options.scenarios {
+        for workload in applications::WORKLOADS
+            .iter()
+            .filter(|it| [it.name, "applications"].contains(&name.as_str()))
+        {
+            server.get_or_insert_with(|| Applications::start(options)).run(workload);
+        }
+    }
+    server.map(|server| server.bench.speedups).unwrap_or_default()
+}
+
 fn scenario_names() -> PossibleValuesParser {
     let all = PossibleValue::new("everyday").help("Every workload from here to rewrite");
     let everyday = everyday::WORKLOADS
@@ -106,7 +132,12 @@ fn scenario_names() -> PossibleValuesParser {
         .chain(everyday::OTHERS)
         .map(|workload| PossibleValue::new(workload.name));
     let narrow = Scenario::value_variants().iter().filter_map(Scenario::to_possible_value);
-    PossibleValuesParser::new([all].into_iter().chain(everyday).chain(narrow))
+    let group = PossibleValue::new("applications")
+        .help("Every workload from here to merge-delete-partitions");
+    let applications = applications::WORKLOADS.iter().map(|it| PossibleValue::new(it.name));
+    PossibleValuesParser::new(
+        [all].into_iter().chain(everyday).chain([group]).chain(applications).chain(narrow),
+    )
 }
 
 fn run_everyday(options: &Options) -> Vec<(String, f64)> {
@@ -134,7 +165,8 @@ fn run_narrow(options: &Options) -> Vec<(String, f64)> {
             match scenario {
                 Scenario::Apply => apply::run(&mut bench, shape),
                 Scenario::Citus => citus::run(&mut bench, shape),
-                Scenario::Small => loads::run_small(&mut bench, shape),
+                Scenario::Small => transactions::run_small(),
+                Scenario::Sweep => sweep::run(&bench),
                 Scenario::OnCommit => transactions::run_on_commit(&mut bench),
                 Scenario::Bystanders => transactions::run_bystanders(),
                 Scenario::Bloat => footprint::run(&mut bench),
@@ -148,7 +180,8 @@ fn run_narrow(options: &Options) -> Vec<(String, f64)> {
 
 fn main() {
     let options = Options::parse();
-    let speedups = [run_everyday(&options), run_narrow(&options)].concat();
+    let speedups =
+        [run_everyday(&options), run_applications(&options), run_narrow(&options)].concat();
     if let Some(path) = &options.chart {
         chart::draw(path, &speedups).expect("the chart can be written");
     }

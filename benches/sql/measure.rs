@@ -1,6 +1,6 @@
 //! The server, and running variants in turn.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use harness::{Cluster, Session};
 
@@ -41,6 +41,8 @@ impl Variant {
 
 pub struct Sample {
     pub seconds: f64,
+    /// The processor time of the session's backend.
+    pub busy: f64,
     pub wal_bytes: i64,
     pub note: String,
 }
@@ -48,10 +50,18 @@ pub struct Sample {
 impl Sample {
     /// Times `work`, and counts the WAL that the session's server writes meanwhile.
     pub fn of(session: &mut Session, work: impl FnOnce(&mut Session)) -> Self {
-        let (wal, start) = (session.wal_position(), Instant::now());
+        let pid = session.pid();
+        let (wal, busy, start) = (session.wal_position(), busy_seconds(pid), Instant::now());
         work(session);
         let seconds = start.elapsed().as_secs_f64();
-        Self { seconds, wal_bytes: session.wal_position() - wal, note: String::new() }
+        // A process gets its time added when it goes to sleep.
+        std::thread::sleep(Duration::from_millis(1));
+        Self {
+            seconds,
+            busy: busy_seconds(pid) - busy,
+            wal_bytes: session.wal_position() - wal,
+            note: String::new(),
+        }
     }
 }
 
@@ -109,8 +119,18 @@ impl<'a> Bench<'a> {
         title: String,
         rows: u32,
         variants: &[Variant],
-        mut sample: impl FnMut(&Self, &Variant) -> Sample,
+        sample: impl FnMut(&Self, &Variant) -> Sample,
     ) {
+        let medians = self.sample(variants, sample);
+        self.print(title, rows, medians);
+    }
+
+    /// Each variant's label, with its median.
+    pub fn sample(
+        &self,
+        variants: &[Variant],
+        mut sample: impl FnMut(&Self, &Variant) -> Sample,
+    ) -> Vec<(&'static str, Sample)> {
         let only = &self.options.only;
         let variants: Vec<_> = variants
             .iter()
@@ -123,20 +143,21 @@ impl<'a> Bench<'a> {
                 .zip(&mut samples)
                 .for_each(|(variant, taken)| taken.push(sample(self, variant)));
         }
-        let medians: Vec<_> =
-            samples.into_iter().map(|taken| median_by(taken, |sample| sample.seconds)).collect();
-        let (Some(first), Some(last)) = (medians.first(), medians.last()) else { return };
+        let medians = samples.into_iter().map(|taken| median_by(taken, |sample| sample.seconds));
+        variants.iter().map(|variant| variant.label).zip(medians).collect()
+    }
 
+    pub fn print(&mut self, title: String, rows: u32, medians: Vec<(&str, Sample)>) {
+        let (Some((_, first)), Some((_, last))) = (medians.first(), medians.last()) else { return };
         println!("\n{title}, {rows} rows");
         println!(
             "{:<16}{:>9}{:>8}{:>10}{:>11}{:>10}",
             "", "seconds", "speed", "WAL MB", "bytes/row", "less WAL"
         );
-        for (variant, Sample { seconds, wal_bytes, note }) in variants.iter().zip(&medians) {
+        for (label, Sample { seconds, wal_bytes, note, .. }) in &medians {
             let wal = *wal_bytes as f64;
             println!(
-                "{:<16}{seconds:>9.3}{:>7.2}x{:>10.1}{:>11.1}{:>9.2}x  {note}",
-                variant.label,
+                "{label:<16}{seconds:>9.3}{:>7.2}x{:>10.1}{:>11.1}{:>9.2}x  {note}",
                 first.seconds / seconds,
                 wal / 1e6,
                 wal / f64::from(rows),
@@ -158,4 +179,21 @@ pub fn medians<const N: usize>(runs: u32, mut measure: impl FnMut(usize) -> f64)
     std::array::from_fn(|n| {
         median_by(rounds.iter().map(|round| round[n]).collect(), |&value| value)
     })
+}
+
+/// The processor time of a backend's main thread.
+fn busy_seconds(pid: i64) -> f64 {
+    let counters = std::fs::read_to_string(format!("/proc/{pid}/schedstat")).unwrap();
+    counters.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
+}
+
+pub fn in_directory(cluster: &Cluster, sql: &str) -> String {
+    sql.replace("{files}", &cluster.directory().display().to_string().replace('\'', "''"))
+}
+
+/// A backend's own memory, in kilobytes.
+pub fn memory_of(pid: i64) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let size = || status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok();
+    size().unwrap_or(0)
 }

@@ -120,24 +120,57 @@ fn instructions(settings: &[&str], script: &str) -> f64 {
         .unwrap()
 }
 
-pub fn run_bystanders() {
+/// Prints the instructions for each unit of a script, which is given how many units to have.
+fn compare_instructions(title: &str, script: &dyn Fn(u32) -> String) {
     const COUNT: u32 = 1000;
-    let insert = |n| format!("INSERT INTO pgbench_history VALUES (1, 1, 1, {n})\n");
+    let ours = ["shared_preload_libraries = bulkheap", "bulkheap.tables = 'all'"];
+    // The difference between a long run and a short one leaves out starting and stopping.
+    let [stock, ours] = [&[][..], &ours].map(|settings| {
+        let [short, long] = [100, 100 + COUNT].map(|count| instructions(settings, &script(count)));
+        (long - short) / f64::from(COUNT)
+    });
+    println!("{title:<28}{stock:>12.0}{ours:>12.0}{:>8.4}", ours / stock);
+}
+
+fn print_instructions_header() {
     println!("\n{:<28}{:>12}{:>12}{:>8}", "Instructions for each", "stock", "bulkheap", "ratio");
-    for (title, transaction) in [
-        ("single-row INSERT", &insert as &dyn Fn(u32) -> String),
-        ("pgbench transaction", &pgbench_transaction),
+}
+
+pub fn run_bystanders() {
+    let insert = |n| format!("INSERT INTO pgbench_history VALUES (1, 1, 1, {n})\n");
+    print_instructions_header();
+    compare_instructions("single-row INSERT", &|count| (0..count).map(insert).collect());
+    compare_instructions("pgbench transaction", &|count| {
+        (0..count).map(pgbench_transaction).collect()
+    });
+}
+
+/// Statements repeat inside one PL/pgSQL loop, so no parsing or commit hides their cost.
+pub fn run_small() {
+    let insert = "INSERT INTO t SELECT * FROM few";
+    let cascade = "CREATE TABLE child AS SELECT aid FROM pgbench_accounts, few WHERE aid < 2000; CREATE INDEX ON child (aid); \
+        ALTER TABLE child ADD FOREIGN KEY (aid) REFERENCES pgbench_accounts ON DELETE CASCADE";
+    print_instructions_header();
+    for (title, rows, prepare, statement) in [
+        ("INSERT of 2 rows", 2, "", insert),
+        ("INSERT of 10 rows", 10, "", insert),
+        ("INSERT of 50 rows", 50, "", insert),
+        ("COPY of 10 rows", 10, "", "EXECUTE format('COPY t FROM %L', file)"),
+        (
+            "UPDATE of 2 rows",
+            0,
+            "",
+            "UPDATE pgbench_accounts SET abalance = n WHERE aid BETWEEN 2 * n AND 2 * n + 1",
+        ),
+        ("DELETE that cascades to 3", 3, cascade, "DELETE FROM pgbench_accounts WHERE aid = n"),
     ] {
-        let [stock, ours] =
-            [&[][..], &["shared_preload_libraries = bulkheap", "bulkheap.tables = 'all'"]].map(
-                |settings| {
-                    // The difference between a long run and a short one leaves out starting and stopping.
-                    let [short, long] = [100, 100 + COUNT].map(|count| {
-                        instructions(settings, &(0..count).map(transaction).collect::<String>())
-                    });
-                    (long - short) / f64::from(COUNT)
-                },
-            );
-        println!("{title:<28}{stock:>12.0}{ours:>12.0}{:>8.4}", ours / stock);
+        compare_instructions(title, &|count| {
+            format!(
+                "CREATE TABLE few AS SELECT n AS id, n::float8 AS v FROM generate_series(1, {rows}) AS n; \
+                 CREATE TABLE t (LIKE few); ANALYZE few; {prepare}\n\
+                 DO $$ DECLARE file text = current_setting('data_directory') || '/few'; BEGIN \
+                 EXECUTE format('COPY few TO %L', file); FOR n IN 1..{count} LOOP {statement}; END LOOP; END $$\n"
+            )
+        });
     }
 }

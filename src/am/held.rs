@@ -57,7 +57,7 @@ impl Holding {
     pub fn begin(self, table: Relation<'_>, allowed: Allowed) -> Rc<Held> {
         let options = self.batching.options;
         let key = (table.oid().to_u32(), (!self.spans_commands).then_some(options.command_id()));
-        let mut tracker = Tracker::begin(table.public_name(), self.command, None);
+        let mut tracker = Tracker::begin(table.public_oid(), self.command, None);
         tracker.count_rows(self.earlier_rows);
         let allowed = decide::storable(table, options).and(allowed);
         let held = backend::keep(Held {

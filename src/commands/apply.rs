@@ -7,7 +7,7 @@ use std::rc::{Rc, Weak};
 use pgrx::pg_sys::TRIGGEROID;
 
 use crate::am::held::{self, Held, Holding};
-use crate::decide::Kind;
+
 use crate::modify::Resources;
 use crate::pg::access::pgstat::{self, Written};
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
@@ -167,15 +167,12 @@ pub fn report_other_changes() {
 }
 
 fn report_rest(table: Relation<'_>, written: Written, least: u64, start: Mark) {
-    let (name, is_ours) = (table.public_name(), table.format() == Format::Bulkheap);
-    let reported = stats::published_rows(&name);
+    let is_ours = table.format() == Format::Bulkheap;
+    let reported = stats::published_rows(table.oid());
     let rows = written.rows.saturating_sub(reported);
     if rows >= least && table.is_plain_table() && (is_ours || settings::covers(Format::Heap)) {
-        let mut tracker = Tracker::unlisted(name, Command::Apply, None).since(start);
-        if is_ours && written.inserted > reported {
-            tracker.note(decide::held::applied_row(table, false).err());
-        }
-        tracker.add(Kind::ApplyOther.because_of(None));
+        let mut tracker = Tracker::unlisted(table.oid(), Command::Apply, None).since(start);
+        tracker.add(decide::held::unheld_changes(table, written.inserted > reported));
         tracker.finish_unbatched(rows).publish();
     }
 }

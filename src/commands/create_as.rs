@@ -48,7 +48,7 @@ fn begin<'q>(
         Some(_) => Command::RefreshView,
         None => Command::CreateTableAs,
     });
-    let mut tracker = Tracker::begin(table.public_name(), command, Some(query.estimated_rows()));
+    let mut tracker = Tracker::begin(table.public_oid(), command, Some(query.estimated_rows()));
     let writer = decide::new_table(query, decide::writer_of(table, options));
     let options = with_freeze_setting(options);
     let node = WriteNode::of(query).filter(|_| matches!(writer, Ok(WriterId::PAGES)));

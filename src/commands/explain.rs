@@ -57,7 +57,10 @@ pub fn query_started(query: QueryDesc<'_>, will_run: bool) {
         add(
             query,
             TableName::of(write.table).table,
-            Forecast { verdict: Kind::OtherExtension.because_of(write.node).into(), reader: None },
+            Forecast {
+                verdict: Kind::OtherExtension.because_of(write.node).into(),
+                ..Forecast::default()
+            },
             None,
         );
     }
@@ -67,7 +70,7 @@ pub(super) fn load_ended(query: QueryDesc<'_>, stats: &LoadStats) {
     let is_large =
         stats.totals.rows >= settings::min_rows() || stats.verdict.writer() != WriterId::SINGLE;
     if query.is_instrumented() && settings::EXPLAIN.get() && is_large {
-        let forecast = Forecast { verdict: stats.verdict.clone(), reader: None };
+        let forecast = Forecast { verdict: stats.verdict.clone(), ..Forecast::default() };
         add(query, stats.table.table.clone(), forecast, Some(stats.clone()));
     }
 }
@@ -82,7 +85,7 @@ pub fn print(plan: PlanId, output: &ExplainState) {
 
 impl Finding {
     fn print(&self, output: &ExplainState) {
-        let Forecast { verdict, reader } = &self.forecast;
+        let Forecast { verdict, reader, may_be_spread } = &self.forecast;
         let writer = verdict.writer.filter(|&writer| writer != WriterId::SINGLE);
         if output.is_text() {
             let verdict = if writer.is_some() { "batched" } else { "not batched" };
@@ -108,11 +111,13 @@ impl Finding {
                     .iter()
                     .for_each(|reason| output.text(label.as_bytes(), &reason.describe().0));
             }
-            if let Some(function) = reader.as_ref().filter(|_| writer.is_some()) {
-                output.text(
-                    b"Unless",
-                    &[&function.to_identifier().0[..], b" uses the table"].concat(),
-                );
+            let read =
+                reader.as_ref().map(|it| [&it.to_identifier().0[..], b" uses the table"].concat());
+            let spread = may_be_spread
+                .then(|| b"its partitions average no more than bulkheap.min_rows rows".into());
+            let conditions: Vec<Vec<u8>> = read.into_iter().chain(spread).collect();
+            if writer.is_some() && !conditions.is_empty() {
+                output.text(b"Unless", &conditions.join(&b", or "[..]));
             }
         });
     }

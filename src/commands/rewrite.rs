@@ -38,7 +38,7 @@ fn begin_new_heap<A: AccessMethod>(table: Relation<'_>) {
     match allowed {
         Ok(()) => relcache::lend_to_new_heap::<A>(table),
         Err(reason) => {
-            let mut tracker = Tracker::unlisted(table.public_name(), Command::Rewrite, None);
+            let mut tracker = Tracker::unlisted(table.public_oid(), Command::Rewrite, None);
             tracker.note(reason);
             backend::keep(Unbatched(table.oid(), tracker));
         }

@@ -4,7 +4,7 @@ use pgrx::pg_sys::TableOidAttributeNumber;
 
 use super::code::search::{Part, Search};
 use super::code::{inert, volatile};
-use super::{Allowed, Kind, enabled, why_no_writer};
+use super::{Allowed, Kind, enabled, pace, why_no_writer};
 use crate::parse::RowCounter;
 use crate::pg::catalog::Volatility;
 use crate::pg::catalog::partitions::{self, Partition};
@@ -24,8 +24,9 @@ pub fn command(table: Relation<'_>) -> Option<Allowed> {
 /// Call before any row is read. `None` if the settings leave out all that its rows could go to.
 pub fn rows(copy: CopyFromState<'_>) -> Option<Allowed> {
     let (table, mut counter) = (copy.table(), RowCounter::new(copy.binary_fields()));
-    if copy.ends_while(|bytes| counter.add(bytes) <= settings::min_rows()) {
-        return Some(Err(Kind::FewRows.into()));
+    let few = pace::rows_before_batching(table.partition_count(), 0.0);
+    if copy.ends_while(|bytes| counter.add(bytes) <= few) {
+        return Some(Err(pace::few_rows(table.partition_count(), false)));
     }
     let (leaves, uses_batches) = (partitions::leaves_of(table), copy.uses_batches());
     if table.is_partitioned() && !leaves.iter().any(|leaf| settings::covers(leaf.format)) {

@@ -5,7 +5,7 @@ use super::code::search::{Part, Search};
 use super::code::volatile;
 use super::{
     Allowed, Decided, Kind, Role, Statement, Verdict, may_use_tables_in_subtransaction, new_table,
-    subtransaction_in,
+    pace, subtransaction_in,
 };
 use crate::modify::WriterId;
 use crate::pg::catalog::partitions;
@@ -17,6 +17,8 @@ pub struct Forecast {
     pub verdict: Verdict,
     /// A function that would end the batching by using the table.
     pub reader: Option<ServerText>,
+    /// Its rows would be too few if they went to all its partitions.
+    pub may_be_spread: bool,
 }
 
 impl Forecast {
@@ -40,15 +42,25 @@ impl Forecast {
         let is_covered =
             settings::covers(Format::Heap) || leaves.iter().any(|it| settings::covers(it.format));
         (is_covered || !node.root().table().is_partitioned()).then_some(())?;
-        let is_large = node.estimated_rows() > settings::min_rows() as f64;
+        let is_large =
+            node.estimated_rows() > pace::rows_before_batching(1, node.estimated_rows()) as f64;
         let decided = match is_large {
             true => Decided::of(statement, false),
-            false => Err(statement.obstacle().unwrap_or(Kind::FewRows.into())),
+            false => Err(statement.obstacle().unwrap_or_else(|| {
+                pace::few_rows(1, node.estimated_rows() > settings::min_rows() as f64)
+            })),
         };
         match decided {
             Ok(decided) => forecast.add_tables(&decided),
             Err(reason) => forecast.verdict = reason.into(),
         }
+        let tables = if node.routes_rows() {
+            leaves.len()
+        } else {
+            node.tables().filter(|it| it.table().is_partition()).count()
+        };
+        forecast.may_be_spread = node.estimated_rows()
+            <= pace::rows_before_batching(tables, node.estimated_rows()) as f64;
         let foreign =
             leaves.into_iter().find(|leaf| node.routes_rows() && leaf.format == Format::Other);
         foreign.into_iter().for_each(|leaf| {

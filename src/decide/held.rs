@@ -3,7 +3,7 @@
 use super::code::search::Search;
 use super::code::volatile;
 use super::{Allowed, Kind, Reason};
-use crate::pg::{Relation, StoredTree, version};
+use crate::pg::{Format, Relation, StoredTree, version};
 
 /// Ask for each batch of a COPY: CREATE INDEX CONCURRENTLY does not wait for us before it adds an
 /// index. The reason takes catalog lookups, so it is made only if wanted.
@@ -40,4 +40,14 @@ pub fn applied_order(table: Relation<'_>, has_only_our_tables: fn() -> bool) -> 
 /// For a query whose plan we have not seen.
 pub fn unseen_query(query: StoredTree) -> Allowed {
     volatile::beyond_the_net(Search::stored([query]))
+}
+
+/// Why an apply worker's changes to a table came to no load.
+pub fn unheld_changes(table: Relation<'_>, has_inserts: bool) -> Reason {
+    match applied_row(table, false) {
+        _ if !has_inserts => Kind::ApplyChange.into(),
+        Err(reason) => reason,
+        Ok(()) if table.format() == Format::Bulkheap => Kind::FewRows.into(),
+        Ok(()) => Kind::ApplyOther.into(),
+    }
 }

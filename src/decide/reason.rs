@@ -17,7 +17,9 @@ macro_rules! kinds {
                 [$($text),*][self as usize]
             }
 
-            /// Empty where the text names the setting to change.
+            /// Empty where the text names the setting to change, or where nothing could be changed without
+            /// harm. None drops a key, weakens a constraint or keeps a trigger from firing. The test
+            /// `remedies` follows each.
             fn remedy(self) -> &'static str {
                 [$(concat!($(". ", $remedy, ".")?)),*][self as usize]
             }
@@ -30,12 +32,13 @@ kinds! {
     Disabled: "bulkheap.enabled is off",
     WriterSetting: "bulkheap.writer names a slower writer",
     FewRows: "no more rows than bulkheap.min_rows",
+    SingleRow: "the statement wrote a single row"
+        => "Send many rows in one statement, or use COPY",
     LargeRows: "some rows needed TOAST and were written one at a time"
         => "Load into a table with no free space, such as a new partition",
     VolatileFunction: "a volatile function could read the table or notice the delay"
-        => "Mark the function STABLE if it is, or call it in a statement of its own",
-    UnknownPlan: "the plan has a form that bulkheap cannot check"
-        => "Store the query's result in a table, and load from that",
+        => "Call it in a statement of its own, and load the result",
+    UnknownPlan: "the plan has a form that bulkheap cannot check",
     Catalog: "the table is a system or user catalog table"
         => "Reset user_catalog_table, if no decoding plugin reads the table",
     OtherAccessMethod: "the table is not stored as heap"
@@ -44,76 +47,71 @@ kinds! {
         => "Write to the table that stores the rows",
     UncoveredPartition: "a partition is foreign or not covered by bulkheap.tables"
         => "Set bulkheap.tables to 'all', or load the other partitions by themselves",
-    OtherExtension: "another extension ran the command"
-        => "Preload bulkheap on the servers that store the rows",
+    OtherExtension: "another extension ran the command",
     TableRead: "a function used the table while it was being loaded"
         => "Move that work to an AFTER trigger, or into the query",
     Subtransaction: "a function could use the table from a subtransaction"
         => "Have it use no table, or write it in PL/pgSQL with no EXCEPTION block",
     SmallBatches: "bulkheap.buffer_size is too small for this many partitions"
-        => "Allow 8 kB for each partition, or sort the rows by partition",
+        => "Allow each partition 8 kB and eight rows, or sort the rows by partition",
     ShortRuns: "rows came in short runs, and had to keep their order among other writes"
         => "Sort the rows by partition, and give each write a statement of its own",
     SerialWrite: "a temporary table, a replication origin or temp_file_limit kept workers from writing"
         => "Load an unlogged or ordinary table, outside a replication origin",
+    ConcurrentRefresh: "REFRESH CONCURRENTLY changes the view row by row"
+        => "Leave out CONCURRENTLY, if readers of the view can wait",
 
     // INSERT, UPDATE, MERGE and DELETE
     Returning: "the statement has RETURNING"
         => "Return only the table's own columns, and fetch every row",
-    OnConflict: "the statement has ON CONFLICT"
-        => "Store the table as heap or bulkheap",
-    RoutedTransitionTable: "the partitioned table has a trigger with a transition table"
-        => "Load each partition by itself, or drop the trigger",
+    OnConflict: "the statement has ON CONFLICT",
+    RoutedTransitionTable: "the partitioned table has a trigger with a transition table",
     ModifyingCte: "a data-modifying CTE could see the table or reorder its triggers"
         => "Give each write a statement of its own",
     LateCheck: "a trigger's WHEN clause or a view's check option could notice the delay"
         => "Have it only compare values, and move the rest into a trigger",
     MergeOrder: "a key or a trigger needs a MERGE's inserts and changes in order"
         => "Insert the new rows in a statement of their own",
-    Delete: "DELETE is not batched"
-        => "TRUNCATE, or drop a partition, where all its rows go",
+    Delete: "DELETE is not batched",
 
     // COPY
     CopySetting: "bulkheap.copy is off",
     CopyStatementTrigger: "COPY's table has a BEFORE STATEMENT trigger"
-        => "Do the trigger's work before the COPY, and drop it",
+        => "COPY into a plain table, and INSERT from that",
     CopyFunction: "an expression could tell COPY's own batches from ours"
         => "COPY into a plain table, and INSERT from that",
     BeforeTrigger: "the table or a partition has a BEFORE ROW trigger"
-        => "Put the trigger on the partitioned table, or on no partition",
-    CopyRowByRow: "COPY inserts row by row for a BEFORE trigger or a volatile expression"
-        => "Preload bulkheap, or COPY into a plain table and INSERT from that",
-    CopyNeedsTids: "COPY keeps its own batches for indexes, triggers or partitions"
-        => "Preload bulkheap, or COPY into a plain table and INSERT from that",
+        => "COPY into a plain table, and INSERT from that",
+    CopyRowByRow: "COPY inserts row by row for a BEFORE trigger or a volatile expression",
+    CopyNeedsTids: "COPY keeps its own batches for indexes, triggers or partitions",
+    CopyLoadedLate: "the library was loaded during the COPY"
+        => "Add bulkheap to shared_preload_libraries",
+    AllSkipped: "COPY skipped every row, by its WHERE clause, ON_ERROR or a trigger",
 
     // Logical apply
-    ApplyIndex: "logical apply cannot batch into a table with an index"
-        => "Drop the table's indexes and VACUUM it, if no query needs them",
-    ApplyTrigger: "logical apply cannot batch into a table whose triggers fire"
-        => "Have the trigger fire only on the origin",
+    ApplyChange: "logical apply does not batch updates and deletes",
+    ApplyIndex: "logical apply cannot batch into a table with an index",
+    ApplyTrigger: "logical apply cannot batch into a table whose triggers fire",
     ApplyParallel: "a parallel apply worker cannot batch"
         => "Set the subscription's streaming option to on or off",
     ApplyLoadedLate: "the library was loaded during the apply worker's transaction"
         => "Add bulkheap to shared_preload_libraries",
     ApplyOther: "logical apply batches only inserts into tables USING bulkheap"
-        => "Convert the table with bulkheap.adopt, if it only gets inserts",
+        => "Convert the table with bulkheap.adopt",
     ApplyDecoded: "logical apply could reorder a decoded table's changes among others"
         => "Convert all the subscription's tables with bulkheap.adopt",
 
     // Indexes
     IndexSetting: "bulkheap.batch_indexes is off",
     IndexMethod: "an index is not a B-tree, or was built before PostgreSQL 12"
-        => "Create the index after the load, or REINDEX an old B-tree",
-    IndexConstraint: "an index has an exclusion or deferrable constraint"
-        => "Add the constraint after the load, or make it NOT DEFERRABLE",
+        => "For a new table, create the index after the load",
+    IndexConstraint: "an index has an exclusion or deferrable constraint",
     IndexFunction: "an index compares its keys with a function that is not in C"
-        => "Create the index after the load, or use a built-in class",
-    IndexOrder: "an index could fail for a row before an unbatched one has seen it"
-        => "Create the unbatched index again, so that it comes last",
+        => "For a new table, create the index after the load",
+    IndexOrder: "an index could fail for a row before an unbatched one has seen it",
     IndexArbiter: "an index is an arbiter of ON CONFLICT"
         => "Use MERGE, if no other connection adds the same keys",
-    IndexNewKey: "a unique index gets keys that must be checked at once"
-        => "Change and add keys in a statement of their own",
+    IndexNewKey: "a unique index gets keys that must be checked at once",
     IndexOtherWriter: "another transaction was writing to a table with a unique key"
         => "Load while no other connection writes to the table",
     IndexReader: "an index calls a function that could read the table"
@@ -123,8 +121,7 @@ kinds! {
     KeySetting: "bulkheap.batch_foreign_keys is off",
     KeyLookup: "a foreign key needs a cast, a period or another collation"
         => "Give the columns of both tables the same type and collation",
-    KeyParent: "another extension keeps the rows of a foreign key's parent"
-        => "Distribute both tables, or neither",
+    KeyParent: "another extension keeps the rows of a foreign key's parent",
 }
 
 /// Why rows took a slower path, with the name of the object at fault where that helps.

@@ -340,6 +340,9 @@ impl<'q> Buffers<'q> {
     pub fn report(&self, tracker: &mut Tracker) {
         let indexes = self.leaves.iter().flat_map(Leaf::spool).flat_map(|spool| spool.indexes());
         indexes.filter(|it| it.1).for_each(|(index, _)| tracker.count_batched_index(index.oid()));
+        let spools = self.leaves.iter().flat_map(Leaf::spool);
+        tracker.stats.peak_memory +=
+            self.schedule.peak_size + spools.map(|it| it.peak_size).max().unwrap_or(0);
         tracker.note_of_index(self.leaves.iter().find_map(Leaf::index_reason));
         tracker.note(pace::runs(self.run.single_rows, tracker.stats.totals.rows).err());
     }

@@ -2,7 +2,8 @@
 
 use crate::btree::MAX_ROWS;
 use crate::memory::Headroom;
-use crate::pg::{ModifyTableState, Operation, session};
+use crate::pg::{ModifyTableState, Operation};
+use crate::settings;
 
 /// Merges start small and grow, so that a duplicate is found by the time that the load has come a
 /// few times as far.
@@ -17,6 +18,8 @@ pub struct Schedule {
     /// The rows of all merges so far.
     merged_rows: usize,
     most_rows: usize,
+    /// The largest size that a merge has found.
+    pub peak_size: usize,
     memory: usize,
     headroom: Headroom,
     checks_rows: bool,
@@ -32,7 +35,7 @@ impl Schedule {
     /// Call for each table, and again when its indexes are batched in another way.
     pub fn add_table(&mut self, checks_rows: bool) {
         self.checks_rows |= checks_rows;
-        self.memory = session::maintenance_work_mem() >> u8::from(self.has_half_the_memory);
+        self.memory = settings::index_memory() >> u8::from(self.has_half_the_memory);
         self.plan_next();
     }
 
@@ -68,7 +71,7 @@ impl Schedule {
     pub fn take(&mut self) -> usize {
         self.merged_rows += std::mem::take(&mut self.rows);
         self.plan_next();
-        self.headroom = Headroom::default();
+        (self.headroom, self.peak_size) = (Headroom::default(), self.peak_size.max(self.size));
         self.memory.saturating_sub(std::mem::take(&mut self.size) * 3 / 2)
     }
 }

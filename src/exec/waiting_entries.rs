@@ -163,6 +163,7 @@ impl<'q> WaitingEntries<'q> {
         tracker.note_of_index(self.uncaught);
         self.waiting.with(|waiting| {
             waiting.store();
+            tracker.stats.peak_memory += waiting.schedule.peak_size;
             for it in waiting.tables.iter().flat_map(|table| &table.indexes) {
                 if it.has_waited {
                     tracker.count_batched_index(it.index.oid());

@@ -5,6 +5,7 @@
 
 use crate::memory;
 use crate::pg::access::index::Reindex;
+use crate::pg::storage::wal;
 use crate::pg::{IndexedTable, Oid, OpenIndex, Relation, Tid, xact};
 
 /// Indexes that lack the entries of the latest rows.
@@ -79,7 +80,8 @@ impl<'q> Deferred<'q> {
 /// overflow every snapshot in the cluster. A worker would need one to lock the index.
 fn rebuild(table: Relation<'_>, index: Oid) -> bool {
     let reindex = Reindex::begin(table, index);
-    let is_built = xact::succeeds_in_subtransaction(|| reindex.build());
+    let is_built =
+        wal::without_compression(|| xact::succeeds_in_subtransaction(|| reindex.build()));
     if !is_built {
         reindex.build_empty();
     }

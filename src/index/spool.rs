@@ -50,6 +50,8 @@ pub struct Spool<'q> {
     /// The rows that it has been given whole, stored or not.
     taken: Position,
     has_entries_at_once: bool,
+    /// The most bytes of entries that a merge has made from stored rows, and held at once.
+    pub peak_size: usize,
 }
 
 impl<'q> Spool<'q> {
@@ -68,7 +70,7 @@ impl<'q> Spool<'q> {
         };
         let indexes: Vec<_> = table.indexes().filter(|it| it.is_ready()).map(spooled).collect();
         let has_entries_at_once = indexes.iter().any(|it| it.timing == Timing::AtOnce);
-        Self { table, indexes, tids: Vec::new(), taken: 0, has_entries_at_once }
+        Self { table, indexes, tids: Vec::new(), taken: 0, has_entries_at_once, peak_size: 0 }
     }
 
     /// Its indexes, each with whether it is batched. An index's place here is its number.
@@ -153,7 +155,11 @@ impl<'q> Spool<'q> {
                     rows.left_out = Some(memory::bits(false, tids.len()));
                     match it.keys {
                         Some(_) => it.is_ascending &= batch.merge(&mut rows),
-                        None => merge_stored_rows(table, it.index, &mut **batch, memory, &mut rows),
+                        None => {
+                            let size =
+                                merge_stored_rows(table, it.index, &mut **batch, memory, &mut rows);
+                            self.peak_size = self.peak_size.max(size);
+                        }
                     }
                     return rows.left_out.take().expect("it was just set");
                 }
@@ -242,15 +248,16 @@ impl<'q> Spool<'q> {
     }
 }
 
-/// Makes entries from the stored rows, and merges as many at a time as fit in `memory`.
+/// Makes entries from the stored rows, and merges as many at a time as fit in `memory`. Returns the
+/// most that they took.
 fn merge_stored_rows(
     table: IndexedTable<'_>,
     index: OpenIndex<'_>,
     batch: &mut dyn IndexBatch,
     memory: usize,
     rows: &mut Rows<'_, '_>,
-) {
-    let (mut next, count) = (0, rows.tids.len() as Position);
+) -> usize {
+    let (mut next, count, mut peak) = (0, rows.tids.len() as Position, 0);
     while next < count.min(rows.first_bad) {
         let mut headroom = Headroom::default();
         let unread = (next..count.min(rows.first_bad))
@@ -264,7 +271,9 @@ fn merge_stored_rows(
             let has_room = |size| size < memory / 3 && headroom.allows(size);
             next % ROWS_BETWEEN_LOOKS != 0 || Some(batch.memory()).is_some_and(has_room)
         });
+        peak = peak.max(batch.memory());
         batch.merge(rows);
     }
     rows.left_out.iter_mut().for_each(|left_out| left_out[next as usize..].fill(true));
+    peak
 }

@@ -8,8 +8,9 @@ use std::cell::RefCell;
 use std::collections::HashSet;
 
 use crate::memory::Headroom;
+use crate::pg::Oid;
 use crate::pg::catalog::foreign_key::ForeignKey;
-use crate::pg::{Oid, session};
+use crate::settings;
 
 /// What a set takes for an entry at worst, while it grows, besides a long key's bytes.
 const ENTRY_SIZE: usize = 64;
@@ -89,7 +90,7 @@ impl Known {
     /// When there is no room, it starts again.
     fn add(&mut self, question: u32, key: &[u8]) {
         self.size += ENTRY_SIZE + key.len();
-        let is_added = self.size < session::maintenance_work_mem()
+        let is_added = self.size < settings::index_memory()
             && self.headroom.allows(self.size)
             && match key.try_into() {
                 Ok(word) => {

@@ -20,6 +20,7 @@ use crate::stats::Tracker;
 /// Call for each table once a batched statement has queued its triggers.
 pub fn screen(result: ResultRelInfo<'_>, decision: &TableDecision, tracker: &mut Tracker) {
     tracker.add(Verdict { foreign_key_reason: decision.key_reason(), ..Verdict::default() });
+    tracker.stats.may_defer_checks |= result.table().has_deferrable_trigger();
     decision
         .keys
         .iter()

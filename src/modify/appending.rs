@@ -1,7 +1,7 @@
 //! Putting encoded rows on the pages of one table.
 
 use super::Resources;
-use crate::page::{FillFactor, ImageTrials, Rows, Run};
+use crate::page::{FillFactor, Rows, Run};
 use crate::pg::storage::wal;
 use crate::pg::{InsertOptions, NewPages, Relation, Tid};
 
@@ -32,7 +32,6 @@ pub(super) struct Appender<'a, 'r> {
     table: Relation<'a>,
     options: InsertOptions,
     resources: &'a Resources,
-    images: &'a ImageTrials,
     pub fill: FillFactor,
     /// In order.
     pub placed: Vec<Placed<'r>>,
@@ -40,17 +39,11 @@ pub(super) struct Appender<'a, 'r> {
 }
 
 impl<'a, 'r> Appender<'a, 'r> {
-    pub fn new(
-        table: Relation<'a>,
-        options: InsertOptions,
-        resources: &'a Resources,
-        images: &'a ImageTrials,
-    ) -> Self {
+    pub fn new(table: Relation<'a>, options: InsertOptions, resources: &'a Resources) -> Self {
         Self {
             table,
             options,
             resources,
-            images,
             fill: table.fill_factor(),
             placed: Vec::new(),
             new_pages: 0,
@@ -58,13 +51,7 @@ impl<'a, 'r> Appender<'a, 'r> {
     }
 
     fn pages(&self, bypasses_buffers: bool) -> NewPages<'a> {
-        NewPages::new(
-            self.table,
-            self.options,
-            &self.resources.bulk_state,
-            self.images,
-            bypasses_buffers,
-        )
+        NewPages::new(self.table, self.options, &self.resources.bulk_state, bypasses_buffers)
     }
 
     /// After the write, so that a reader either sees the rows or has its lock seen.

@@ -3,7 +3,7 @@
 use super::Target;
 use super::appending::{Appender, Placed};
 use crate::index::{Spool, Timing};
-use crate::page::{Chunk, ImageTrials, Layout, RowBuffer};
+use crate::page::{Chunk, Layout, RowBuffer};
 
 use crate::pg::{Oid, Relation, Tid, open};
 
@@ -11,13 +11,12 @@ pub(super) struct Chunks {
     layout: Layout,
     buffer: RowBuffer,
     keys: Vec<[u32; 2]>,
-    images: ImageTrials,
 }
 
 impl Chunks {
     pub fn new(target: &Target<'_>) -> Self {
         let buffer = RowBuffer::new(target.batch_size(), target.options().is_frozen());
-        Self { layout: Chunk::layout(), buffer, keys: Vec::new(), images: ImageTrials::default() }
+        Self { layout: Chunk::layout(), buffer, keys: Vec::new() }
     }
 
     pub fn memory(&self) -> usize {
@@ -48,8 +47,7 @@ impl Chunks {
 
     fn store_in(&mut self, table: Relation<'_>, target: &Target<'_>) {
         let mut rows = self.buffer.rows();
-        let mut appender =
-            Appender::new(table, target.options(), &target.load.resources, &self.images);
+        let mut appender = Appender::new(table, target.options(), &target.load.resources);
         // Heap finds any free space. Only its record tells a decoder not to stream half a row.
         while rows.size() > 0 {
             pgrx::check_for_interrupts!();

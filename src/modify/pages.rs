@@ -8,7 +8,7 @@ use super::appending::{Appender, Placed};
 use super::binding::{self, Binding};
 use super::chunks::Chunks;
 use super::{Target, Writer};
-use crate::page::{FillFactor, ImageTrials, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
+use crate::page::{FillFactor, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
 use crate::pg::{Format, RowLayout, Slot, SlotPool};
 
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
@@ -18,7 +18,7 @@ pub struct Pages {
     layout: Option<RowLayout>,
     buffer: RowBuffer,
     binding: Rc<Binding>,
-    images: ImageTrials,
+
     chunks: Option<Box<Chunks>>,
     /// Some rows must not pass through heap, which would TOAST them again.
     has_toasted_rows: bool,
@@ -44,7 +44,7 @@ impl Writer for Pages {
             layout: None,
             buffer,
             binding: target.load.binding.clone(),
-            images: ImageTrials::default(),
+
             chunks: None,
             has_toasted_rows: false,
             toasted_size: None,
@@ -168,8 +168,7 @@ impl Pages {
         self.binding.check_subtransaction();
         let (table, options, resources) =
             (target.table, target.options(), target.load.resources.clone());
-        let (mut appender, pool) =
-            (Appender::new(table, options, &resources, &self.images), &mut None);
+        let (mut appender, pool) = (Appender::new(table, options, &resources), &mut None);
         let (fill, mut left) = (appender.fill, 0);
         if std::mem::take(&mut self.has_toasted_rows) {
             // Logical decoding forgets chunks at the next finished insert. So all their rows

@@ -8,6 +8,7 @@ use pgrx::prelude::*;
 use crate::hooks::Bulkheap;
 use crate::pg::intercept::tableam;
 use crate::pg::{Error, Format, Oid, ServerText, session};
+use crate::stats::status;
 use crate::{am, on_commit, stats};
 
 extension_sql_file!("objects.sql", bootstrap);
@@ -61,8 +62,8 @@ table_function! {
 
 table_function! {
     get_last_load() for it in stats::last_load() => {
-        schema_name: ServerText = it.table.schema,
-        table_name: ServerText = it.table.table,
+        schema_name: ServerText = it.table.schema.clone(),
+        table_name: ServerText = it.table.table.clone(),
         command: &'static str = it.command.into(),
         writer: ServerText = ServerText(it.verdict.writer().name().to_bytes().into()),
         rows: i64 = it.totals.rows as i64,
@@ -149,12 +150,24 @@ table_function! {
     }
 }
 
+// New columns go last, so that the catalog of an older release still gets the ones that it names.
 table_function! {
     totals() for it in preloaded(stats::totals()).into_iter().filter(|it| session::may_watch(it.role)) => {
         usesysid: Oid = it.role,
         reason: Option<&'static str> = it.reason,
         loads: i64 = it.loads as i64,
         rows: i64 = it.rows as i64,
+        datid: Oid = it.database,
+        stats_reset: Option<TimestampWithTimeZone> = it.since.try_into().ok(),
+    }
+}
+
+table_function! {
+    get_status() for it in [status::loading()] => {
+        loaded_by: &'static str = it.into(),
+        covered_tables: &'static str = status::covered_tables(),
+        library_version: &'static str = env!("CARGO_PKG_VERSION"),
+        advice: Option<&'static str> = status::advice(),
     }
 }
 

@@ -54,12 +54,28 @@ CREATE VIEW bulkheap.progress AS
     LEFT JOIN pg_catalog.pg_database AS d ON d.oid = p.datid
     LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = p.usesysid;
 
-CREATE FUNCTION bulkheap.get_stats() RETURNS TABLE (usesysid oid, reason text, loads bigint, rows bigint)
-    PARALLEL RESTRICTED ROWS 10 LANGUAGE c AS 'MODULE_PATHNAME', 'totals_wrapper';
+CREATE FUNCTION bulkheap.get_stats() RETURNS TABLE (
+    usesysid oid, reason text, loads bigint, rows bigint, datid oid, stats_reset timestamptz
+) PARALLEL RESTRICTED ROWS 10 LANGUAGE c AS 'MODULE_PATHNAME', 'totals_wrapper';
 CREATE VIEW bulkheap.stats AS
-    SELECT r.rolname AS usename, s.reason, s.loads, s.rows
+    SELECT r.rolname AS usename, s.reason, s.loads, s.rows, d.datname, s.stats_reset
     FROM bulkheap.get_stats() AS s
+    LEFT JOIN pg_catalog.pg_database AS d ON d.oid = s.datid
     LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = s.usesysid;
+
+CREATE FUNCTION bulkheap.get_status() RETURNS TABLE (
+    loaded_by text, covered_tables text, library_version text, advice text
+) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'get_status_wrapper';
+CREATE VIEW bulkheap.status AS
+    SELECT s.loaded_by, s.covered_tables, s.library_version, e.extversion AS sql_version,
+        e.extversion = s.library_version AS sql_is_current,
+        CASE WHEN e.extversion = s.library_version THEN s.advice
+            WHEN e.extversion = a.default_version THEN 'Restart the server, so that it loads the installed library.'
+            ELSE 'Run ALTER EXTENSION bulkheap UPDATE.' END AS advice
+    FROM bulkheap.get_status() AS s, pg_catalog.pg_extension AS e
+    LEFT JOIN pg_catalog.pg_available_extensions() AS a ON a.name = e.extname
+    WHERE e.extname = 'bulkheap';
+GRANT SELECT ON bulkheap.status TO PUBLIC;
 
 CREATE FUNCTION bulkheap.reset_stats() RETURNS void
     LANGUAGE c AS 'MODULE_PATHNAME', 'reset_stats_wrapper';

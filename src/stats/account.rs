@@ -8,10 +8,14 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use super::history::{self, Outcome};
-use super::{Command, LoadStats, cumulative, log};
+use super::{Command, LoadStats, cumulative, deferred_checks, log};
 use crate::backend::{self, Hold};
+use crate::decide::Kind;
 use crate::pg::{session, xact};
-use crate::settings;
+use crate::{memory, settings};
+
+/// Taking less from the system again would cost the next load more than it is worth.
+const MIN_GIVEN_BACK: usize = 1 << 20;
 
 /// How far this backend had come at some moment.
 #[derive(Clone, Copy, Default)]
@@ -30,6 +34,18 @@ impl Mark {
     /// The start of this transaction, for a mark that was made as the one before it ended.
     pub fn at_transaction_start(self) -> Self {
         Self { time: xact::start(), ..self }
+    }
+
+    pub(super) fn not_before(self, time: i64) -> Self {
+        Self { time: self.time.max(time), ..self }
+    }
+
+    pub(super) fn cost_until(self, end: Mark) -> Cost {
+        Cost {
+            started: self.time,
+            microseconds: (end.time - self.time).max(0),
+            wal_bytes: end.wal_bytes - self.wal_bytes,
+        }
     }
 }
 
@@ -58,6 +74,8 @@ struct Ledger {
     open: RefCell<Vec<Rc<Draft>>>,
     /// The subtransaction and the history's id of each load that has yet to be committed.
     undecided: RefCell<VecDeque<(u32, u64)>>,
+    /// A large load has run in this transaction, or has failed.
+    may_hold_memory: Cell<bool>,
 }
 
 /// Dropping it leaves no trace of the load, unless an error does that.
@@ -88,6 +106,20 @@ pub fn around_command(command: Command, run: &mut dyn FnMut()) {
     }
 }
 
+/// REFRESH CONCURRENTLY fills a temporary table, and then changes the view's rows where those differ.
+/// Only the changes are its load.
+pub fn count_refreshed_rows(rows: u64) {
+    let Some(running) = running(Command::RefreshView) else { return };
+    let Some((account, earlier)) = running.latest.take() else { return };
+    let is_change = earlier.verdict.reason.is_some_and(|it| it.kind == Kind::ConcurrentRefresh);
+    let mut stats = LoadStats::of_name(earlier.table, earlier.command);
+    stats.verdict.reason = Some(Kind::ConcurrentRefresh.into());
+    stats.totals.rows = rows + if is_change { earlier.totals.rows } else { 0 };
+    stats.peak_memory = earlier.peak_memory;
+    super::set_last_load(Some(stats.clone()));
+    running.latest.set(Some((account, stats)));
+}
+
 impl Account {
     pub(super) fn open(stats: &LoadStats, estimated_rows: Option<f64>) -> Self {
         let draft = Rc::new(Draft {
@@ -115,9 +147,13 @@ impl Account {
     }
 
     fn record(self, stats: &LoadStats, end: Mark) {
-        let (cost, query_id) = (self.0.cost_until(end), self.0.query_id);
+        let (cost, query_id) = (self.0.since.get().cost_until(end), self.0.query_id);
         drop(self);
-        cumulative::count(stats.verdict.reason.as_ref(), stats.totals.rows);
+        cumulative::count(stats.verdict.reason.as_ref().map(|it| it.kind), 1, stats.totals.rows);
+        if stats.peak_memory >= MIN_GIVEN_BACK {
+            memory::give_back();
+            backend::of_session::<Ledger>().may_hold_memory.set(true);
+        }
         if stats.totals.rows >= settings::min_rows()
             && let Some(id) = history::add(stats, cost, query_id, Outcome::InProgress)
         {
@@ -127,6 +163,9 @@ impl Account {
                 undecided.pop_front();
             }
             undecided.push_back((xact::subtransaction(), id));
+            if stats.may_defer_checks {
+                deferred_checks::expect(id, stats.totals.rows);
+            }
         }
         log::write(stats, cost);
     }
@@ -141,20 +180,16 @@ impl Drop for Account {
 }
 
 impl Draft {
-    fn cost_until(&self, end: Mark) -> Cost {
-        let since = self.since.get();
-        Cost {
-            started: since.time,
-            microseconds: (end.time - since.time).max(0),
-            wal_bytes: end.wal_bytes - since.wal_bytes,
-        }
-    }
-
     fn record_failure(&self) {
         let stats = &mut self.stats.borrow_mut();
         stats.totals.rows = self.rows.get();
         if self.may_be_large || stats.totals.rows >= settings::min_rows() {
-            history::add(stats, self.cost_until(Mark::now()), self.query_id, Outcome::Failed);
+            history::add(
+                stats,
+                self.since.get().cost_until(Mark::now()),
+                self.query_id,
+                Outcome::Failed,
+            );
         }
     }
 }
@@ -167,6 +202,15 @@ pub fn settle(subtransaction: u32, outcome: Outcome) {
     }
 }
 
+/// Call when a transaction has ended, and its values are dropped.
+#[inline]
+pub fn after_transaction() {
+    cumulative::add_single_rows();
+    if backend::find::<Ledger>().is_some_and(|ledger| ledger.may_hold_memory.take()) {
+        memory::give_back();
+    }
+}
+
 impl Ledger {
     fn settle(&self, subtransaction: u32, outcome: Outcome) {
         let is_ended = |draft: &mut Rc<Draft>| draft.subtransaction >= subtransaction;
@@ -174,7 +218,11 @@ impl Ledger {
         while let Some(draft) = ended.pop().filter(|_| outcome == Outcome::RolledBack) {
             match ended.iter().find(|it| it.node.get().is_some() && it.node == draft.node) {
                 Some(earlier) => earlier.rows.update(|rows| rows + draft.rows.get()),
-                None => draft.record_failure(),
+                None => {
+                    self.may_hold_memory
+                        .update(|it| it || draft.rows.get() >= settings::min_rows());
+                    draft.record_failure()
+                }
             }
         }
         let undecided = &mut self.undecided.borrow_mut();

@@ -122,6 +122,16 @@ pub(super) fn set_outcome(id: u64, outcome: Outcome) {
     });
 }
 
+/// Adds a share of work that came after the load.
+pub(super) fn add_cost(id: u64, later: Cost, share: f64) {
+    RING.change(|ring| {
+        if let Some(load) = ring.loads[id as usize % LENGTH].as_mut().filter(|load| load.id == id) {
+            load.cost.microseconds += (later.microseconds as f64 * share) as i64;
+            load.cost.wal_bytes += (later.wal_bytes as f64 * share) as u64;
+        }
+    });
+}
+
 /// Oldest first. `None` without preloading.
 pub fn past_loads() -> Option<Vec<PastLoad>> {
     let mut loads: Vec<_> = RING.read(|ring| ring.loads.iter().flatten().copied().collect())?;

@@ -2,25 +2,29 @@
 
 mod account;
 mod cumulative;
+pub mod deferred_checks;
 pub mod history;
 mod log;
 mod progress;
+pub mod status;
 mod tracker;
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 
 use account::Account;
-pub use account::{Mark, around_command, settle};
-pub use cumulative::{reset_totals, totals};
+pub use account::{Mark, after_transaction, around_command, count_refreshed_rows, settle};
+pub use cumulative::{count_single_row, forget_database, reset_totals, totals};
 pub use progress::{Phase, PhaseCell, running_loads};
 pub use tracker::Tracker;
 
 use crate::backend;
-use crate::decide::Verdict;
+use crate::decide::{Reason, Verdict};
 use crate::modify::Totals;
 use crate::pg::nodes::utility::IntoKind;
-use crate::pg::{Operation, TableName, session};
+use crate::pg::sys::invalidations;
+use crate::pg::{Oid, Operation, TableName, session};
 
 const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
 
@@ -74,15 +78,15 @@ impl From<IntoKind> for Command {
 }
 
 /// A row of `bulkheap.last_load`.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct LoadStats {
-    pub table: TableName,
+    pub table: Rc<TableName>,
     pub command: Command,
     pub verdict: Verdict,
     /// Its rows are those of any path, the server's too.
     pub totals: Totals,
     pub workers: usize,
-    /// The most memory that buffered rows took at once.
+    /// The most memory that buffered rows took at once, plus the most that waiting entries took.
     pub peak_memory: usize,
     pub deferred_indexes: usize,
 
@@ -90,6 +94,8 @@ pub struct LoadStats {
     pub batched_foreign_keys: usize,
     /// The rows of a COPY that our own code split into fields.
     pub parsed_rows: u64,
+    /// Its table has a deferrable trigger.
+    pub may_defer_checks: bool,
 }
 
 /// What users will see of a load that has ended, once it is published.
@@ -97,6 +103,8 @@ pub struct Report {
     pub stats: LoadStats,
     /// `None` for one process's part.
     account: Option<Account>,
+    /// It has no account, and is only for `last_load` and the totals.
+    is_small: bool,
     /// Its entry in the progress view, while the statement's triggers check its foreign keys.
     _progress: Option<progress::Progress>,
 }
@@ -108,7 +116,41 @@ struct LastLoad(RefCell<Option<LoadStats>>);
 #[derive(Default)]
 struct Published(RefCell<HashMap<Vec<u8>, u64>>);
 
+/// The latest that a load has asked for.
+#[derive(Default)]
+struct KnownName(RefCell<(Oid, Rc<TableName>)>, invalidations::Watch);
+
+fn name_of(table: Oid) -> Rc<TableName> {
+    let known = backend::of_session::<KnownName>();
+    if known.1.catch_up() || known.0.borrow().0 != table {
+        // An error must not leave the old name.
+        known.0.borrow_mut().0 = Oid::INVALID;
+        known.0.replace((table, Rc::new(TableName::of(table))));
+    }
+    known.0.borrow().1.clone()
+}
+
 impl LoadStats {
+    fn new(table: Oid, command: Command) -> Self {
+        Self::of_name(name_of(table), command)
+    }
+
+    fn of_name(table: Rc<TableName>, command: Command) -> Self {
+        let (verdict, totals) = Default::default();
+        Self {
+            table,
+            command,
+            verdict,
+            totals,
+            workers: 0,
+            peak_memory: 0,
+            deferred_indexes: 0,
+            batched_indexes: 0,
+            batched_foreign_keys: 0,
+            parsed_rows: 0,
+            may_defer_checks: false,
+        }
+    }
     /// Adds the rest of the same load.
     pub fn add(&mut self, later: Self) {
         let earlier = std::mem::replace(self, later);
@@ -122,15 +164,29 @@ impl LoadStats {
 }
 
 impl Report {
+    /// For a write with too few rows for the history or the log. It costs little.
+    pub fn small(table: Oid, command: Command, rows: u64, reason: Reason) -> Self {
+        let mut stats = LoadStats::new(table, command);
+        (stats.totals.rows, stats.verdict.reason) = (rows, Some(reason));
+        Self { stats, account: None, is_small: true, _progress: None }
+    }
     /// Makes it this connection's last load, and adds it to the totals, the history and the log.
     pub fn publish(self) {
-        let Self { stats, account, .. } = self;
+        let Self { stats, account, is_small, .. } = self;
         if session::is_apply_worker() {
             let published = backend::of_transaction::<Published>();
             *published.0.borrow_mut().entry(stats.table.qualified().0).or_default() +=
                 stats.totals.rows;
         }
-        account.into_iter().for_each(|account| account.close(&stats));
+        match account {
+            Some(account) => account.close(&stats),
+            None if is_small => cumulative::count(
+                stats.verdict.reason.as_ref().map(|it| it.kind),
+                1,
+                stats.totals.rows,
+            ),
+            None => {}
+        }
         set_last_load(Some(stats));
     }
 }
@@ -144,7 +200,8 @@ fn set_last_load(stats: Option<LoadStats>) {
 }
 
 /// How many rows of a table an apply worker has reported in this transaction.
-pub fn published_rows(table: &TableName) -> u64 {
-    let rows = |published: &Published| published.0.borrow().get(&table.qualified().0).copied();
+pub fn published_rows(table: Oid) -> u64 {
+    let rows =
+        |published: &Published| published.0.borrow().get(&name_of(table).qualified().0).copied();
     backend::find::<Published>().and_then(|published| rows(&published)).unwrap_or(0)
 }

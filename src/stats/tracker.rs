@@ -7,7 +7,7 @@ use super::progress::{Phase, Progress};
 use super::{Command, LoadStats, Report};
 use crate::decide::{Reason, Verdict, pace};
 use crate::modify::{Totals, WriterId};
-use crate::pg::{Oid, TableName};
+use crate::pg::Oid;
 
 /// A running load: its figures so far, and its entry in the progress view.
 pub struct Tracker {
@@ -19,14 +19,15 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    pub fn begin(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
-        let progress = Progress::claim(&table, command, estimated_rows);
-        Self { progress, ..Self::unlisted(table, command, estimated_rows) }
+    pub fn begin(table: Oid, command: Command, estimated_rows: Option<f64>) -> Self {
+        let mut tracker = Self::unlisted(table, command, estimated_rows);
+        tracker.progress = Progress::claim(&tracker.stats.table, command, estimated_rows);
+        tracker
     }
 
     /// For a load whose rows are counted only when it has ended.
-    pub fn unlisted(table: TableName, command: Command, estimated_rows: Option<f64>) -> Self {
-        let stats = LoadStats { table, command, ..LoadStats::default() };
+    pub fn unlisted(table: Oid, command: Command, estimated_rows: Option<f64>) -> Self {
+        let stats = LoadStats::new(table, command);
         let account = Some(Account::open(&stats, estimated_rows));
         Self { stats, progress: Progress::join(None), account, batched: BTreeSet::new() }
     }
@@ -34,7 +35,8 @@ impl Tracker {
     /// For one process's part in the parallel load that has this [entry](Progress::index).
     pub fn join(entry: Option<usize>) -> Self {
         // The leader names the load.
-        let (stats, progress) = (LoadStats::default(), Progress::join(entry));
+        let (stats, progress) =
+            (LoadStats::of_name(Default::default(), Command::default()), Progress::join(entry));
         Self { stats, progress, account: None, batched: BTreeSet::new() }
     }
 
@@ -58,7 +60,10 @@ impl Tracker {
 
     pub fn add(&mut self, verdict: impl Into<Verdict>) {
         let verdict = verdict.into();
-        self.set(|stats| stats.verdict.add(verdict.clone()));
+        if let Some(account) = &self.account {
+            account.0.stats.borrow_mut().verdict.add(verdict.clone());
+        }
+        self.stats.verdict.add(verdict);
     }
 
     /// Records why rows took a slower path, if they did.
@@ -136,6 +141,7 @@ impl Tracker {
         Report {
             stats: self.stats,
             account: self.account,
+            is_small: false,
             _progress: checks_keys.then_some(self.progress),
         }
     }

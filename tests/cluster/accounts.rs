@@ -1,4 +1,4 @@
-//! Every large write is reported, with a reason that can be acted on.
+//! Every large write is reported, with the reason that holds.
 
 use harness::Cluster;
 
@@ -95,63 +95,6 @@ fn other_tables_are_reported_only_when_all_are_covered() {
 }
 
 #[test]
-fn a_reason_names_its_cause_and_what_it_advises_lifts_it() {
-    let cluster = Cluster::preloaded(&[ALL]);
-    let mut session = cluster.with_extension();
-    session.run(&format!(
-        "CREATE TABLE parent AS {ROWS}; ALTER TABLE parent ADD PRIMARY KEY (id); {ANNOUNCE};
-         CREATE FUNCTION peek() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM FROM t LIMIT 1; RETURN NEW; END';
-         CREATE FUNCTION careful(int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT min(id) FROM parent); EXCEPTION WHEN others THEN END';
-         CREATE TABLE priced (id numeric PRIMARY KEY); INSERT INTO priced SELECT id FROM parent"
-    ));
-    let copy = "COPY t (id) FROM PROGRAM 'seq 5000'";
-    for (setup, load, column, words, remedy) in [
-        (
-            "CREATE TRIGGER a BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION peek()",
-            LOAD,
-            "reason",
-            ["peek()", "an AFTER trigger"],
-            "CREATE OR REPLACE TRIGGER a AFTER INSERT ON t FOR EACH ROW EXECUTE FUNCTION peek()",
-        ),
-        (
-            "ALTER TABLE t ADD CHECK (careful(id) > 0)",
-            LOAD,
-            "reason",
-            [": careful.", "use no table"],
-            "CREATE OR REPLACE FUNCTION careful(int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN $1; EXCEPTION WHEN others THEN END'",
-        ),
-        (
-            "CREATE TRIGGER first BEFORE INSERT ON t EXECUTE FUNCTION announce()",
-            copy,
-            "reason",
-            [": first.", "drop it"],
-            "DROP TRIGGER first ON t",
-        ),
-        (
-            "CREATE INDEX hashed ON t USING hash (id)",
-            LOAD,
-            "index_reason",
-            [": hashed.", "after the load"],
-            "DROP INDEX hashed",
-        ),
-        (
-            "ALTER TABLE t ADD CONSTRAINT cast_ FOREIGN KEY (id) REFERENCES priced",
-            LOAD,
-            "foreign_key_reason",
-            [": cast_.", "same type"],
-            "ALTER TABLE t ALTER id TYPE numeric",
-        ),
-    ] {
-        session.run(&format!("DROP TABLE IF EXISTS t; {TABLE}; {setup}"));
-        let shown = format!("{load}; SELECT {column} FROM bulkheap.last_load");
-        let reason = session.text(&shown);
-        assert!(words.iter().all(|words| reason.contains(words)), "{setup}: {reason}");
-        session.run(remedy);
-        assert_eq!(session.text(&shown), "NULL", "{remedy}");
-    }
-}
-
-#[test]
 fn the_log_has_one_line_for_each_large_write_whatever_its_names() {
     let cluster = Cluster::start(&[
         "session_preload_libraries = bulkheap",
@@ -227,4 +170,91 @@ fn a_cte_counts_the_rows_that_a_trigger_skips() {
          CREATE TRIGGER skip BEFORE INSERT ON t FOR EACH ROW WHEN (NEW.id % 2 = 0) EXECUTE FUNCTION skip()"
     ));
     assert_eq!(session.load(&format!("WITH new AS ({LOAD}) SELECT")).rows, 5000);
+}
+
+#[test]
+fn a_reason_is_about_what_the_statement_does() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run(&format!(
+        "{KEYED}; CREATE TABLE parent (id numeric PRIMARY KEY); CREATE UNIQUE INDEX ON t (v);
+         ALTER TABLE t ADD parent int REFERENCES parent DEFERRABLE INITIALLY DEFERRED"
+    ));
+    session.run("UPDATE t SET k = k + 1");
+    let load = session.last_load();
+    assert_eq!((load.batched_indexes, &load.foreign_key_reason[..]), (3, ""));
+
+    let upsert = "INSERT INTO t SELECT n, n, n FROM generate_series(6000, 9000) AS n ON CONFLICT (id) DO UPDATE SET k = 0";
+    let plan = session.text(&format!("EXPLAIN {upsert}"));
+    session.run(upsert);
+    let reason = session.last_load().index_reason;
+    assert!(reason.contains("arbiter") && plan.contains(&reason), "{reason}\n{plan}");
+
+    session.run("COPY t (id) FROM PROGRAM 'seq 5000' WHERE id < 0");
+    assert!(session.last_load().reason.contains("skipped every row"));
+
+    session.run(&format!(
+        "DROP TABLE t; {}; INSERT INTO t SELECT generate_series(1, 200)",
+        hash_partitions(8)
+    ));
+    assert!(session.last_load().reason.ends_with("min_rows: it counts for each partition"));
+}
+
+#[test]
+fn a_concurrent_refresh_reports_the_rows_that_it_changes() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run(&format!(
+        "{TABLE}; {LOAD}; CREATE MATERIALIZED VIEW m AS TABLE t; CREATE UNIQUE INDEX ON m (id);
+         UPDATE t SET v = '' WHERE id <= 100; DELETE FROM t WHERE id > 4990; REFRESH MATERIALIZED VIEW CONCURRENTLY m"
+    ));
+    for view in ["last_load", "history ORDER BY id DESC LIMIT 1"] {
+        assert_eq!(
+            session.text(&format!(
+                "SELECT table_name, command, writer, rows, pages FROM bulkheap.{view}"
+            )),
+            "m|REFRESH MATERIALIZED VIEW|single|210|0"
+        );
+    }
+}
+
+#[test]
+fn a_cascade_belongs_to_its_statement() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run(
+        "CREATE TABLE parent (id int PRIMARY KEY); INSERT INTO parent SELECT generate_series(1, 100);
+         CREATE TABLE gone AS SELECT id FROM parent, generate_series(1, 60); CREATE TABLE kept AS TABLE gone;
+         ALTER TABLE gone ADD FOREIGN KEY (id) REFERENCES parent ON DELETE CASCADE;
+         ALTER TABLE kept ADD FOREIGN KEY (id) REFERENCES parent ON DELETE SET NULL",
+    );
+    let before = session.number("SELECT max(id) FROM bulkheap.history");
+    session.run("DELETE FROM parent");
+    let past = format!(
+        "SELECT table_name, rows, wal_bytes > 12000 * 50 FROM bulkheap.history WHERE id > {before}"
+    );
+    assert_eq!(session.text(&past), "parent|100|t");
+    assert_eq!(session.text("SELECT (SELECT count(*) FROM gone), count(id) FROM kept"), "0|0");
+}
+
+#[test]
+fn deferred_checks_count_towards_their_load_and_nothing_else_does() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    // WAL shows whose work it was, as the clock could not.
+    session.run(&format!(
+        "{TABLE}; CREATE TABLE plain (LIKE t); CREATE FUNCTION noisy() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             PERFORM pg_logical_emit_message(true, '', repeat('x', 1000000)), pg_sleep(0.2); RETURN NULL; END $$;
+         CREATE CONSTRAINT TRIGGER late AFTER INSERT ON t INITIALLY DEFERRED FOR EACH ROW WHEN (NEW.id = 1) EXECUTE FUNCTION noisy()"
+    ));
+    let other = "SELECT pg_logical_emit_message(true, '', repeat('x', 1000000)); CREATE INDEX ON plain (id); INSERT INTO plain TABLE t LIMIT 60";
+    for end in [
+        "",
+        "; SET CONSTRAINTS ALL IMMEDIATE",
+        "; DO $$ BEGIN PERFORM pg_logical_emit_message(true, '', repeat('x', 1000000)); END $$",
+    ] {
+        session.run(&format!("BEGIN; DECLARE c CURSOR FOR SELECT; SAVEPOINT s; {LOAD}; ROLLBACK TO s; {LOAD}; {other}{end}; COMMIT"));
+        let past = "SELECT table_name, wal_bytes / 1000000, table_name = 't' AND duration >= '0.2 s' FROM bulkheap.history ORDER BY id DESC LIMIT 2";
+        assert_eq!(session.run(past), ["plain|0|f", "t|1|t"], "{end}");
+    }
 }

@@ -219,7 +219,7 @@ fn changes_that_are_not_batched_are_reported() {
     subscriber.assert_follows(&mut publisher);
     let reported = subscriber.session.run(
         "SELECT table_name, rows, outcome, wal_bytes > 20 * rows FROM bulkheap.history
-         WHERE command = 'LOGICAL APPLY' AND reason ~ 'only inserts' ORDER BY id",
+         WHERE command = 'LOGICAL APPLY' AND reason ~ CASE table_name WHEN 'keyed' THEN 'updates' ELSE 'only inserts' END ORDER BY id",
     );
     assert_eq!(reported, ["u|6000|committed|t", "t|5000|committed|t", "keyed|400|committed|t"]);
 

@@ -322,7 +322,7 @@ fn the_servers_progress_view_keeps_counting() {
 
 #[test]
 fn memory_does_not_grow_with_the_input() {
-    let cluster = Cluster::start(&["maintenance_work_mem = 4MB"]);
+    let cluster = Cluster::start(&["bulkheap.index_memory = 4MB"]);
     cluster
         .with_extension()
         .run("CREATE TABLE t (id int PRIMARY KEY, v jsonb, r float DEFAULT random())");

@@ -36,7 +36,7 @@ fn triggers_defaults_and_partitions_lose_nothing() {
     let cluster = Cluster::start(OFF);
     let trigger =
         |when: &str| format!("{TABLE}; CREATE TRIGGER a {when} EXECUTE FUNCTION announce()");
-    let (off, own) = ("bulkheap.copy is off", Some("own batches"));
+    let (off, own) = ("bulkheap.copy is off", Some("loaded during the COPY"));
     // A connection's first command is seen only by the access method, which cannot count single rows.
     for (setup, reason, as_first_command) in [
         (trigger("AFTER INSERT ON t FOR EACH ROW"), off, own),

@@ -32,7 +32,7 @@ fn other_hooks_see_or_take_the_command_in_either_order() {
             ));
             assert_eq!(session.copy_in("COPY t FROM STDIN", lines(5000).as_bytes()), Ok(5000));
             assert_eq!(
-                session.text("SELECT reason, loads, rows FROM bulkheap.stats"),
+                session.text("SELECT reason, loads, rows FROM bulkheap.stats WHERE rows > 1"),
                 "NULL|1|5000"
             );
             let seen = "SELECT calls, rows, wal_bytes > 50000 FROM pg_stat_statements WHERE query ~ '^COPY t'";

@@ -108,7 +108,7 @@ fn every_form_of_the_command_is_batched() {
             );
             twin.same_pages(table);
         }
-        twin.load("CREATE UNIQUE INDEX ON e (id); DELETE FROM c WHERE id < 9; REFRESH MATERIALIZED VIEW CONCURRENTLY e");
+        twin.run("CREATE UNIQUE INDEX ON e (id); DELETE FROM c WHERE id < 9; REFRESH MATERIALIZED VIEW CONCURRENTLY e");
         twin.same_rows("e");
         twin.run("CREATE TABLE empty AS TABLE c WITH NO DATA; CREATE TABLE IF NOT EXISTS c AS SELECT 1; TABLE empty");
         twin.run("CREATE TABLE none AS EXECUTE rows WITH NO DATA; REFRESH MATERIALIZED VIEW e WITH NO DATA; TABLE none");

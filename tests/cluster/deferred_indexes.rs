@@ -147,3 +147,16 @@ fn a_large_load_merges_the_keys_that_ascend_and_builds_the_rest() {
     twin.same_rows("t");
     twin.fails(&format!("{load} UNION ALL SELECT 7, 7, 7"), "23505");
 }
+
+#[test]
+fn a_row_that_the_source_has_updated_keeps_its_key() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(
+        "CREATE TABLE t (id int PRIMARY KEY, v int); CREATE FUNCTION f(last int) RETURNS SETOF t LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO t VALUES (0, 0); UPDATE t SET v = 1; RETURN QUERY SELECT generate_series(20000, last, -1), 0; END $$",
+    );
+    twin.fails("TRUNCATE t; INSERT INTO t SELECT * FROM f(0)", "23505");
+    twin.falls_back("TRUNCATE t; INSERT INTO t SELECT * FROM f(1)", "used the table");
+    twin.same_rows("t");
+}

@@ -6,7 +6,6 @@ use crate::fixtures::*;
 
 const TABLES: [&str; 6] = ["created", "shared", "frozen", "appended", "reloaded", "view"];
 
-/// New pages are then logged as compressed images.
 const IMAGES: &[&str] = &["wal_level = replica", "wal_compression = on"];
 
 /// Fills each of `TABLES` by a different path.
@@ -192,18 +191,23 @@ fn a_large_load_writes_behind_itself_and_spares_the_cache() {
 }
 
 #[test]
-fn images_are_logged_only_where_they_are_smaller() {
+fn only_the_images_that_stock_would_write_are_compressed() {
     let cluster = Cluster::start(IMAGES);
     let mut session = cluster.with_extension();
-    for (value, most) in [("repeat('text ', 30) || n", 0.3), ("sha512(n::text::bytea)", 1.03)] {
-        let [records, chosen] = ["off", "on"].map(|compression| {
-            session.run("DROP TABLE IF EXISTS t");
-            let before = session.wal_position();
-            session.load(&format!(
-                "SET wal_compression = {compression}; CREATE TABLE t USING bulkheap AS SELECT {value} FROM generate_series(1, 100000) AS n"
+    let mut wal_of = |before: &str, load: &str| {
+        ["off", "on"].map(|compression| {
+            session.run(&format!(
+                "DROP TABLE IF EXISTS t; CREATE TABLE t (id int) USING bulkheap; CREATE INDEX ON t (id); {before}"
             ));
-            (session.wal_position() - before) as f64
-        });
-        assert!(chosen < records * most, "{value}: {chosen} for {records}");
-    }
+            let start = session.wal_position();
+            assert_eq!(session.load(&format!("SET LOCAL wal_compression = {compression}; {load}")).batched_indexes, 1);
+            (session.wal_position() - start) as f64
+        })
+    };
+    let even = "INSERT INTO t SELECT generate_series(0, 200000, 2)";
+    let [plain, compressed] = wal_of("", even);
+    assert!(compressed > plain * 0.97, "{compressed} for {plain}");
+    let few_odd = "INSERT INTO t SELECT generate_series(1, 200000, 100)";
+    let [plain, compressed] = wal_of(&format!("{even}; CHECKPOINT"), few_odd);
+    assert!(compressed < plain * 0.8, "{compressed} for {plain}");
 }

@@ -178,7 +178,7 @@ fn keys_that_could_tell_go_to_their_triggers() {
     ] {
         twin.run(&format!("{CHILD}; {change}"));
         let load = twin.load(&format!("INSERT INTO t {CHILDREN}"));
-        let (cause, _remedy) = load.foreign_key_reason.split_once(". ").unwrap();
+        let cause = load.foreign_key_reason.split(". ").next().unwrap();
         assert!(load.batched_foreign_keys == 1 && cause.ends_with(reason), "{load:?}");
         twin.run("DROP TABLE t");
     }

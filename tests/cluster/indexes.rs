@@ -61,7 +61,7 @@ fn every_kind_of_key_is_merged_and_stays_as_small() {
     let count = indexes.len() as i32;
     assert_eq!(merges(&mut twin, &load_wide(1, 20_000), count).index_reason, "");
     merges(&mut twin, &load_wide(20_001, 20_400), count);
-    twin.run("SET maintenance_work_mem = '1MB'");
+    twin.run("SET bulkheap.index_memory = '1MB'");
     merges(&mut twin, &load_wide(30_001, 50_000), count);
     twin.same_rows("t");
     let size = "SELECT pg_indexes_size('t')";
@@ -92,7 +92,7 @@ fn the_earliest_bad_row_gives_stocks_error() {
     let rows =
         |from: u32, to: u32| format!("SELECT {} FROM generate_series({from}, {to}) AS n", row("n"));
     let load = merges(&mut twin, &format!("INSERT INTO t {}", rows(1, 3000)), 4);
-    assert!(load.index_reason.contains("constraint: t_period_excl."), "{load:?}");
+    assert!(load.index_reason.contains("constraint: t_period_excl"), "{load:?}");
     for (bad, code) in [
         (rows(1, 500), "23505"),
         (format!("SELECT {}", row("7")), "23505"),
@@ -170,7 +170,7 @@ fn other_indexes_keep_stocks_path_and_say_why() {
         ));
         let load = merges(&mut twin, LOAD, 1);
         assert!(
-            load.index_reason.contains(reason) && load.index_reason.contains(": other."),
+            load.index_reason.contains(reason) && load.index_reason.contains(": other"),
             "{load:?}"
         );
         twin.run(
@@ -202,8 +202,8 @@ fn each_partition_has_its_own_merges() {
 }
 
 #[test]
-fn memory_stays_within_maintenance_work_mem() {
-    let cluster = Cluster::start(&["maintenance_work_mem = 4MB"]);
+fn memory_stays_within_index_memory() {
+    let cluster = Cluster::start(&["bulkheap.index_memory = 4MB"]);
     let mut session = cluster.with_extension();
     session.run(&format!(
         "{}; {}; CREATE INDEX ON t (id); CREATE INDEX ON t (v); SET bulkheap.buffer_size = '256kB'",
@@ -242,7 +242,7 @@ fn a_cancel_stops_a_merge_and_progress_shows_it() {
     let endless = "INSERT INTO t SELECT hashint4(n), md5(n::text) FROM (SELECT generate_series(1, 1e9::int) AS n) AS series";
     std::thread::scope(|threads| {
         let loader = threads
-            .spawn(|| session.failure(&format!("SET maintenance_work_mem = '8MB'; {endless}")));
+            .spawn(|| session.failure(&format!("SET bulkheap.index_memory = '8MB'; {endless}")));
         watcher.wait_for("SELECT bool_or(pg_cancel_backend(pid)) FROM bulkheap.progress WHERE phase = 'merging indexes'");
         assert_eq!(loader.join().unwrap().code, "57014");
     });
@@ -276,4 +276,24 @@ fn keys_that_ascend_between_earlier_ones_leave_an_index_of_stocks_size() {
     let [stock, ours] = [&mut twin.stock, &mut twin.ours]
         .map(|session| session.number("SELECT pg_relation_size('t_pkey')"));
     assert!(ours * 100 <= stock * 115, "{ours} for {stock}");
+}
+
+#[test]
+fn modest_batches_take_no_more_wal_than_stocks() {
+    let cluster = Cluster::start(&["autovacuum = off", "full_page_writes = off"]);
+    let mut twin = twin_of(&cluster);
+    twin.run(&format!("{KEYED}; CREATE TABLE five (v int); CREATE INDEX ON five (v)"));
+    for (count, sql) in [
+        (100, "INSERT INTO five SELECT n % 5 FROM generate_series(1, 60) AS n"),
+        (40, "UPDATE t SET k = hashint4(k + id) WHERE id % 10 = {n} % 10"),
+    ] {
+        let all: String = (0..count).map(|n| sql.replace("{n}", &n.to_string()) + ";").collect();
+        let [stock, ours] = [&mut twin.stock, &mut twin.ours].map(|session| {
+            let before = session.wal_position();
+            session.run(&all);
+            (session.wal_position() - before) as f64
+        });
+        assert!(twin.ours.last_load().batched_indexes > 0);
+        assert!(ours <= stock * 1.05, "{sql}: {ours} for {stock}");
+    }
 }

@@ -168,7 +168,7 @@ fn what_cannot_be_batched_says_why() {
             ("ALTER TABLE t ALTER v SET DEFAULT rows_so_far()", load.into(), "subtransaction"),
             ("ALTER TABLE t ADD CHECK (id = rows_so_far() + 1)", load.into(), "subtransaction"),
             ("ALTER TABLE t ALTER id TYPE counted", load.into(), "subtransaction"),
-            ("", format!("{load} WHERE EXISTS (SELECT rows_so_far() OFFSET 0)"), "subtransaction"),
+            ("", "INSERT INTO t SELECT n FROM generate_series(1, 300) AS n WHERE EXISTS (SELECT rows_so_far() + n OFFSET 0)".into(), "subtransaction"),
             (
                 "CREATE TRIGGER w AFTER INSERT ON t FOR EACH ROW WHEN (NEW.id = rows_so_far()) EXECUTE FUNCTION announce()",
                 load.into(),

@@ -82,7 +82,7 @@ fn loaders_share_their_indexes_with_readers_and_maintenance() {
         "wal_consistency_checking = btree",
         "max_wal_size = 200MB",
         "deadlock_timeout = 100ms",
-        "maintenance_work_mem = 1MB",
+        "bulkheap.index_memory = 1MB",
     ]);
     let mut session = cluster.with_extension();
     session.run(&format!("CREATE EXTENSION amcheck; {SCHEMA}"));

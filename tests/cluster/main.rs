@@ -42,6 +42,7 @@ mod partitions;
 mod plugged_writer;
 mod regression_suite;
 mod released;
+mod remedies;
 mod repros;
 mod returning;
 mod rewrite;

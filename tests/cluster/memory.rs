@@ -32,7 +32,7 @@ const MANY_ROWS: &str =
 
 fn start(rows: u32) -> (Cluster, [String; 2]) {
     succeed(Command::new("prlimit").arg("--version"));
-    let cluster = Cluster::preloaded(&[ALL, "maintenance_work_mem = 1GB"]);
+    let cluster = Cluster::preloaded(&[ALL, "bulkheap.index_memory = 1GB"]);
     let query = MANY_ROWS.replace('$', &rows.to_string());
     cluster.with_extension().run(&format!("{INDEXED}; COPY ({query}) TO PROGRAM 'cat > rows'"));
     (cluster, [format!("INSERT INTO t {query}"), "COPY t FROM 'rows'".to_owned()])
@@ -89,5 +89,22 @@ fn a_large_value_takes_no_more_than_in_stock() {
             peak
         });
         assert!(ours < stock + (8 << 20), "{ours} for {stock}: {sql}");
+    }
+}
+
+#[test]
+fn waiting_entries_keep_to_their_own_setting_are_counted_and_are_given_back() {
+    let cluster =
+        Cluster::preloaded(&[ALL, "maintenance_work_mem = 2GB", "bulkheap.index_memory = 24MB"]);
+    let mut session = cluster.with_extension();
+    let insert = format!("INSERT INTO t {}", MANY_ROWS.replace('$', "300000"));
+    session.run(&format!("{INDEXED}; {insert} LIMIT 1000; DELETE FROM t"));
+    let (pid, idle) = (session.pid(), size_of(session.pid(), "RssAnon"));
+    for sql in [&insert, "UPDATE t SET k = -k, v = reverse(v)"] {
+        session.run(sql);
+        let load = session.last_load();
+        assert!((6 << 20..24 << 20).contains(&load.peak_memory), "{load:?}");
+        let kept = size_of(pid, "RssAnon").saturating_sub(idle);
+        assert!(kept < 3 << 20, "{kept} bytes after {sql}");
     }
 }

@@ -64,7 +64,8 @@ fn workers_write_beside_indexes_keys_and_a_decoder() {
         let load = written_by_workers(twin, LOAD);
         let figures = (load.workers, load.rows, load.batched_indexes, load.batched_foreign_keys);
         assert_eq!(figures, (count as i32, ROWS, 2, 1), "{load:?}");
-        assert!(load.peak_memory <= 1 << 20, "{load:?}");
+        // With 30 bytes of waiting entries for each row.
+        assert!(load.peak_memory <= (1 << 20) + 30 * ROWS, "{load:?}");
         twin.run("RELEASE a; SELECT pg_stat_get_xact_tuples_inserted('t'::regclass); COMMIT");
         twin.run("BEGIN; SAVEPOINT s; INSERT INTO t SELECT id + 60000, v FROM source; ROLLBACK TO s; COMMIT");
         twin.run("ANALYZE t; INSERT INTO t SELECT id + 60000, v FROM t");

@@ -86,8 +86,9 @@ fn many_partitions_share_one_buffer_size() {
         let load = twin
             .load("INSERT INTO t SELECT n, repeat('v', 100) FROM generate_series(1, 200000) AS n");
         assert!(load.peak_memory <= kilobytes * 1024 && load.flushes < 20_000, "{load:?}");
-        twin.ours.run("SET bulkheap.buffer_size = 64");
+        twin.ours.run("SET bulkheap.buffer_size = 64; SET bulkheap.min_rows = 1");
         twin.run(LOAD);
+        twin.ours.run("RESET bulkheap.min_rows");
         assert!(twin.ours.last_load().reason.contains("too small"));
         twin.run(PLACES);
         twin.run("SELECT sum(hashtext(id || v)) FROM t; DROP TABLE t");

@@ -50,6 +50,7 @@ repros! {
     partition_bounds: "table_name = 'sales_2024' AND writer = 'pages'",
     plain_key: "table_name = 't' AND writer = 'pages'",
     stable_handler: "table_name = 'category' AND reason ~ 'subtransaction: parent_id'",
+    update_growth: "command = 'UPDATE' AND batched_indexes = 2",
     workers_brin: "table_name = 'filled' AND workers > 0",
     workers_order: "table_name = 'u' AND workers > 0",
     workers_order_by: "table_name = 'old' AND pages > 0",

@@ -35,7 +35,7 @@ fn a_changed_unique_key_is_checked_when_stock_checks_it() {
             twin.fails(&format!("UPDATE t SET id = {set}"), "23505");
         }
         let load = twin.changes(&format!("{IN_ORDER} UPDATE t SET id = id - 1 {BY_ID}"), 1);
-        assert!(load.index_reason.contains(": t_pkey."), "{load:?}");
+        assert!(load.index_reason.contains(": t_pkey"), "{load:?}");
         // A trigger changes a key that the statement does not name.
         twin.run(
             "CREATE FUNCTION clash() RETURNS trigger LANGUAGE plpgsql

@@ -224,7 +224,7 @@ fn a_killed_row_leaves_no_entry_for_the_next_row_in_its_place() {
 /// Each statement takes its keys in order, so stock has no deadlock.
 #[test]
 fn many_upserters_of_the_same_keys_all_succeed() {
-    let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'", "maintenance_work_mem = 1MB"]);
+    let cluster = Cluster::preloaded(&["bulkheap.tables = 'all'", "bulkheap.index_memory = 1MB"]);
     let mut session = cluster.with_extension();
     session.run(
         "CREATE TABLE parent (k int PRIMARY KEY); INSERT INTO parent SELECT generate_series(0, 99);

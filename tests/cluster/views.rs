@@ -45,7 +45,7 @@ fn totals_count_loads_by_role_and_reason_until_they_are_reset() {
     let mut session = cluster.with_extension();
     session.run(&format!("CREATE ROLE alice; {TABLE} USING bulkheap; GRANT ALL ON t TO alice; {LOAD}; {LOAD}; {LOAD} RETURNING xmax"));
     session.failure("INSERT INTO t SELECT 1 / generate_series(5000, 0, -1)");
-    let totals = "SELECT * FROM bulkheap.stats ORDER BY usename, reason";
+    let totals = "SELECT usename, reason, loads, rows FROM bulkheap.stats ORDER BY usename, reason";
     assert_eq!(
         session.run(&format!("SET SESSION AUTHORIZATION alice; {LOAD}; {totals}")),
         ["alice|NULL|1|5000"]
@@ -61,6 +61,62 @@ fn totals_count_loads_by_role_and_reason_until_they_are_reset() {
     );
     cluster.connect().run("SELECT bulkheap.reset_stats()");
     assert_eq!(cluster.connect().text(totals), "");
+}
+
+#[test]
+fn totals_have_their_database_their_start_and_single_rows() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut session = cluster.with_extension();
+    session.run("CREATE DATABASE other");
+    let since = session.text("SELECT now() FROM bulkheap.reset_stats()");
+    cluster.connect_to("other").run(&format!(
+        "{TABLE}; INSERT INTO t VALUES (1); INSERT INTO t VALUES (2); UPDATE t SET v = '' WHERE id = 1;
+         DELETE FROM t WHERE id = 2; DELETE FROM t WHERE id = 2"
+    ));
+    session.run(&format!("{TABLE}; INSERT INTO t VALUES (1), (2)"));
+    assert_eq!(
+        session.run(&format!("SELECT datname, reason, loads, rows, stats_reset BETWEEN '{since}' AND now() FROM bulkheap.stats ORDER BY 1")),
+        ["other|the statement wrote a single row|4|4|t", "postgres|no more rows than bulkheap.min_rows|1|2|t"]
+    );
+    session.run("DROP DATABASE other (FORCE)");
+    assert_eq!(session.text("SELECT datname FROM bulkheap.stats"), "postgres");
+    session.run("ALTER TABLE t RENAME TO u; INSERT INTO u VALUES (1), (2); ALTER SCHEMA public RENAME TO s; INSERT INTO s.u TABLE s.u");
+    assert_eq!(session.text("SELECT schema_name, table_name FROM bulkheap.last_load"), "s|u");
+}
+
+#[test]
+fn the_status_says_what_is_covered_and_its_advice_leads_to_all() {
+    let mut cluster = Cluster::start(&[ALL]);
+    cluster.with_extension();
+    let status = "SELECT loaded_by, covered_tables, sql_is_current, advice FROM bulkheap.status";
+    for (setting, expected) in [
+        (
+            "",
+            "a statement|all, but only in connections that have loaded the library|t|Add bulkheap to shared_",
+        ),
+        (
+            "session_preload_libraries = bulkheap",
+            "session_preload_libraries|all|t|Add bulkheap to shared_",
+        ),
+        ("shared_preload_libraries = bulkheap", "shared_preload_libraries|all|t|NULL"),
+    ] {
+        cluster.stop();
+        cluster.configure(&[setting]);
+        cluster.resume();
+        let status = cluster.connect().text(status);
+        assert!(status.starts_with(expected), "{status}");
+    }
+    for (change, expected) in [
+        ("SET bulkheap.tables = bulkheap", "|those USING bulkheap|t|Set bulkheap.tables to 'all'"),
+        ("SET bulkheap.enabled = off", "|none|t|Set bulkheap.enabled to on"),
+        (
+            "UPDATE pg_extension SET extversion = '0.2.0' WHERE extname = 'bulkheap'",
+            "|f|Run ALTER EXTENSION",
+        ),
+    ] {
+        let status = cluster.connect().text(&format!("{change}; {status}"));
+        assert!(status.contains(expected), "{status}");
+    }
 }
 
 #[test]

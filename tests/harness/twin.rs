@@ -137,8 +137,10 @@ impl Twin {
         let did_its_work = match self.way.writer {
             "pages" => load.pages > 0,
             "multi" => load.flushes > 0,
-            // A function that has stopped the batching is named in place of the setting.
-            _ => load.reason.contains("bulkheap.writer") || load.reason.starts_with("a function "),
+            // What a batched load meets on its way is named in place of the setting.
+            _ => ["bulkheap.writer", "a function ", "rows came"]
+                .iter()
+                .any(|it| load.reason.starts_with(it)),
         };
         assert!(
             load.writer == self.way.writer && did_its_work,

@@ -9,8 +9,8 @@ use crate::am::held::{self, Holding};
 use crate::decide::Kind;
 use crate::modify::WriterId;
 use crate::pg::nodes::utility;
-use crate::pg::{InsertOptions, Relation, Slot};
-use crate::stats::Command;
+use crate::pg::{InsertOptions, Relation, Slot, session};
+use crate::stats::{Command, status};
 use crate::{backend, decide};
 
 /// Returns false to leave the batch to heap.
@@ -28,11 +28,18 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
         (None, Err(reason)) => {
             let copy = backend::find()
                 .unwrap_or_else(|| backend::keep(Running::new(Unbatched::default())));
-            copy.count(table, reason, |tracker| {
-                tracker.stats.verdict.writer = Some(WriterId::MULTI);
-                tracker.stats.totals.flushes += 1;
-                tracker.count_rows(rows.len() as u64);
-            });
+            // A subscription's initial sync passes no hook in any case.
+            let is_late =
+                copy.call.is_none() && !session::is_apply_worker() && !status::is_preloaded();
+            copy.count(
+                table,
+                || if is_late { Kind::CopyLoadedLate.into() } else { reason() },
+                |tracker| {
+                    tracker.stats.verdict.writer = Some(WriterId::MULTI);
+                    tracker.stats.totals.flushes += 1;
+                    tracker.count_rows(rows.len() as u64);
+                },
+            );
             return false;
         }
         (None, Ok(())) => {

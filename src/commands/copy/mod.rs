@@ -31,10 +31,10 @@ struct Running {
     call: Option<UtilityCall>,
     is_taken: Cell<bool>,
     /// What we loaded, until the command has fired its triggers.
-    loaded: Cell<Option<Report>>,
+    loaded: Cell<Option<Box<Report>>>,
     unbatched: Unbatched,
     /// For rows that reach our access method, and are left to heap.
-    tracker: RefCell<Option<Tracker>>,
+    tracker: RefCell<Option<Box<Tracker>>>,
 }
 
 /// A trap, with the command that it is for.
@@ -92,7 +92,7 @@ fn take<'q>(state: CopyFromState<'q>, open: &dyn Fn() -> &'q InsertTarget) -> Op
     copy.is_taken.set(loaded.is_ok());
     let load = loaded.map_err(|reason| copy.unbatched.decline(state.table(), reason)).ok()?;
     let rows = load.stats.totals.rows;
-    copy.loaded.set(Some(load));
+    copy.loaded.set(Some(Box::new(load)));
     Some(rows)
 }
 
@@ -111,17 +111,20 @@ impl Running {
     ) {
         count(self.tracker.borrow_mut().get_or_insert_with(|| {
             let name = (self.named.as_ref())
-                .map_or_else(|| table.public_name(), |name| table.ancestor_named(name));
+                .map_or_else(|| table.public_oid(), |name| table.ancestor_named(name));
             let reason = self.unbatched.reason().unwrap_or_else(reason);
             let mut tracker = self.unbatched.hand_over(name);
             tracker.note(reason);
-            tracker
+            Box::new(tracker)
         }));
     }
 
     fn finish(&self) {
-        let counted = || self.tracker.take().map(Tracker::into_report);
-        self.loaded.take().or_else(counted).into_iter().for_each(Report::publish);
+        match (self.loaded.take(), self.tracker.take()) {
+            (Some(load), _) => load.publish(),
+            (None, Some(counted)) => counted.into_report().publish(),
+            (None, None) => {}
+        }
         self.call.inspect(|&call| self.unbatched.finish(call));
     }
 }

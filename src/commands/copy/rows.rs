@@ -1,7 +1,7 @@
 //! Our own loop over the rows of a COPY.
 
 use super::Unbatched;
-use crate::decide::{self, Decided, Reason, Statement};
+use crate::decide::{self, Decided, Kind, Reason, Statement};
 use crate::exec::{Inserter, pending};
 use crate::pg::commands::copy_reader::CopyReader;
 use crate::pg::executor::insert_target::InsertTarget;
@@ -28,7 +28,7 @@ pub fn load<'q>(
         let (table, options) = (copy.table(), copy.options());
         pending::scope(|scope| {
             ErrorContext::around(copy, |errors| {
-                let tracker = unbatched.hand_over(table.public_name());
+                let tracker = unbatched.hand_over(table.public_oid());
                 let mut inserter =
                     Inserter::of_copy(scope, tracker, decided, options, errors.clone());
                 let mut reader =
@@ -47,6 +47,11 @@ pub fn load<'q>(
                     }
                 }
                 places.keep(0);
+                if inserter.tracker.stats.totals.rows == 0
+                    && reader.lines() > settings::min_rows().max(2)
+                {
+                    inserter.tracker.add(Reason::from(Kind::AllSkipped));
+                }
                 let mut load = inserter.finish();
                 load.stats.totals.rows = insert.counted_rows().unwrap_or(0);
                 load.stats.parsed_rows = reader.parsed_rows;

@@ -5,13 +5,13 @@ use std::cell::RefCell;
 
 use crate::backend::{self, Hold};
 use crate::decide::{Kind, Reason};
-use crate::pg::{Format, Relation, TableName, UtilityCall, UtilityStmt};
+use crate::pg::{Format, Oid, Relation, UtilityCall, UtilityStmt};
 use crate::settings;
 use crate::stats::{Command, Mark, Tracker};
 
 pub struct Unbatched {
     start: Mark,
-    tracker: RefCell<Option<Tracker>>,
+    tracker: RefCell<Option<Box<Tracker>>>,
     reason: RefCell<Option<Reason>>,
 }
 
@@ -32,8 +32,7 @@ impl Default for Unbatched {
 impl Unbatched {
     pub fn begin(statement: UtilityStmt<'_>) -> Self {
         let table = settings::covers(Format::Heap).then(|| statement.copy_target()).flatten();
-        let tracker =
-            table.map(|table| Tracker::unlisted(TableName::of(table), Command::Copy, None));
+        let tracker = table.map(|table| Box::new(Tracker::unlisted(table, Command::Copy, None)));
         Self { tracker: tracker.into(), ..Self::default() }
     }
 
@@ -42,8 +41,11 @@ impl Unbatched {
         self.reason.borrow_mut().get_or_insert(reason.clone());
         // Otherwise its rows concern us only if they reach the access method.
         if !table.is_partitioned() || settings::covers(Format::Heap) {
-            let begin =
-                || Tracker::unlisted(table.public_name(), Command::Copy, None).since(self.start);
+            let begin = || {
+                Box::new(
+                    Tracker::unlisted(table.public_oid(), Command::Copy, None).since(self.start),
+                )
+            };
             self.tracker.borrow_mut().get_or_insert_with(begin).note(reason);
         }
     }
@@ -58,14 +60,16 @@ impl Unbatched {
     }
 
     /// For the load that takes over.
-    pub fn hand_over(&self, table: TableName) -> Tracker {
+    pub fn hand_over(&self, table: Oid) -> Tracker {
         self.give_way();
         Tracker::begin(table, Command::Copy, None).since(self.start)
     }
 
     pub fn finish(&self, call: UtilityCall) {
         if let Some((mut tracker, rows)) = self.tracker.take().zip(call.counted_rows()) {
-            tracker.note(Kind::OtherExtension.because_of(None));
+            if tracker.stats.verdict.reason.is_none() {
+                tracker.note(Kind::OtherExtension.because_of(None));
+            }
             tracker.finish_unbatched(rows).publish();
         }
     }

@@ -18,17 +18,28 @@ pub struct Early<'q> {
 }
 
 impl<'q> Early<'q> {
-    /// Call once BEFORE STATEMENT triggers have run. `None` if no row could be batched.
-    pub fn begin(scope: &Scope<'q>, statement: Statement<'q>) -> Option<Box<Self>> {
+    /// Call once BEFORE STATEMENT triggers have run.
+    #[inline]
+    pub fn begin(statement: Statement<'q>) -> Self {
         let (node, root) = (statement.node, statement.node.root());
-        statement.obstacle().is_none().then(|| {
-            Box::new(Self {
-                watch: Some(Watch::new(scope, node)),
-                may_defer_indexes: decide::may_build_indexes(root.table()),
-                host: WriteNode::below(node)
-                    .map(|it| Host::begin(it, Some(root.place_in_query()), node.options())),
-            })
-        })
+        let below = WriteNode::below(node).filter(|_| statement.obstacle().is_none());
+        Self {
+            watch: None,
+            may_defer_indexes: decide::may_build_indexes(root.table()),
+            host: below.map(|it| Host::begin(it, Some(root.place_in_query()), node.options())),
+        }
+    }
+
+    /// Indexes are deferred, and workers started, only for a table that no other code has touched.
+    #[inline]
+    pub fn must_hear_all(&self) -> bool {
+        self.may_defer_indexes || self.host.is_some()
+    }
+
+    pub fn watch(&mut self, scope: &Scope<'q>, statement: Statement<'q>) {
+        if self.watch.is_none() && statement.obstacle().is_none() {
+            self.watch = Some(Watch::new(scope, statement.node));
+        }
     }
 
     pub fn report(self, stats: &mut LoadStats) {

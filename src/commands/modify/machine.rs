@@ -1,19 +1,19 @@
 //! The stages of one run of a ModifyTable node, whatever its command.
 //!
 //! The server's node stays in charge, with a receiver in front of it. That only counts the first
-//! `bulkheap.min_rows` rows, since most statements have few. It then makes the statement's decision,
+//! `bulkheap.min_rows` rows for each table, since most statements have few. It then makes the statement's decision,
 //! and offers every further row to the command's [`Batcher`]. Statement triggers, and each row that is
 //! not taken, are handled by the server's own code.
 
-use super::{insert, is_covered, update};
+use super::{insert, is_tracked, update};
 use crate::commands::unpublished;
-use crate::decide::{Decided, Statement};
+use crate::decide::{Decided, Kind, Statement, pace};
 use crate::exec::pending::{self, Scope};
 use crate::modify::Totals;
 use crate::pg::intercept::receiver::Receiver;
-use crate::pg::{Operation, QueryDesc, Slot, SlotPlace, TableName};
-use crate::settings::{self, Tables};
-use crate::stats::{Command, Mark, Report, Tracker};
+use crate::pg::{Oid, Operation, QueryDesc, Slot, SlotPlace};
+use crate::settings;
+use crate::stats::{self, Command, Mark, Report, Tracker};
 
 /// What takes a command's rows, once they are many.
 pub trait Batcher {
@@ -57,6 +57,10 @@ impl Batcher for Tracker {
     }
 }
 
+/// So many rows go by before an INSERT listens for code that reads its table, if that leaves time to hear
+/// any. Listening costs a tenth of what two rows do.
+const UNWATCHED_ROWS: u64 = 16;
+
 enum Stage<'q> {
     /// It has a tracker only if it is expected to be large, and may fail before it is.
     Counting(Option<Box<Tracker>>),
@@ -70,17 +74,19 @@ struct Machine<'s, 'q> {
     /// While counting: the rows so far, and how many go by before the decision.
     rows: u64,
     undecided_rows: u64,
-    insert: Option<Box<insert::Early<'q>>>,
+    insert: Option<insert::Early<'q>>,
     stage: Stage<'q>,
 }
 
 pub fn run<'q>(query: QueryDesc<'q>, statement: Statement<'q>, run: &mut dyn FnMut()) {
     pending::scope(|scope| {
-        let (node, start, undecided_rows) = (statement.node, Mark::now(), settings::min_rows());
+        let (node, start, min_rows) = (statement.node, Mark::now(), settings::min_rows());
+        let is_large = node.estimated_rows() >= min_rows as f64;
+        let undecided_rows = min_rows.min(UNWATCHED_ROWS);
         let stage = Stage::Counting(None);
         let mut machine =
             Machine { scope, statement, start, rows: 0, undecided_rows, insert: None, stage };
-        if node.estimated_rows() >= undecided_rows as f64 && machine.is_tracked() {
+        if is_large && is_tracked(node) {
             machine.stage = Stage::Counting(Some(machine.tracker(Tracker::begin)));
         }
         if node.has_returning() && node.operation() == Operation::Insert {
@@ -93,24 +99,14 @@ pub fn run<'q>(query: QueryDesc<'q>, statement: Statement<'q>, run: &mut dyn FnM
 }
 
 impl<'q> Machine<'_, 'q> {
-    /// Whether the settings cover any table that it has opened so far.
-    fn is_tracked(&self) -> bool {
-        let node = self.statement.node;
-        settings::TABLES.get() == Tables::All
-            || node
-                .tables()
-                .chain(node.partitions_since(0))
-                .any(|result| is_covered(result.table()))
-    }
-
     /// The one that it has had while counting, or else a new one.
     #[cold]
-    fn tracker(&mut self, begin: fn(TableName, Command, Option<f64>) -> Tracker) -> Box<Tracker> {
+    fn tracker(&mut self, begin: fn(Oid, Command, Option<f64>) -> Tracker) -> Box<Tracker> {
         let node = self.statement.node;
         let early =
             if let Stage::Counting(tracker) = &mut self.stage { tracker.take() } else { None };
         early.unwrap_or_else(|| {
-            let (name, estimate) = (node.root().table().public_name(), Some(node.estimated_rows()));
+            let (name, estimate) = (node.root().table().public_oid(), Some(node.estimated_rows()));
             let mut tracker =
                 begin(name, node.operation().into(), estimate).since(self.start).of_node(node.id());
             tracker.note(self.statement.obstacle());
@@ -121,9 +117,20 @@ impl<'q> Machine<'_, 'q> {
 
     #[cold]
     fn decide(&mut self) {
-        if !self.is_tracked() {
+        let node = self.statement.node;
+        self.insert.iter_mut().for_each(|early| early.watch(self.scope, self.statement));
+        if self.rows < settings::min_rows() {
+            self.undecided_rows = settings::min_rows();
+            return;
+        }
+        if !is_tracked(node) {
             // A later row may go to a partition of ours.
             self.undecided_rows = self.rows + 1 + self.rows / 8;
+            return;
+        }
+        let least = pace::rows_before_batching(node.written_tables(), node.estimated_rows());
+        if self.rows < least {
+            self.undecided_rows = least;
             return;
         }
         let mut tracker = self.tracker(Tracker::begin);
@@ -148,26 +155,56 @@ impl<'q> Machine<'_, 'q> {
             // A foreign server may have changed rows that never came here.
             let rows = self.rows.max(node.counted_rows().unwrap_or(0));
             let is_of_interest = rows >= 2 || node.operation() == Operation::Insert;
-            if rows < settings::least_reported() && !(is_of_interest && self.statement.has_writer())
-            {
-                // Only with the rest of a CTE could it be large.
-                if node.is_done() && !unpublished::has(query, node.id()) {
+            let is_small = rows < settings::least_reported();
+            // Only with the rest of a CTE could it be large.
+            let is_whole = node.is_done() && !unpublished::has(query, node.id());
+            if !is_tracked(node) {
+                return;
+            }
+            if is_small && !(is_of_interest && self.statement.has_writer()) {
+                if is_whole {
+                    if rows == 1 {
+                        stats::count_single_row();
+                    }
                     return;
                 }
                 least = settings::least_reported();
+            } else if is_small && is_whole {
+                return self.report_small(query, rows);
             }
-            if !self.is_tracked() {
-                return;
-            }
-            self.stage = Stage::Decided(self.tracker(Tracker::unlisted));
+            let mut tracker = self.tracker(Tracker::unlisted);
+            tracker.note(
+                (rows > settings::min_rows()).then(|| pace::few_rows(node.written_tables(), true)),
+            );
+            self.stage = Stage::Decided(tracker);
         }
         // The input may not have come to its end.
         node.enter(|| self.shutdown());
         if let Stage::Decided(batcher) = self.stage {
             let mut report = batcher.finish();
             self.insert.into_iter().for_each(|early| early.report(&mut report.stats));
+            report.stats.may_defer_checks |= node
+                .tables()
+                .chain(node.partitions_since(0))
+                .any(|it| it.table().has_deferrable_trigger());
             report.stats.totals.rows = node.counted_rows().unwrap_or(report.stats.totals.rows);
             unpublished::add(query, Some(node.id()), report, least);
+        }
+    }
+
+    #[inline]
+    fn report_small(self, query: QueryDesc<'q>, rows: u64) {
+        let (node, table) = (self.statement.node, self.statement.node.root().table());
+        let reason = self.statement.obstacle().unwrap_or(Kind::FewRows.into());
+        let rows = node.counted_rows().unwrap_or(rows);
+        let report = Report::small(table.oid(), node.operation().into(), rows, reason);
+        let may_yet_fail = query.has_modifying_cte()
+            || table.is_partitioned()
+            || node.tables().any(|it| it.table().may_have_triggers());
+        if may_yet_fail {
+            unpublished::add(query, Some(node.id()), report, 0)
+        } else {
+            report.publish()
         }
     }
 }
@@ -176,7 +213,11 @@ impl Receiver for Machine<'_, '_> {
     #[inline]
     fn startup(&mut self) {
         if self.statement.node.operation() == Operation::Insert {
-            self.insert = insert::Early::begin(self.scope, self.statement);
+            let mut early = insert::Early::begin(self.statement);
+            if self.undecided_rows < UNWATCHED_ROWS || early.must_hear_all() {
+                early.watch(self.scope, self.statement);
+            }
+            self.insert = Some(early);
         }
     }
 

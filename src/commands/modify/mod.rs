@@ -11,17 +11,47 @@ use super::{unpublished, utility};
 use crate::decide::{Kind, Statement};
 use crate::modify::WriterId;
 use crate::pg::executor::query_desc::CustomWrite;
-use crate::pg::{Format, ModifyTableState, Operation, QueryDesc, Relation, TableName};
+use crate::pg::{Format, ModifyTableState, Operation, QueryDesc, Relation};
 use crate::settings;
-use crate::stats::{Command, Tracker};
+use crate::stats::{self, Command, Tracker};
 
 #[inline]
 pub fn run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
+    if query.is_cascade() {
+        // It belongs to the statement that has caused it.
+        return run();
+    }
+    if let Some(node) = query.top_writer().filter(|_| !query.has_modifying_cte()) {
+        return run_alone(Statement { query: Some(query), node, is_limited }, query, run);
+    }
     let nodes = query.modifying_ctes().chain(query.top_writer());
     around(query, nodes, is_limited, &mut || match query.custom_write() {
         Some(write) if settings::covers(Format::Heap) => count_custom(query, write, run),
         _ => run(),
     });
+}
+
+/// The usual statement, with one node that writes.
+#[inline]
+fn run_alone<'q>(statement: Statement<'q>, query: QueryDesc<'q>, run: &mut dyn FnMut()) {
+    let node = statement.node;
+    if is_ours(node) {
+        return machine::run(query, statement, run);
+    }
+    run();
+    let (table, rows) = (node.root().table(), node.counted_rows().unwrap_or(0));
+    if table.is_materialized_view() {
+        stats::count_refreshed_rows(rows);
+    } else if rows == 1 && is_tracked(node) {
+        stats::count_single_row();
+    }
+}
+
+/// Whether the settings cover any table that it has opened so far.
+#[inline]
+fn is_tracked(node: ModifyTableState<'_>) -> bool {
+    settings::covers(Format::Heap)
+        || node.tables().chain(node.partitions_since(0)).any(|result| is_covered(result.table()))
 }
 
 /// The top node does not run again, even if it was stopped early.
@@ -66,7 +96,7 @@ pub fn is_covered(table: Relation<'_>) -> bool {
 
 #[cold]
 fn count_custom(query: QueryDesc<'_>, write: CustomWrite, run: &mut dyn FnMut()) {
-    let (table, estimate) = (TableName::of(write.table), Some(query.estimated_rows()));
+    let (table, estimate) = (write.table, Some(query.estimated_rows()));
     let mut tracker = Tracker::unlisted(table, write.operation.into(), estimate);
     tracker.note(Kind::OtherExtension.because_of(write.node));
     run();

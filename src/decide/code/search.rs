@@ -3,9 +3,8 @@
 //! A search keeps its own list of what is left, so it needs no more stack for a deep tree than for
 //! a flat one. It evaluates nothing and locks no table, so it fails nowhere that stock would not.
 
-use std::collections::HashSet;
-
 use pgrx::pg_sys::NodeTag::{self, *};
+use rustc_hash::FxHashSet;
 
 use crate::memory;
 use crate::pg::catalog::constraints::{Checked, checks_of};
@@ -59,7 +58,9 @@ enum Object {
 pub struct Search<'a> {
     steps: Vec<Step<'a>>,
     parts: Vec<Part>,
-    looked_up: HashSet<Object>,
+    looked_up: FxHashSet<Object>,
+    /// The constants and columns that have been met. Another of the same kind would add nothing.
+    leaves: FxHashSet<(Oid, Option<i32>, bool)>,
     left_out: Option<PlanState<'a>>,
 }
 
@@ -136,7 +137,13 @@ impl<'a> Search<'a> {
             // VALUES may have any number of them, and the walker must not fail.
             let mut has_room = true;
             tree.for_each_child(|child| {
-                has_room &= memory::try_push(&mut self.steps, Step::Expression(child))
+                let is_new = |leaf| {
+                    has_room &= self.leaves.try_reserve(1).is_ok();
+                    has_room && self.leaves.insert(leaf)
+                };
+                if child.as_leaf().is_none_or(is_new) {
+                    has_room &= memory::try_push(&mut self.steps, Step::Expression(child))
+                }
             });
             memory::fail_unless(has_room, size_of_val(&self.steps[..]));
         }

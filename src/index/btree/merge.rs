@@ -27,13 +27,17 @@ impl Deleter {
     const MOST_SKIPPED: usize = 15;
 
     /// Returns the bytes freed.
-    fn try_on(&mut self, leaf: &mut LockedLeaf<'_>) -> usize {
+    fn try_on(&mut self, leaf: &mut LockedLeaf<'_>, is_unique: bool) -> usize {
         if self.to_skip > 0 {
             self.to_skip -= 1;
             return 0;
         }
-        let passes = (0..Self::PASSES).map(|_| leaf.delete_old_versions(PAGE_SIZE / 2));
-        let freed = passes.take_while(|&freed| freed > 0).sum();
+        let freed = if is_unique {
+            leaf.delete_dead_versions()
+        } else {
+            let passes = (0..Self::PASSES).map(|_| leaf.delete_old_versions(PAGE_SIZE / 2));
+            passes.take_while(|&freed| freed > 0).sum()
+        };
         self.fruitless_leaves = if freed > 0 { 0 } else { self.fruitless_leaves + 1 };
         self.to_skip = (self.fruitless_leaves / 16).min(Self::MOST_SKIPPED);
         freed
@@ -71,7 +75,24 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
 
         let mut leaf = tree.lock_leaf(tuple);
         let (may_split, is_image_due) = (leaf.may_split(), leaf.is_image_due());
-        let merged = match planner.plan(&batch, next, leaf.page(), may_split, is_image_due) {
+        let change = planner.plan(&batch, next, leaf.page(), may_split, is_image_due);
+        // Stock deletes old versions before it deduplicates or splits.
+        let is_unique = tree.options().is_unique;
+        let lacks_room = match change {
+            Change::Split(..) | Change::Replace { is_full: true, .. } => true,
+            Change::Full => is_unique && !leaf.page().has_dead_tuples(),
+            _ => false,
+        };
+        if may_free_space
+            && lacks_room
+            && let freed @ 1.. = deleter.try_on(&mut leaf, is_unique)
+        {
+            may_free_space = freed >= MIN_FREED;
+            leaf.release();
+            continue;
+        }
+        // A TID whose deletion freed nothing comes back. VACUUM has not seen it gone.
+        let merged = match change {
             Change::Insert(tuples) => {
                 leaf.insert(&tuples);
                 tuples.len()
@@ -81,19 +102,14 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
                 for_stock = count;
                 continue;
             }
-            Change::Replace(count, image) => {
+            Change::Replace { count, image, .. } => {
                 leaf.replace(image);
                 count
             }
-            Change::Split(count, split) => {
-                let freed = if may_free_space { deleter.try_on(&mut leaf) } else { 0 };
-                if freed > 0 {
-                    may_free_space = freed >= MIN_FREED;
-                    leaf.release();
-                    continue;
-                }
-                // A TID whose deletion freed nothing comes back. VACUUM has not seen it gone.
-                count * usize::from(leaf.split(split))
+            Change::Split(count, split) => count * usize::from(leaf.split(split)),
+            Change::Full => {
+                leaf.release();
+                0
             }
             Change::None(equal) => {
                 let mut is_duplicate = false;

@@ -13,15 +13,28 @@ impl Relation<'_> {
         self.class().relhastriggers
     }
 
+    fn triggers(&self) -> &[pg_sys::Trigger] {
+        // SAFETY: a description has `numtriggers` entries.
+        unsafe {
+            self.data().trigdesc.as_ref().map_or(&[], |all| {
+                std::slice::from_raw_parts(all.triggers, all.numtriggers as usize)
+            })
+        }
+    }
+
+    /// For any command.
+    pub(crate) fn has_deferrable_trigger(self) -> bool {
+        self.triggers().iter().any(|it| it.tgdeferrable)
+    }
+
     /// The name of the first that `is_it`.
     fn insert_trigger_where(self, is_it: impl Fn(&pg_sys::Trigger) -> bool) -> Option<ServerText> {
-        // SAFETY: a description has `numtriggers` entries, and each of those has a name.
-        unsafe {
-            let all = self.data().trigdesc.as_ref()?;
-            let mut all = std::slice::from_raw_parts(all.triggers, all.numtriggers as usize).iter();
-            let found = all.find(|it| it.tgtype as u32 & TRIGGER_TYPE_INSERT != 0 && is_it(it))?;
-            Some(ServerText::from_ptr(found.tgname))
-        }
+        let found = self
+            .triggers()
+            .iter()
+            .find(|it| it.tgtype as u32 & TRIGGER_TYPE_INSERT != 0 && is_it(it))?;
+        // SAFETY: a trigger has a name.
+        Some(unsafe { ServerText::from_ptr(found.tgname) })
     }
 
     pub(crate) fn insert_trigger(self) -> Option<ServerText> {

@@ -299,6 +299,60 @@ impl LockedLeaf<'_> {
         self.page().free_space() - before
     }
 
+    /// For a unique index: has the server delete every dead row version that shares its key with another.
+    /// Stock marks those as it checks each new entry's key, which a merge does not do. It locks heap pages
+    /// meanwhile. Returns the bytes freed.
+    pub fn delete_dead_versions(&mut self) -> usize {
+        const SAMPLES: usize = 16;
+        // Two versions may differ in their INCLUDE columns.
+        let keys = (self.tree.index.columns().len() > self.tree.options.key_columns)
+            .then(|| self.tree.comparison());
+        let rows = self
+            .page()
+            .rows_with_equal_keys(|a, b| keys.as_ref().is_some_and(|it| it.compare(a, b).is_eq()));
+        let before = self.page().free_space();
+        // Heap insists on finding one. An odd step meets old and new versions alike.
+        if !rows
+            .iter()
+            .step_by((rows.len() / SAMPLES) | 1)
+            .any(|&(_, row)| self.is_surely_dead(row))
+        {
+            return 0;
+        }
+        let entry = |(&(offset, row), id): (&(u16, HeapTid), _)| {
+            let tid = Tid { block: row.block(), offset: row.offset() }.to_raw();
+            (
+                pg_sys::TM_IndexDelete { tid, id },
+                pg_sys::TM_IndexStatus { idxoffnum: offset, ..Default::default() },
+            )
+        };
+        let (mut tids, mut states): (Vec<_>, Vec<_>) = rows.iter().zip(0..).map(entry).unzip();
+        let (index, table, buffer) =
+            (self.tree.index.relation, self.tree.table.as_ptr(), self.buffer);
+        let work = &mut pg_sys::TM_IndexDeleteOp {
+            ndeltids: tids.len() as c_int,
+            deltids: tids.as_mut_ptr(),
+            status: states.as_mut_ptr(),
+            ..version::index_delete_op(index, self.block)
+        };
+        // SAFETY: it is locked, nothing points into its page, and the rows are in the page's order.
+        unsafe { guarded(|| raw::_bt_delitems_delete_check(index, buffer, table, work)) };
+        self.page().free_space() - before
+    }
+
+    /// Whether no transaction can see a row that an entry of this leaf points at, or any later version
+    /// that has no entry.
+    fn is_surely_dead(&self, row: HeapTid) -> bool {
+        let (mut tid, mut is_dead) =
+            (Tid { block: row.block(), offset: row.offset() }.to_raw(), false);
+        let (table, snapshot) = (self.tree.table.as_ptr(), &raw mut pg_sys::SnapshotSelfData);
+        // SAFETY: the entry's leaf is locked, so VACUUM has left the row's page.
+        let is_found = unsafe {
+            pg_sys::table_index_fetch_tuple_check(table, &mut tid, snapshot, &mut is_dead)
+        };
+        !is_found && is_dead
+    }
+
     /// Adds each tuple at its offset, with a record for each. They must fit. It releases the leaf.
     pub fn insert(self, tuples: &[(u16, IndexTuple<'_>)]) {
         let size: usize = tuples.iter().map(|(_, tuple)| tuple.0.len() + 4).sum();
@@ -337,7 +391,7 @@ impl LockedLeaf<'_> {
 
     /// `image` has its high key, and all its tuples. It releases the leaf.
     pub fn replace(self, image: &LeafImage) {
-        let needs_wal = self.needs_wal();
+        let (needs_wal, is_due) = (self.needs_wal(), self.is_image_due());
         // SAFETY: it is locked.
         unsafe {
             let page = page_of(self.buffer);
@@ -345,7 +399,9 @@ impl LockedLeaf<'_> {
                 image.write(page, Opaque::of(page));
                 raw::MarkBufferDirty(self.buffer);
                 if needs_wal {
-                    pg_sys::log_newpage_buffer(self.buffer, true);
+                    wal::with_own_image(is_due, || {
+                        _ = pg_sys::log_newpage_buffer(self.buffer, true)
+                    });
                 }
             });
         }
@@ -385,6 +441,8 @@ impl LockedLeaf<'_> {
                 of_right.flags |= btree::SPLIT_END;
             }
 
+            let is_due =
+                self.is_image_due() || sibling.is_some_and(|it| wal::is_image_due(page_of(it)));
             wal::in_critical_section(|| {
                 left.write(page_of(self.buffer), of_left);
                 right.write(page_of(new), of_right);
@@ -409,11 +467,10 @@ impl LockedLeaf<'_> {
                     sibling.inspect(|&sibling| {
                         record.add_buffer(2, sibling, pg_sys::REGBUF_STANDARD, &[])
                     });
-                    record.insert(
-                        pg_sys::RmgrIds::RM_BTREE_ID,
-                        raw::XLOG_BTREE_SPLIT_R,
-                        buffers().map(|buffer| page_of(buffer)),
-                    );
+                    let pages = buffers().map(|buffer| page_of(buffer));
+                    wal::with_own_image(is_due, || {
+                        record.insert(pg_sys::RmgrIds::RM_BTREE_ID, raw::XLOG_BTREE_SPLIT_R, pages)
+                    });
                 }
             });
 

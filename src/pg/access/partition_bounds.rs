@@ -13,6 +13,12 @@ use crate::pg::{Relation, catalog};
 const MAX_KEYS: usize = pg_sys::PARTITION_MAX_KEYS as usize;
 
 impl Relation<'_> {
+    /// Those directly below it.
+    pub(crate) fn partition_count(self) -> usize {
+        // SAFETY: a partitioned table has a description.
+        let count = || unsafe { (*pg_sys::RelationGetPartitionDesc(self.as_ptr(), true)).nparts };
+        if self.is_partitioned() { count() as usize } else { 0 }
+    }
     /// The column of its partition key, from 0, if that is one column, which is passed by value and
     /// compared by a built-in function.
     pub(crate) fn partition_key_by_value(self) -> Option<usize> {

@@ -148,16 +148,15 @@ impl Relation<'_> {
         ServerText::from(&self.class().relname)
     }
 
-    /// The name that users know it by. A rewrite's new heap goes by that of the table it replaces.
-    pub(crate) fn public_name(self) -> TableName {
-        TableName::of(self.replaces().unwrap_or(self.oid()))
+    /// The table that users know it as. A rewrite's new heap goes by the table that it replaces.
+    pub(crate) fn public_oid(self) -> Oid {
+        self.replaces().unwrap_or(self.oid())
     }
 
-    /// Its own name or that of the partitioned table above it that is called `name`.
-    pub(crate) fn ancestor_named(self, name: &ServerText) -> TableName {
-        let ancestors = catalog::ancestors_of(self.oid());
-        let mut names = std::iter::once(self.oid()).chain(ancestors).map(TableName::of);
-        names.find(|found| found.table == *name).unwrap_or_else(|| self.public_name())
+    /// The table itself, or the partitioned table above it that is called `name`.
+    pub(crate) fn ancestor_named(self, name: &ServerText) -> Oid {
+        let mut tables = std::iter::once(self.oid()).chain(catalog::ancestors_of(self.oid()));
+        tables.find(|&it| TableName::of(it).table == *name).unwrap_or(self.public_oid())
     }
 
     /// The table whose contents this one will become, if it is a rewrite's new heap.

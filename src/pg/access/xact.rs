@@ -120,3 +120,8 @@ pub fn uses_transaction_snapshot() -> bool {
 pub fn is_serializable() -> bool {
     isolation_level() == pg_sys::XACT_SERIALIZABLE
 }
+
+pub fn is_in_trigger() -> bool {
+    // SAFETY: it takes no arguments, and only reads a counter.
+    unsafe { pg_sys::pg_trigger_depth(std::ptr::null_mut()).value() != 0 }
+}

@@ -14,6 +14,11 @@ use crate::pg::executor::expression;
 use crate::pg::sys::memory;
 use crate::pg::{ModifyTableState, Slot, version};
 
+/// A bad row is read twice, by us and by the server. Once one row in four is bad, that costs more
+/// than we gain on the others, and only the server reads.
+const SKIP_WEIGHT: u32 = 3;
+const MOSTLY_SKIPPED: u32 = 64;
+
 pub struct CopyReader<'a> {
     copy: CopyFromState<'a>,
     errors: Rc<ErrorContext<'a>>,
@@ -24,6 +29,8 @@ pub struct CopyReader<'a> {
     preview: Option<Preview>,
     threads: Option<Threads<CopyFromState<'a>>>,
     excluded: u64,
+    /// Rises with each row that ON_ERROR skips, and falls with each other.
+    skipping: u32,
     /// Those that the server has not had to read for us.
     pub parsed_rows: u64,
 }
@@ -53,8 +60,14 @@ impl<'a> CopyReader<'a> {
             preview,
             threads,
             excluded: 0,
+            skipping: 0,
             parsed_rows: 0,
         }
+    }
+
+    /// Those that it has read, with any header.
+    pub fn lines(&self) -> u64 {
+        self.copy.data().cur_lineno
     }
 
     /// How many bytes the input is known to have, while threads could be started to parse it.
@@ -93,7 +106,13 @@ impl<'a> CopyReader<'a> {
                     row_memory,
                     #[inline(always)]
                     || {
-                        let is_read = self.parse_row().is_some() || self.have_row_read(slot)?;
+                        let is_read = (self.skipping < MOSTLY_SKIPPED
+                            && self.parse_row().is_some())
+                            || self.have_row_read(slot)?;
+                        self.skipping = match is_read {
+                            true => self.skipping.saturating_sub(1),
+                            false => (self.skipping + SKIP_WEIGHT).min(2 * MOSTLY_SKIPPED),
+                        };
                         Some(
                             is_read
                                 && (self.copy.data().qualexpr.is_null()

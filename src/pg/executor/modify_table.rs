@@ -230,6 +230,15 @@ impl<'q> ModifyTableState<'q> {
         self.partitions_of_query().len()
     }
 
+    /// How many tables or partitions it has written to, as far as that has left a trace.
+    pub fn written_tables(self) -> usize {
+        self.opened_partitions()
+            + self
+                .tables()
+                .filter(|it| it.info().ri_projectNewInfoValid && it.table().is_partition())
+                .count()
+    }
+
     /// Its own among those, after the first `seen`.
     pub fn partitions_since(self, seen: usize) -> Vec<ResultRelInfo<'q>> {
         let is_own = |partition: &ResultRelInfo<'_>| {

@@ -93,6 +93,16 @@ impl<'a> QueryDesc<'a> {
             }
     }
 
+    /// Whether it is a write that a foreign key's action has started. Only such a write leaves its triggers
+    /// to an outer statement.
+    #[inline]
+    pub fn is_cascade(self) -> bool {
+        // SAFETY: a started query has its state.
+        let flags = unsafe { (*self.estate()).es_top_eflags } as u32;
+        flags & pg_sys::EXEC_FLAG_SKIP_TRIGGERS != 0
+            && self.data().operation != pg_sys::CmdType::CMD_SELECT
+    }
+
     /// Whether it has a clause such as FOR UPDATE.
     pub fn locks_rows(self) -> bool {
         use pg_sys::RowMarkType::ROW_MARK_KEYSHARE;

@@ -12,7 +12,7 @@ use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::intercept::key_triggers::{self, Screen};
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::intercept::{outer_hook, plpgsql, relcache};
-use crate::pg::nodes::utility::AnyUtilityStmt;
+use crate::pg::nodes::utility::{AnyUtilityStmt, Firing};
 use crate::pg::sys::invalidations;
 use crate::pg::sys::raw::{self, called_by_server, guarded};
 use crate::pg::{
@@ -74,10 +74,12 @@ pub trait Hooks {
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut());
     /// After the start of a query that may be explained. Unless `will_run`, that is all it is for.
     fn explained_query_started(query: QueryDesc<'_>, will_run: bool);
-    /// Whether to call [`Self::executor_finish`] for any query. Must not fail.
+    /// Whether to call [`Self::executor_finish`] for any query, and [`Self::after_utility`]. Must not fail.
     fn watches_finish() -> bool;
     /// Around the finish of a query, at least if that may run its data-modifying CTEs.
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut());
+    /// After any command that is not a query.
+    fn after_utility(firing: Firing);
     /// Around a command that creates or fills a table.
     fn utility(statement: UtilityStmt<'_>, call: UtilityCall, run: &mut dyn FnMut());
     /// Around a COPY FROM, before hooks that were installed after ours and may keep it from us.
@@ -89,6 +91,7 @@ pub trait Hooks {
     fn relation_created(relation: Oid);
     /// Just before it is. `was_lent`: it is a new heap that still had our routine.
     fn relation_dropped(relation: Oid, was_lent: bool);
+    fn database_dropped(database: Oid);
     /// `None` means any relation. Must not read catalogs.
     fn relation_changed(relation: Option<Oid>);
     fn transaction(event: TransactionEvent);
@@ -239,12 +242,18 @@ pub(in crate::pg) unsafe extern "C-unwind" fn utility<H: Hooks, const IS_OUTER: 
         {
             called_by_server(|| H::before_utility(AnyUtilityStmt(tree)));
         }
+        // A command that ends a transaction may free its own tree.
+        let firing = Node::from_raw((*planned).utilityStmt)
+            .map_or(Firing::None, |it| AnyUtilityStmt(it).firing());
         match UtilityStmt::from_raw((*planned).utilityStmt) {
             Some(statement) => {
                 let call = UtilityCall::new(&statement, previous().utility.is_some(), completion);
                 called_by_server(|| H::utility(statement, call, &mut || guarded(run)));
             }
             None => run(),
+        }
+        if H::watches_finish() {
+            called_by_server(|| H::after_utility(firing));
         }
     }
 }
@@ -305,6 +314,9 @@ unsafe extern "C-unwind" fn object_access<H: Hooks>(
                 if emitters.contains(&object.to_u32()) =>
             {
                 called_by_server(H::before_messages)
+            }
+            pg_sys::ObjectAccessType::OAT_DROP if class == pg_sys::DatabaseRelationId => {
+                called_by_server(|| H::database_dropped(object))
             }
             _ if class != pg_sys::RelationRelationId || column != 0 => {}
             pg_sys::ObjectAccessType::OAT_POST_CREATE => {

@@ -75,9 +75,10 @@ macro_rules! tagged {
 }
 
 tagged! {
-    Query T_Query, Var T_Var, FuncExpr T_FuncExpr, SQLValueFunction T_SQLValueFunction,
+    Query T_Query, Var T_Var, Const T_Const, OpExpr T_OpExpr, FuncExpr T_FuncExpr, SQLValueFunction T_SQLValueFunction,
     CopyStmt T_CopyStmt, CreateStmt T_CreateStmt, CreateTableAsStmt T_CreateTableAsStmt,
     DropStmt T_DropStmt, ExecuteStmt T_ExecuteStmt, ExplainStmt T_ExplainStmt, IndexStmt T_IndexStmt,
     VacuumStmt T_VacuumStmt, IndexScan T_IndexScan, IndexOnlyScan T_IndexOnlyScan,
-    BitmapIndexScan T_BitmapIndexScan, Result T_Result
+    BitmapIndexScan T_BitmapIndexScan, Result T_Result, TransactionStmt T_TransactionStmt,
+    ConstraintsSetStmt T_ConstraintsSetStmt
 }

@@ -91,16 +91,25 @@ impl<'a> Node<'a> {
 
     /// `visit` must not fail.
     pub fn for_each_child(self, mut visit: impl FnMut(Self)) {
-        // SAFETY: the walker follows the node's tag, and hands over nodes or null.
+        // SAFETY: the walker follows the node's tag, and hands over nodes or null. So do the first
+        // arms, for the nodes that a long statement has thousands of.
         unsafe {
             let visit =
                 &mut |child: *mut pg_sys::Node| Self::from_raw(child).map_or((), &mut visit);
             let (walker, context) = visitor(visit);
             match self.tag() {
-                NodeTag::T_Query => {
-                    pg_sys::query_tree_walker(self.0.as_ptr().cast(), walker, context, 0)
+                NodeTag::T_List => nodes::pointers(self.0.as_ptr().cast()).for_each(visit),
+                NodeTag::T_OpExpr => {
+                    nodes::pointers(self.0.cast::<pg_sys::OpExpr>().as_ref().args).for_each(visit);
                 }
-                _ => pg_sys::expression_tree_walker(self.0.as_ptr(), walker, context),
+                NodeTag::T_CaseWhen => {
+                    let pg_sys::CaseWhen { expr, result, .. } = *self.0.cast().as_ref();
+                    [expr.cast(), result.cast()].into_iter().for_each(visit);
+                }
+                NodeTag::T_Query => {
+                    _ = pg_sys::query_tree_walker(self.0.as_ptr().cast(), walker, context, 0)
+                }
+                _ => _ = pg_sys::expression_tree_walker(self.0.as_ptr(), walker, context),
             };
         }
     }
@@ -126,9 +135,15 @@ impl<'a> Node<'a> {
 
     /// The functions that this very node calls. `visit` must not fail.
     pub fn for_each_function(self, mut visit: impl FnMut(Oid)) {
-        let (walker, context) = visitor(&mut visit);
-        // SAFETY: it accepts any node.
-        unsafe { pg_sys::check_functions_in_node(self.0.as_ptr(), walker, context) };
+        if let Some(operator) =
+            self.get::<pg_sys::OpExpr>().filter(|it| it.opfuncid != Oid::INVALID)
+        {
+            visit(operator.opfuncid);
+        } else if self.tag() != NodeTag::T_List {
+            let (walker, context) = visitor(&mut visit);
+            // SAFETY: it accepts any node.
+            unsafe { pg_sys::check_functions_in_node(self.0.as_ptr(), walker, context) };
+        }
     }
 
     /// The column's number, if it is a `Var`.
@@ -152,6 +167,14 @@ impl<'a> Node<'a> {
     /// Whether it is a `Var` for a column of a plan node's input.
     pub fn is_input_column(self) -> bool {
         self.get::<pg_sys::Var>().is_some_and(|it| it.varno as i64 == pg_sys::OUTER_VAR as i64)
+    }
+
+    /// For a constant or a column: its type, its column, and whether that is of a plan node's input.
+    #[inline]
+    pub fn as_leaf(self) -> Option<(Oid, Option<i32>, bool)> {
+        let column =
+            || Some((self.get::<pg_sys::Var>()?.vartype, self.column(), self.is_input_column()));
+        self.get::<pg_sys::Const>().map(|it| (it.consttype, None, false)).or_else(column)
     }
 
     /// `exprType`, which fails for a node that is no expression.

@@ -162,7 +162,28 @@ unsafe fn find_table(name: *mut pg_sys::RangeVar) -> Option<Oid> {
 #[derive(Clone, Copy)]
 pub struct AnyUtilityStmt<'a>(pub(in crate::pg) Node<'a>);
 
+/// What a command does about deferred triggers.
+#[derive(Clone, Copy)]
+pub enum Firing {
+    None,
+    Some,
+    All,
+    /// COMMIT and PREPARE TRANSACTION, which fire them once they have returned.
+    Next,
+}
+
 impl AnyUtilityStmt<'_> {
+    #[inline]
+    pub fn firing(self) -> Firing {
+        use pg_sys::TransactionStmtKind::{TRANS_STMT_COMMIT, TRANS_STMT_PREPARE};
+        let kind = self.0.get::<pg_sys::TransactionStmt>().map(|it| it.kind);
+        match self.0.get::<pg_sys::ConstraintsSetStmt>().filter(|it| !it.deferred) {
+            Some(it) if it.constraints.is_null() => Firing::All,
+            Some(_) => Firing::Some,
+            None if matches!(kind, Some(TRANS_STMT_COMMIT | TRANS_STMT_PREPARE)) => Firing::Next,
+            None => Firing::None,
+        }
+    }
     pub fn tag(self) -> NodeTag {
         self.0.tag()
     }

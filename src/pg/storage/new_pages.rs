@@ -12,7 +12,7 @@
 
 use pgrx::pg_sys;
 
-use crate::page::{HeapTupleFields, ImageTrials, PAGE_SIZE, RecordFlags, Run};
+use crate::page::{HeapTupleFields, PAGE_SIZE, RecordFlags, Run};
 use crate::pg::storage::append_queue::Turn;
 use crate::pg::storage::buffer::{PinnedBuffer, VisibilityMapPin};
 use crate::pg::storage::direct_pages::DirectWrite;
@@ -27,8 +27,6 @@ pub(crate) struct NewPages<'a> {
     pub needs_wal: bool,
     bypasses_buffers: bool,
     pub(super) flags: RecordFlags,
-    /// `None` unless images are compressed, and no decoder needs the rows.
-    images: Option<&'a ImageTrials>,
 }
 
 impl<'a> NewPages<'a> {
@@ -39,7 +37,7 @@ impl<'a> NewPages<'a> {
         table: Relation<'a>,
         options: InsertOptions,
         bulk_state: &'a BulkInsertState,
-        images: &'a ImageTrials,
+
         bypasses_buffers: bool,
     ) -> Self {
         assert!(table.format() != Format::Other && !table.is_catalog());
@@ -53,7 +51,6 @@ impl<'a> NewPages<'a> {
             needs_wal,
             bypasses_buffers,
             flags,
-            images: (!decodable && session::compresses_images()).then_some(images),
         }
     }
 
@@ -82,7 +79,7 @@ impl<'a> NewPages<'a> {
             let page: *mut [u8; PAGE_SIZE] = page;
             // SAFETY: the page has just been filled.
             unsafe {
-                self.log(runs[n], block, page, |usage| {
+                self.log(runs[n], page, |usage| {
                     pg_sys::XLogRegisterBlock(0, &mut file, main, block, page.cast(), usage)
                 });
             }
@@ -102,9 +99,7 @@ impl<'a> NewPages<'a> {
             page.commit(map.as_ref(), |page, buffer| {
                 header.write(page, self.flags.frozen);
                 // SAFETY: the page has just been filled, and is in this buffer.
-                unsafe {
-                    self.log(run, block, page, |usage| pg_sys::XLogRegisterBuffer(0, buffer, usage))
-                }
+                unsafe { self.log(run, page, |usage| pg_sys::XLogRegisterBuffer(0, buffer, usage)) }
             });
             blocks.push(block);
         }
@@ -117,28 +112,13 @@ impl<'a> NewPages<'a> {
         pg_sys::REGBUF_STANDARD | if self.flags.decodable { pg_sys::REGBUF_KEEP_DATA } else { 0 }
     }
 
-    /// Writes a page's record or image, if the table needs one. `register` names the page as block 0.
+    /// Writes a page's record, if the table needs one. An image could be compressed, but that takes longer
+    /// than all that stock does for the page. `register` names the page as block 0.
     ///
     /// # Safety
     /// `page` is ours, and holds exactly the rows of `run`.
-    unsafe fn log(
-        &self,
-        run: Run<'_>,
-        block: u32,
-        page: *mut [u8; PAGE_SIZE],
-        register: impl FnOnce(u8),
-    ) {
-        let log_image = || {
-            let (mut file, main) =
-                (version::file_of(self.table.data()), pg_sys::ForkNumber::MAIN_FORKNUM);
-            let before = session::wal_usage().wal_bytes;
-            // SAFETY: the page is ours, and filled. This gives it its LSN.
-            unsafe { pg_sys::log_newpage(&mut file, main, block, page.cast(), true) };
-            session::wal_usage().wal_bytes - before
-        };
-        if !self.needs_wal
-            || self.images.is_some_and(|it| it.try_one(run.record_data().len(), log_image))
-        {
+    unsafe fn log(&self, run: Run<'_>, page: *mut [u8; PAGE_SIZE], register: impl FnOnce(u8)) {
+        if !self.needs_wal {
             return;
         }
         let (record, data) = (run.record_header(self.flags), run.record_data());

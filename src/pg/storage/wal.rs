@@ -83,3 +83,18 @@ impl<'a> Record<'a> {
             .for_each(|page| page[..8].copy_from_slice(&end.rotate_left(32).to_le_bytes()));
     }
 }
+
+/// Runs `work`, which logs images where stock would log plain records. `wal_compression` asks for stock's
+/// images to be smaller, and compressing ours too would take longer than stock's records do.
+pub fn without_compression<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: a variable of the backend's only thread, which is read for each record.
+    let setting = unsafe { (&raw mut pg_sys::wal_compression).replace(Default::default()) };
+    // SAFETY: it gets its own value back.
+    scopeguard::defer!(unsafe { pg_sys::wal_compression = setting });
+    work()
+}
+
+/// For a record that holds an image by our choice, unless [one is due](is_image_due) anyway.
+pub fn with_own_image(is_any_due: bool, log: impl FnOnce()) {
+    if is_any_due { log() } else { without_compression(log) }
+}

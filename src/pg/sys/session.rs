@@ -16,12 +16,10 @@ getters! {
     pub(in crate::pg) fn acts_as_replica() -> bool =
         pg_sys::SessionReplicationRole as u32 == pg_sys::SESSION_REPLICATION_ROLE_REPLICA;
     /// In bytes.
-    pub fn maintenance_work_mem() -> usize = pg_sys::maintenance_work_mem as usize * 1024;
-    /// In bytes.
     pub fn min_parallel_table_scan_size() -> u64 =
         pg_sys::min_parallel_table_scan_size as u64 * u64::from(pg_sys::BLCKSZ);
-    /// The setting is a boolean in 14.
-    pub(in crate::pg) fn compresses_images() -> bool = i64::from(pg_sys::wal_compression) != 0;
+    /// False while a connection is being set up.
+    pub fn has_statement() -> bool = !pg_sys::debug_query_string.is_null();
     pub fn is_standby() -> bool = pg_sys::RecoveryInProgress();
     pub fn has_replication_origin() -> bool = pg_sys::replorigin_session_origin != 0;
     /// Whether this process applies changes for a subscription.

@@ -1,7 +1,7 @@
 //! What every backend sees, if the library is preloaded.
 
 use std::ffi::CStr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 
 use pgrx::prelude::*;
 use pgrx::shmem::{PGRXSharedMemory, PgSharedMemoryInitialization};
@@ -10,10 +10,12 @@ use pgrx::{PgAtomic, PgLwLock, pg_shmem_init};
 use crate::pg::{ServerText, session};
 
 /// How many counters there are.
-pub const WORDS: usize = 64 * 1024;
+pub const WORDS: usize = 96 * 1024;
 
 // SAFETY: the name is ours alone.
 static COUNTERS: PgAtomic<[AtomicU64; WORDS]> = unsafe { PgAtomic::new(c"bulkheap counters") };
+// SAFETY: the name is ours alone.
+static MADE_AT: PgAtomic<AtomicI64> = unsafe { PgAtomic::new(c"bulkheap start") };
 static IS_RESERVED: AtomicBool = AtomicBool::new(false);
 
 pub fn is_preloading() -> bool {
@@ -26,6 +28,7 @@ pub fn is_preloading() -> bool {
 pub fn reserve() {
     if is_preloading() {
         pg_shmem_init!(COUNTERS = [const { AtomicU64::new(0) }; WORDS]);
+        pg_shmem_init!(MADE_AT = AtomicI64::new(session::clock()));
         IS_RESERVED.store(true, Relaxed);
     }
 }
@@ -34,6 +37,11 @@ pub fn reserve() {
 #[inline]
 pub fn counters() -> Option<&'static [AtomicU64; WORDS]> {
     IS_RESERVED.load(Relaxed).then(|| COUNTERS.get())
+}
+
+/// When the server last made the [`counters`], which it also does after a crash. They must exist.
+pub fn made_at() -> i64 {
+    MADE_AT.get().load(Relaxed)
 }
 
 /// A value behind a lock, once [`reserve_locked`] has made room for it.

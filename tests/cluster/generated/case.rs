@@ -104,7 +104,7 @@ impl Case {
         };
         let settings = format!(
             "SET bulkheap.buffer_size = {}; SET bulkheap.freeze_rows = {}; SET bulkheap.defer_indexes = {};
-             SET maintenance_work_mem = {}",
+             SET bulkheap.index_memory = {}",
             generator.pick(&[64, 256, 1024, 16_384]),
             generator.chance(30),
             generator.chance(80),

@@ -106,7 +106,7 @@ impl<'a> LeafPage<'a> {
         self.line_pointer(offset) >> 15 & 3 == LINE_POINTER_DEAD
     }
 
-    pub(super) fn has_dead_tuples(self) -> bool {
+    pub fn has_dead_tuples(self) -> bool {
         self.offsets().any(|offset| self.is_dead(offset))
     }
 }
@@ -154,5 +154,28 @@ impl LeafImage {
         page[self.lower..self.upper].fill(0);
         page[self.upper..].copy_from_slice(&self.page[self.upper..]);
         Opaque { flags: opaque.flags & !HAS_GARBAGE, ..opaque }.write(page);
+    }
+}
+
+impl LeafPage<'_> {
+    /// Each row that shares its key with another on this page, with its tuple's offset. `are_equal` is
+    /// asked about tuples whose bytes differ.
+    pub fn rows_with_equal_keys(
+        self,
+        are_equal: impl Fn(IndexTuple<'_>, IndexTuple<'_>) -> bool,
+    ) -> Vec<(u16, super::HeapTid)> {
+        let (offsets, mut rows) = (self.offsets(), Vec::new());
+        for offset in offsets.clone() {
+            let tuple = self.tuple(offset);
+            let is_equal = |other| {
+                offsets.contains(&other)
+                    && (self.tuple(other).has_bytes_of(tuple)
+                        || are_equal(self.tuple(other), tuple))
+            };
+            if tuple.heap_tids().nth(1).is_some() || is_equal(offset - 1) || is_equal(offset + 1) {
+                rows.extend(tuple.heap_tids().map(|row| (offset as u16, row)));
+            }
+        }
+        rows
     }
 }

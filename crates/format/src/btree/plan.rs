@@ -69,11 +69,18 @@ impl<E: SortedEntries> Batch<'_, E> {
 pub enum Change<'a> {
     /// The first entry is stock's to insert. It has the key of this tuple, if any.
     None(Option<usize>),
+    /// The first entry is stock's to insert, and does not fit.
+    Full,
     /// So many are stock's to insert. Some fall inside posting lists, and are not worth an image.
     Few(usize),
     /// These tuples, each at its offset once those before it are in.
     Insert(Vec<(u16, IndexTuple<'a>)>),
-    Replace(usize, &'a LeafImage),
+    /// With `is_full`, they fit only because equal keys now share tuples.
+    Replace {
+        count: usize,
+        image: &'a LeafImage,
+        is_full: bool,
+    },
     Split(usize, Split<'a>),
 }
 
@@ -329,12 +336,14 @@ impl Planner {
             fitting += 1;
         }
         let is_full = fitting < run.placed.places.len();
-        let records = run.placed.size() + fitting * RECORD_OVERHEAD;
+        // An image must not take more WAL than stock's records for the same entries.
+        let record_size =
+            RECORD_OVERHEAD + run.placed.tuples.len() / run.placed.places.len().max(1);
+        let pays = |entries: usize, image: usize| is_image_due || entries * record_size >= image;
         let wants_image = if is_full {
-            run.end - first >= MIN_ENTRIES_TO_SPLIT
+            run.end - first >= MIN_ENTRIES_TO_SPLIT && pays(run.end - first, CAPACITY / 2)
         } else {
-            fitting > 1
-                && (is_image_due || records > CAPACITY - page.free_space() + run.placed.size())
+            fitting > 1 && pays(fitting, CAPACITY - page.free_space() + run.placed.size())
         };
         // Stock deletes dead tuples before it splits, and an image would lose their marks.
         if wants_image && !page.has_dead_tuples() {
@@ -343,13 +352,16 @@ impl Planner {
             let mut cursor = Cursor { old: page.offsets().start as u16, tids: 0, new: 0 };
             items.clear();
             if run.merge_into(items, &mut cursor, room) && items.size() <= room {
-                left.fill(
-                    high_key.into_iter().chain((0..items.len()).map(|item| items.tuple(item))),
-                );
-                return Change::Replace(cursor.new as usize, left);
-            }
-            if may_split
+                if !is_full || pays(cursor.new as usize, items.size()) {
+                    left.fill(
+                        high_key.into_iter().chain((0..items.len()).map(|item| items.tuple(item))),
+                    );
+                    return Change::Replace { count: cursor.new as usize, image: left, is_full };
+                }
+            } else if may_split
                 && let Some((count, on_right)) = divide(&mut run, items, cursor, room, halving)
+                // Stock's own split logs the right page too.
+                && pays(run.end - first, items.size_of_first(count))
             {
                 let Cursor { old, tids, new } = items.after(on_right.end - 1);
                 let mut old = (old.into()..page.offsets().end).map(|offset| page.tuple(offset));
@@ -361,7 +373,7 @@ impl Planner {
             }
         }
         if fitting == 0 {
-            return Change::None(run.equal.filter(|_| !is_full));
+            return if is_full { Change::Full } else { Change::None(run.equal) };
         }
         let placed = &self.placed;
         if placed.places[..fitting].iter().any(|(_, place)| place.tids > 0) {

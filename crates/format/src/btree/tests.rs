@@ -111,8 +111,8 @@ fn merge(
         };
         let at = leaves.iter().position(is_its).unwrap();
         let (page, sibling) = (LeafPage(&leaves[at]), Opaque::of(&leaves[at]).next);
-        let (count, pages) = match planner.plan(batch, next, page, true, false) {
-            Change::None(_) => {
+        let (count, pages) = match planner.plan(batch, next, page, true, true) {
+            Change::None(_) | Change::Full => {
                 refused.push(batch.entries.position(next));
                 (1, vec![leaves[at].clone()])
             }
@@ -128,7 +128,7 @@ fn merge(
                 image.fill(all.into_iter());
                 (new.len(), vec![page_of(&image, sibling)])
             }
-            Change::Replace(count, image) => (count, vec![page_of(image, sibling)]),
+            Change::Replace { count, image, .. } => (count, vec![page_of(image, sibling)]),
             Change::Split(count, split) => {
                 let right = page_of(split.right, sibling);
                 let high_key = pivot(options.key_columns, split.neighbours());

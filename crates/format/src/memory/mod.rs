@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 use std::sync::OnceLock;
 
 use bitvec::vec::BitVec;
-pub use spare::WithSpare;
+pub use spare::{WithSpare, give_back};
 
 static RAISE: OnceLock<fn(usize) -> !> = OnceLock::new();
 

@@ -97,3 +97,12 @@ pub fn could_map(size: usize) -> bool {
         memory != libc::MAP_FAILED && libc::munmap(memory, size) == 0
     }
 }
+
+/// Has `malloc` return the pages that it holds free. It would keep up to 64 MB for the next request.
+pub fn give_back() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}

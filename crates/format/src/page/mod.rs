@@ -5,7 +5,6 @@
 //! recovery would build it: the two cannot disagree.
 
 mod buffer;
-mod images;
 mod packing;
 pub mod pglz;
 mod row;
@@ -14,7 +13,6 @@ mod tests;
 mod toast;
 
 pub use buffer::RowBuffer;
-pub use images::ImageTrials;
 pub use packing::{FillFactor, HeapTupleFields, PageHeader, RecordFlags, Rows, Run};
 pub use row::{Column, Layout, Row, Storage, Values};
 pub use row::{HAS_NULL, HAS_VARWIDTH, MAX_SHORT_VARLENA, write_null_bitmap};

@@ -15,17 +15,17 @@ const LONGEST_MATCH: usize = 273;
 const GOOD_MATCH: usize = 128;
 /// The server gives up on so many bytes of output with no match.
 const FIRST_MATCH_BY: usize = 1024;
-const CHAINS: usize = 8192;
-const FILTER_BITS: u32 = 16;
+const MOST_CHAINS: usize = 8192;
 
-struct History<'a> {
+/// Its arrays are cleared for each value, so a short value gets small ones.
+struct History<'a, const CHAINS: usize, const PLACES: usize, const FILTER: usize> {
     input: &'a [u8],
     mask: usize,
     /// Places are stored plus [`WINDOW`], so that 0 is out of reach.
     latest: [u32; CHAINS],
-    previous: [u32; WINDOW],
+    previous: [u32; PLACES],
     /// The window in which some four bytes were last seen, from 2.
-    filter: [u8; 1 << FILTER_BITS],
+    filter: [u8; FILTER],
 }
 
 #[inline(always)]
@@ -33,7 +33,9 @@ fn signed(byte: u8) -> usize {
     byte as c_char as usize
 }
 
-impl History<'_> {
+impl<const CHAINS: usize, const PLACES: usize, const FILTER: usize>
+    History<'_, CHAINS, PLACES, FILTER>
+{
     /// Records a place. Returns its chain, and whether a match could be on it.
     #[inline(always)]
     fn add(&mut self, place: usize) -> (u32, bool) {
@@ -42,7 +44,7 @@ impl History<'_> {
                 let word = u32::from_le_bytes([a, b, c, d]).wrapping_mul(0x9E37_79B1);
                 let window = (place / WINDOW + 2) as u8;
                 let seen = std::mem::replace(
-                    &mut self.filter[(word >> (32 - FILTER_BITS)) as usize],
+                    &mut self.filter[(word >> (32 - FILTER.ilog2())) as usize],
                     window,
                 );
                 (
@@ -56,7 +58,7 @@ impl History<'_> {
             &mut self.latest[(hash & self.mask) % CHAINS],
             (place + WINDOW) as u32,
         );
-        self.previous[place % WINDOW] = chain;
+        self.previous[place % PLACES] = chain;
         (chain, may_match)
     }
 
@@ -74,7 +76,7 @@ impl History<'_> {
                 break;
             }
             good -= good / 10;
-            chain = self.previous[chain as usize % WINDOW];
+            chain = self.previous[chain as usize % PLACES];
         }
         (best.1 > 0).then_some(best)
     }
@@ -101,11 +103,24 @@ pub fn room_for(size: usize) -> usize {
 }
 
 /// Returns the length of the output, unless that would save under a quarter. `input` is under 1 GB.
-#[inline(never)]
 pub fn compress(input: &[u8], output: &mut [u8]) -> Option<usize> {
-    let size = Some(input.len()).filter(|&size| size >= LEAST_INPUT)?;
+    match input.len() {
+        ..LEAST_INPUT => None,
+        LEAST_INPUT..128 => compress_with::<512, 128, 1024>(input, output),
+        128..512 => compress_with::<2048, 512, 4096>(input, output),
+        512..2048 => compress_with::<MOST_CHAINS, 2048, 16384>(input, output),
+        _ => compress_with::<MOST_CHAINS, WINDOW, 65536>(input, output),
+    }
+}
+
+#[inline(never)]
+fn compress_with<const CHAINS: usize, const PLACES: usize, const FILTER: usize>(
+    input: &[u8],
+    output: &mut [u8],
+) -> Option<usize> {
+    let size = input.len();
     let limit = if size > i32::MAX as usize / 100 { size / 100 * 75 } else { size * 75 / 100 };
-    let mut history = History {
+    let mut history = History::<CHAINS, PLACES, FILTER> {
         input,
         mask: (4 * (size + 1).next_power_of_two()).clamp(512, CHAINS) - 1,
         latest: [0; _],

@@ -408,3 +408,11 @@ pub unsafe fn end_index_inserts(_index: Relation, _info: *mut IndexInfo) {
         }
     }
 }
+
+/// For a deletion that is not bottom-up. From 15 it names the leaf, for reports of corruption.
+pub fn index_delete_op(_index: Relation, _block: BlockNumber) -> TM_IndexDeleteOp {
+    by_version! {
+        "pg14" => { TM_IndexDeleteOp::default() }
+        _ => { TM_IndexDeleteOp { irel: _index, iblknum: _block, ..Default::default() } }
+    }
+}
