@@ -348,3 +348,25 @@ fn memory_does_not_grow_with_the_input() {
         "{stock:?} {ours:?}"
     );
 }
+
+#[test]
+fn the_server_reads_a_stretch_in_which_most_rows_are_skipped() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    if twin.ours.major_version() < 17 {
+        return;
+    }
+    twin.run(TABLE);
+    let line = |n| {
+        if (2000..6000).contains(&n) && n % 4 > 0 {
+            format!("x{n}\tbad\n")
+        } else {
+            format!("{n}\tgood\n")
+        }
+    };
+    let text: String = (0..8000).map(line).collect();
+    assert_eq!(twin.copy("COPY t FROM STDIN (ON_ERROR ignore)", text.as_bytes()), Ok(5000));
+    let load = twin.was_batched();
+    assert!((3800..4100).contains(&load.parsed_rows), "{load:?}");
+    twin.same_rows("t");
+}

@@ -25,7 +25,8 @@ impl<'q> Early<'q> {
         let below = WriteNode::below(node).filter(|_| statement.obstacle().is_none());
         Self {
             watch: None,
-            may_defer_indexes: decide::may_build_indexes(root.table()),
+            may_defer_indexes: decide::may_build_indexes(root.table())
+                && statement.obstacle().is_none(),
             host: below.map(|it| Host::begin(it, Some(root.place_in_query()), node.options())),
         }
     }

@@ -1,9 +1,9 @@
 //! The stages of one run of a ModifyTable node, whatever its command.
 //!
 //! The server's node stays in charge, with a receiver in front of it. That only counts the first
-//! `bulkheap.min_rows` rows for each table, since most statements have few. It then makes the statement's decision,
-//! and offers every further row to the command's [`Batcher`]. Statement triggers, and each row that is
-//! not taken, are handled by the server's own code.
+//! `bulkheap.min_rows` rows for each table, since most statements have few. It then makes the statement's
+//! decision, and offers every further row to the command's [`Batcher`]. Statement triggers, and each row
+//! that is not taken, are handled by the server's own code.
 
 use super::{insert, is_tracked, update};
 use crate::commands::unpublished;
@@ -106,9 +106,10 @@ impl<'q> Machine<'_, 'q> {
         let early =
             if let Stage::Counting(tracker) = &mut self.stage { tracker.take() } else { None };
         early.unwrap_or_else(|| {
-            let (name, estimate) = (node.root().table().public_oid(), Some(node.estimated_rows()));
-            let mut tracker =
-                begin(name, node.operation().into(), estimate).since(self.start).of_node(node.id());
+            let (table, estimate) = (node.root().table().public_oid(), Some(node.estimated_rows()));
+            let mut tracker = begin(table, node.operation().into(), estimate)
+                .since(self.start)
+                .of_node(node.id());
             tracker.note(self.statement.obstacle());
             tracker.count_rows(self.rows);
             Box::new(tracker)
