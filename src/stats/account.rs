@@ -149,7 +149,7 @@ impl Account {
     fn record(self, stats: &LoadStats, end: Mark) {
         let (cost, query_id) = (self.0.since.get().cost_until(end), self.0.query_id);
         drop(self);
-        cumulative::count(stats.verdict.reason.as_ref().map(|it| it.kind), 1, stats.totals.rows);
+        cumulative::count_load(stats);
         if stats.peak_memory >= MIN_GIVEN_BACK {
             memory::give_back();
             backend::of_session::<Ledger>().may_hold_memory.set(true);

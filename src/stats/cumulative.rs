@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use strum::EnumCount;
 
-use super::progress;
+use super::{LoadStats, progress};
 use crate::decide::Kind;
 use crate::pg::sys::shared_memory;
 use crate::pg::{Oid, session};
@@ -27,7 +27,12 @@ fn counters() -> Option<(&'static AtomicU64, &'static [[AtomicU64; LINE_WORDS]])
 }
 
 #[inline]
-pub(super) fn count(reason: Option<Kind>, loads: u64, rows: u64) {
+pub(super) fn count_load(stats: &LoadStats) {
+    count(stats.verdict.reason.as_ref().map(|it| it.kind), 1, stats.totals.rows);
+}
+
+#[inline]
+fn count(reason: Option<Kind>, loads: u64, rows: u64) {
     let Some((_, [shared, own @ ..])) = counters() else { return };
     let us =
         u64::from(session::database().to_u32()) << 32 | u64::from(session::login_role().to_u32());

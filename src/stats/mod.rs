@@ -101,10 +101,9 @@ pub struct LoadStats {
 /// What users will see of a load that has ended, once it is published.
 pub struct Report {
     pub stats: LoadStats,
-    /// `None` for one process's part.
+    /// `None` for a [small](Self::small) write, which is only for `last_load` and the totals.
     account: Option<Account>,
-    /// It has no account, and is only for `last_load` and the totals.
-    is_small: bool,
+
     /// Its entry in the progress view, while the statement's triggers check its foreign keys.
     _progress: Option<progress::Progress>,
 }
@@ -168,11 +167,11 @@ impl Report {
     pub fn small(table: Oid, command: Command, rows: u64, reason: Reason) -> Self {
         let mut stats = LoadStats::new(table, command);
         (stats.totals.rows, stats.verdict.reason) = (rows, Some(reason));
-        Self { stats, account: None, is_small: true, _progress: None }
+        Self { stats, account: None, _progress: None }
     }
     /// Makes it this connection's last load, and adds it to the totals, the history and the log.
     pub fn publish(self) {
-        let Self { stats, account, is_small, .. } = self;
+        let Self { stats, account, .. } = self;
         if session::is_apply_worker() {
             let published = backend::of_transaction::<Published>();
             *published.0.borrow_mut().entry(stats.table.qualified().0).or_default() +=
@@ -180,12 +179,7 @@ impl Report {
         }
         match account {
             Some(account) => account.close(&stats),
-            None if is_small => cumulative::count(
-                stats.verdict.reason.as_ref().map(|it| it.kind),
-                1,
-                stats.totals.rows,
-            ),
-            None => {}
+            None => cumulative::count_load(&stats),
         }
         set_last_load(Some(stats));
     }

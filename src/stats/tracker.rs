@@ -141,7 +141,7 @@ impl Tracker {
         Report {
             stats: self.stats,
             account: self.account,
-            is_small: false,
+
             _progress: checks_keys.then_some(self.progress),
         }
     }
