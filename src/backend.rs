@@ -6,14 +6,15 @@
 
 use std::any::{Any, TypeId};
 use std::cell::RefCell;
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::pg::access::xact::{self, TOP_SUBTRANSACTION};
+use crate::pg::sys::invalidations;
 
 /// Below every subtransaction's id, so that none takes the session's values with it.
 const SESSION: u32 = 0;
@@ -125,6 +126,34 @@ pub fn of_session<T: Any + Default>() -> Rc<T> {
 #[inline]
 pub fn of_transaction<T: Any + Default>() -> Rc<T> {
     find_or_add(TOP_SUBTRANSACTION)
+}
+
+/// What has been read from the catalogs, or worked out from them.
+struct Cache<K, V>(RefCell<FxHashMap<K, V>>, invalidations::Watch);
+
+impl<K, V> Default for Cache<K, V> {
+    fn default() -> Self {
+        Self(RefCell::default(), Default::default())
+    }
+}
+
+/// What `work` has given for this key, unless [the catalogs](invalidations::Watch) have changed since. No two
+/// callers may have the same types.
+pub fn cached<K: Any + Hash + Eq, V: Any + Clone>(key: K, work: impl FnOnce() -> V) -> V {
+    const MOST_ENTRIES: usize = 1024;
+    let (cache, since) = (of_session::<Cache<K, V>>(), invalidations::Watch::default());
+    if cache.1.catch_up() || cache.0.borrow().len() > MOST_ENTRIES {
+        cache.0.take();
+    }
+    let known = cache.0.borrow().get(&key).cloned();
+    known.unwrap_or_else(|| {
+        since.catch_up();
+        let value = work();
+        if since.is_current() {
+            cache.0.borrow_mut().insert(key, value.clone());
+        }
+        value
+    })
 }
 
 /// Gives a value to the current subtransaction, and when that commits, to its parent.

@@ -29,7 +29,6 @@ pub static BATCH_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_FOREIGN_KEYS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static COPY: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static FREEZE_ROWS: GucSetting<bool> = GucSetting::<bool>::new(false);
-pub static COPY_VECTORS: GucSetting<bool> = GucSetting::<bool>::new(true);
 static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
 static LOG_MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(-1);
 static BUFFER_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(16 * 1024);
@@ -98,14 +97,6 @@ pub fn define() {
     ] {
         GucRegistry::define_bool_guc(name, description, c"", setting, Userset, plain());
     }
-    GucRegistry::define_bool_guc(
-        c"bulkheap.debug_copy_vectors",
-        c"Lets COPY use the processor's vector instructions.",
-        c"The tests turn it off to reach the portable code.",
-        &COPY_VECTORS,
-        Userset,
-        GucFlags::NO_SHOW_ALL,
-    );
     GucRegistry::define_enum_guc(
         c"bulkheap.tables",
         c"Selects the tables that bulkheap speeds up.",

@@ -12,7 +12,8 @@ pub fn around(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
         .into_kind()
         .map(Command::from)
         .or(statement.alters_table().then_some(Command::Rewrite));
-    let _running = Hold::new(Running(command));
+    let _running =
+        (command.is_some() || backend::has::<Running>()).then(|| Hold::new(Running(command)));
     match command {
         Some(command) => stats::around_command(command, run),
         None => run(),

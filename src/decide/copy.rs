@@ -25,8 +25,10 @@ pub fn command(table: Relation<'_>) -> Option<Allowed> {
 pub fn rows(copy: CopyFromState<'_>) -> Option<Allowed> {
     let (table, mut counter) = (copy.table(), RowCounter::new(copy.binary_fields()));
     let few = pace::rows_before_batching(table.partition_count(), 0.0);
-    if copy.ends_while(|bytes| counter.add(bytes) <= few) {
-        return Some(Err(pace::few_rows(table.partition_count(), false)));
+    let mut rows = 0;
+    if copy.ends_while(|bytes| (rows = counter.add(bytes), rows <= few).1) {
+        pace::statement_ended(table, table.partition_count(), rows);
+        return Some(Err(pace::few_rows(table.partition_count(), rows)));
     }
     let (leaves, uses_batches) = (partitions::leaves_of(table), copy.uses_batches());
     if table.is_partitioned() && !leaves.iter().any(|leaf| settings::covers(leaf.format)) {

@@ -46,9 +46,9 @@ impl Forecast {
             node.estimated_rows() > pace::rows_before_batching(1, node.estimated_rows()) as f64;
         let decided = match is_large {
             true => Decided::of(statement, false),
-            false => Err(statement.obstacle().unwrap_or_else(|| {
-                pace::few_rows(1, node.estimated_rows() > settings::min_rows() as f64)
-            })),
+            false => Err(statement
+                .obstacle()
+                .unwrap_or_else(|| pace::few_rows(1, node.estimated_rows() as u64))),
         };
         match decided {
             Ok(decided) => forecast.add_tables(&decided),

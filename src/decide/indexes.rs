@@ -26,6 +26,8 @@ pub(super) struct IndexFacts {
     pub has_variable_length: bool,
     /// For a unique index of changed rows: only a new version that keeps these columns may wait.
     pub kept: Option<Vec<usize>>,
+    /// For such an index: we may insert the entries that do not wait.
+    pub is_direct: bool,
 }
 
 impl IndexFacts {
@@ -38,15 +40,17 @@ impl IndexFacts {
             let mut obstacle = Kind::IndexConstraint
                 .if_any(exclusion.clone())
                 .and_then(|()| can_be_merged(index, result.table()));
-            let mut kept = None;
-            if obstacle.is_ok() && arbiters.iter().any(|it| it.oid() == index.oid()) {
-                obstacle = Err(Kind::IndexArbiter.because_of(index.name()));
-            } else if obstacle.is_ok() && role == Role::Change && index.is_unique() {
+            let (mut kept, is_direct) =
+                (None, obstacle.is_ok() && role == Role::Change && index.is_unique());
+            if is_direct {
                 // While an index is being built, the old version may lack its entry.
                 let is_sure = index.is_valid()
                     && Search::expressions(index.expressions()).all(|it| is_inert(&it));
                 kept = index.key_columns().filter(|_| is_sure);
-                obstacle = Kind::IndexNewKey.if_any(kept.is_none().then(|| index.name()));
+                obstacle = match arbiters.iter().any(|it| it.oid() == index.oid()) {
+                    true => Err(Kind::IndexArbiter.because_of(index.name())),
+                    false => Kind::IndexNewKey.if_any(kept.is_none().then(|| index.name())),
+                };
             }
             Self {
                 oid: index.oid(),
@@ -57,6 +61,7 @@ impl IndexFacts {
                 checks_values: index.checks_values(),
                 has_variable_length: index.has_variable_length(),
                 kept,
+                is_direct,
             }
         };
         result.indexes().filter(|index| index.is_ready()).map(describe).collect()
@@ -191,6 +196,10 @@ impl TableDecision {
     /// The columns that a changed row must keep, for its entry in a unique index to wait.
     pub fn kept_columns(&self, index: Oid) -> Option<Vec<usize>> {
         self.indexes.iter().find(|it| it.oid == index)?.kept.clone()
+    }
+
+    pub fn takes_keys_directly(&self, index: Oid) -> bool {
+        self.indexes.iter().any(|it| it.oid == index && it.is_direct)
     }
 
     /// The indexes to build once the load ends, for a table that [may have that](may_build_indexes).

@@ -1,5 +1,7 @@
 //! Foreign keys whose trigger must check every row.
 
+use std::rc::Rc;
+
 use pgrx::pg_sys::{INT2OID, INT4OID, INT8OID};
 
 use super::{Allowed, Kind, Reason, why_no_writer};
@@ -7,7 +9,7 @@ use crate::pg::catalog::foreign_key::{ForeignKey, KeyColumn};
 use crate::pg::catalog::{constraints, triggers, types};
 use crate::pg::executor::triggers::RowTrigger;
 use crate::pg::{Events, Format, Function, Oid, Relation, ResultRelInfo};
-use crate::settings;
+use crate::{backend, settings};
 
 /// Whether anything may stand before a table's key checks.
 pub fn can_be_screened(table: Relation<'_>) -> Allowed {
@@ -17,21 +19,32 @@ pub fn can_be_screened(table: Relation<'_>) -> Allowed {
 }
 
 /// The key, if its parent's index can answer for it. This takes no lock.
-pub fn lookup_for(table: Relation<'_>, constraint: Oid) -> Result<ForeignKey, Reason> {
-    fit_key(constraint, ForeignKey::of(constraint, table))
+pub fn lookup_for(table: Relation<'_>, constraint: Oid) -> Result<Rc<ForeignKey>, Reason> {
+    described(table, constraint).1
 }
 
-fn fit_key(constraint: Oid, key: Option<ForeignKey>) -> Result<ForeignKey, Reason> {
+/// The key if it can be read, and the same if it is fit.
+fn described(
+    table: Relation<'_>,
+    constraint: Oid,
+) -> (Option<Rc<ForeignKey>>, Result<Rc<ForeignKey>, Reason>) {
+    backend::cached((table.oid(), constraint), || {
+        let key = ForeignKey::of(constraint, table).map(Rc::new);
+        (key.clone(), fit_key(constraint, key))
+    })
+}
+
+fn fit_key(constraint: Oid, key: Option<Rc<ForeignKey>>) -> Result<Rc<ForeignKey>, Reason> {
     let key = key.ok_or_else(|| Kind::KeyLookup.because_of(constraints::name_of(constraint)))?;
     let is_fit = |column| runs_no_sql(column) && (!key.is_partitioned || can_be_routed(column));
     // Citus marks its tables so. Their own storage may still hold the rows from before they were
     // distributed.
     if triggers::has_internal_truncate_trigger(key.parent) {
-        Err(Kind::KeyParent.because_of(key.name))
+        Err(Kind::KeyParent.because_of(key.name.clone()))
     } else if key.columns.iter().all(is_fit) {
         Ok(key)
     } else {
-        Err(Kind::KeyLookup.because_of(key.name))
+        Err(Kind::KeyLookup.because_of(key.name.clone()))
     }
 }
 
@@ -40,13 +53,13 @@ pub(super) fn of_table(result: ResultRelInfo<'_>) -> Vec<Result<Oid, Reason>> {
     let table = result.table();
     let decide = |trigger: &RowTrigger| {
         let constraint = trigger.foreign_key?;
-        let key = ForeignKey::of(constraint, table);
+        let (key, fit) = described(table, constraint);
         // An UPDATE that leaves the key alone queues none.
         if trigger.events == Events::UPDATE {
             let columns = Vec::from_iter(key.as_ref()?.columns.iter().map(|it| it.child));
             (result.has_before_update_trigger() || result.names_any(&columns)).then_some(())?;
         }
-        Some(can_be_screened(table).and_then(|()| fit_key(constraint, key)).map(|_| constraint))
+        Some(can_be_screened(table).and(fit).map(|_| constraint))
     };
     result.key_checks().iter().filter_map(decide).collect()
 }

@@ -1,8 +1,10 @@
 //! Whether batching pays, by what a load has met so far.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use super::{Allowed, Kind, Reason};
 use crate::modify::{Totals, WriterId};
-use crate::pg::ServerText;
+use crate::pg::{Relation, ServerText};
 use crate::settings;
 
 /// If forced flushes average fewer rows than this, batching is slower than not.
@@ -33,23 +35,57 @@ pub fn totals(writer: WriterId, batched: Totals) -> Allowed {
     Kind::LargeRows.unless(writer != WriterId::PAGES || batched.single_rows == 0)
 }
 
-/// Setting a table up for batching costs what some dozens of its rows gain. So a statement that has
-/// written to so many tables must have had this many rows, unless it is expected to have far more.
+/// What this session's latest statements have lost by starting to batch, or would have, in rows.
+static DEBT: AtomicU64 = AtomicU64::new(0);
+
+/// In multiples of `bulkheap.min_rows`: the rows that win back the start of a statement and as many for each
+/// of its tables, the debt that is put up with, and the rows after which a start costs too little to matter.
+const BREAK_EVEN: u64 = 2;
+const MOST_DEBT: u64 = 40;
+const LATE_START: u64 = 16;
+/// A row with a foreign key gains as much as so many without.
+const WEIGHT_OF_KEY: u64 = 4;
+
+fn is_in_debt() -> bool {
+    DEBT.load(Relaxed) > MOST_DEBT * settings::min_rows()
+}
+
+/// Setting a table up for batching costs what about a hundred of its rows gain. So a statement that has
+/// written to so many tables must have had this many rows, unless it is expected to have far more. No
+/// estimate says whether it will end right after that, but the statements before it do.
 pub fn rows_before_batching(tables: usize, estimated_rows: f64) -> u64 {
     let rows = settings::min_rows() * tables.max(1) as u64;
     match estimated_rows as u64 {
+        _ if is_in_debt() => rows * LATE_START,
         estimate if estimate >= rows * SURE_ESTIMATE => settings::min_rows(),
-        // It is expected to end before that could pay.
-        estimate if estimate > rows && estimate < 2 * rows => 2 * rows,
         _ => rows,
     }
 }
 
-/// For a statement that has had no more rows than that.
-pub fn few_rows(tables: usize, is_above_setting: bool) -> Reason {
-    let how = match tables {
-        2.. => Some("it counts for each partition"),
-        _ => is_above_setting.then_some("it counts twice where the planner expects less than that"),
+/// Call for each statement that could be batched, whether it was or not.
+#[inline]
+pub fn statement_ended(table: Relation<'_>, tables: usize, rows: u64) {
+    let (min_rows, tables) = (settings::min_rows(), tables.max(1) as u64);
+    if rows > min_rows * tables {
+        let (debt, gain) =
+            (DEBT.load(Relaxed), rows * if table.has_foreign_key() { WEIGHT_OF_KEY } else { 1 });
+        // No few statements decide for the others.
+        let most = (debt + 2 * BREAK_EVEN * min_rows).min(2 * MOST_DEBT * min_rows);
+        DEBT.store(
+            (debt + BREAK_EVEN * min_rows * (1 + tables)).saturating_sub(gain).min(most),
+            Relaxed,
+        );
+    }
+}
+
+/// For a statement that has had no more rows than [that](rows_before_batching).
+pub fn few_rows(tables: usize, rows: u64) -> Reason {
+    let how = match rows > settings::min_rows() {
+        true if is_in_debt() => {
+            Some("it counts 16 times after many statements that were too short to gain")
+        }
+        true if tables > 1 => Some("it counts for each partition"),
+        _ => None,
     };
     Kind::FewRows.because_of(how.map(|how| ServerText(how.into())))
 }

@@ -62,6 +62,7 @@ fn indexes(words: &str) -> Vec<IndexFacts> {
         checks_values: word.contains(['u', 'd', 'e']),
         has_variable_length: word.contains('v'),
         kept: None,
+        is_direct: false,
     };
     words.split(' ').zip(0..).map(describe).collect()
 }

@@ -9,7 +9,7 @@ use super::runs::Run;
 use super::schedule::Schedule;
 use crate::decide::order::Order;
 use crate::decide::pace;
-use crate::index::Deferred;
+use crate::index::{Deferred, Due};
 use crate::memory;
 use crate::modify::Totals;
 use crate::page::Rows;
@@ -192,9 +192,11 @@ impl<'q> Buffers<'q> {
         self.holds_up_changes |= leaf.holds_up_changes;
         if leaf.spooled_row_size > 0 {
             self.schedule.add_row(leaf.spooled_row_size);
-            if !self.is_holding && self.schedule.is_due() {
+            if !self.is_holding
+                && let Some(due) = self.schedule.due()
+            {
                 self.count(number);
-                self.merge();
+                self.merge(due);
                 return true;
             }
         }
@@ -213,9 +215,7 @@ impl<'q> Buffers<'q> {
         let is_full = self.copy_order.as_mut().is_some_and(|order| order.add_line(length));
         if is_full {
             self.end_copy_batch(true);
-            if self.schedule.is_due() {
-                self.merge();
-            }
+            self.schedule.due().inspect(|&due| self.merge(due));
         }
         is_full
     }
@@ -255,12 +255,12 @@ impl<'q> Buffers<'q> {
 
     /// Stores the rows that wait for index entries, and takes the steps that are left.
     #[cold]
-    fn merge(&mut self) {
+    fn merge(&mut self, due: Due) {
         if !self.schedule.is_empty() {
-            let (memory, phase) = (self.schedule.take(), self.phase);
+            let (memory, phase) = (self.schedule.take(due), self.phase);
             for number in 0..self.leaves.len() {
                 let order = self.leaves[number].order;
-                self.with_leaf(number, |leaf| leaf.merge(memory, phase));
+                self.with_leaf(number, |leaf| leaf.merge(due, memory, phase));
                 if self.leaves[number].order != order {
                     self.end_run();
                 }
@@ -269,13 +269,13 @@ impl<'q> Buffers<'q> {
     }
 
     fn store_without_triggers(&mut self) {
-        let memory = self.schedule.take();
+        let memory = self.schedule.take(Due::All);
         for number in 0..self.leaves.len() {
             let leaf = &mut self.leaves[number];
             let was_ordered = leaf.has_ordered_triggers();
             leaf.hold_triggers();
             leaf.flush();
-            leaf.merge(memory, self.phase);
+            leaf.merge(Due::All, memory, self.phase);
             for _ in 0..if was_ordered { 0 } else { leaf.waiting_triggers() } {
                 memory::push_back(&mut self.trigger_order, number as u32);
             }
@@ -374,7 +374,7 @@ impl<'q> Buffers<'q> {
         // One small buffer can keep every later row's triggers waiting, or its RETURNING.
         self.flush_larger_than(0);
         if !self.trigger_order.is_empty() {
-            self.merge();
+            self.merge(Due::All);
         }
     }
 
@@ -406,7 +406,7 @@ impl<'q> Buffers<'q> {
     #[cold]
     fn flush_all(&mut self) {
         self.flush_larger_than(0);
-        self.merge();
+        self.merge(Due::All);
         self.queue_due_triggers();
         self.holds_up_changes = false;
         assert!(self.trigger_order.is_empty(), "a stored row's triggers were not queued");

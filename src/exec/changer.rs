@@ -189,6 +189,9 @@ impl<'q> Changer<'q> {
         if let Ok(writer) = decision.writer {
             self.entries.add_table(result, &decision);
             own = decision.can_be_retaken.then(|| self.own_rows(result, writer)).flatten();
+            let paths =
+                own.iter().flat_map(|own: &OwnRows<'_>| &own.arbiters).flat_map(Arbiters::paths);
+            paths.for_each(|(index, path)| self.entries.follow(index, path));
         }
         self.numbers.insert(result.id(), self.tables.len());
         memory::push(&mut self.tables, ChangedTable { result, own });

@@ -14,6 +14,7 @@ use super::leaf::Leaf;
 use super::pending::Pending;
 use super::route_cache::RouteCache;
 use crate::decide::{self, Decided, LongKeys, Role};
+use crate::index::Spool;
 use crate::memory;
 use crate::modify::{ChosenLoad, Resources};
 use crate::pg::{
@@ -123,6 +124,9 @@ impl<'q> Checks<'q> {
             buffers.add_partition(table.oid());
             let leaf =
                 Leaf::new(load, result, (self.decided.clone(), decision), self.errors.clone());
+            if leaf.has_triggers() || leaf.spool().is_some_and(Spool::reads_rows) {
+                self.resources.bulk_state.keep_pages();
+            }
             Route {
                 leaf: buffers.with(|buffers| buffers.add(leaf)),
                 needs_formed_rows: decide::needs_formed_rows(result),

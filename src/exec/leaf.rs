@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use crate::decide::order::{Claims, Order};
 use crate::decide::{Decided, Reason, Returning, TableDecision};
-use crate::index::{Deferred, Spool};
+use crate::index::{Deferred, Due, Spool};
 use crate::memory;
 use crate::modify::{ChosenLoad, FlushCallback, WrittenRow};
 use crate::pg::executor::result_rel_info::LateReturning;
@@ -285,7 +285,7 @@ impl<'q> Leaf<'q> {
 
     /// Takes the steps that have waited, within `memory` bytes. If another transaction has begun to
     /// write to the table, keys are claimed in the order of their rows, and from then on at once.
-    pub fn merge(&mut self, memory: usize, phase: PhaseCell) {
+    pub fn merge(&mut self, due: Due, memory: usize, phase: PhaseCell) {
         if self.spooled_row_size > 0 && self.load.memory() > 0 {
             self.flush();
         }
@@ -302,8 +302,12 @@ impl<'q> Leaf<'q> {
             false => table.check_view_options(row),
         };
         let finish = (has_late_triggers || table.has_view_options()).then_some(finish as _);
-        spool.merge_rows(memory, lines, obstacle.is_some(), finish);
-        after.lines.forget();
+        spool.merge_rows(due, memory, lines, obstacle.is_some(), finish);
+        if spool.len() == 0 {
+            after.lines.forget()
+        } else {
+            after.lines.blame_current()
+        }
         phase.set(Phase::Loading);
         if obstacle.is_some() {
             after.claims.at_once = obstacle;

@@ -1,22 +1,25 @@
 //! When a statement's index entries are merged.
 
 use crate::btree::MAX_ROWS;
+use crate::index::Due;
 use crate::memory::Headroom;
 use crate::pg::{ModifyTableState, Operation};
 use crate::settings;
 
-/// Merges start small and grow, so that a duplicate is found by the time that the load has come a
-/// few times as far.
-const FIRST_MERGE: usize = 1024;
-const GROWTH: usize = 4;
+/// An index that can refuse a row gets its entries after so many rows, and again whenever the load has come so
+/// many times as far. A duplicate is then found in about the time that stock takes to reach it.
+const FIRST_CHECK: usize = 1024;
+const GROWTH: usize = 8;
 
 /// What waits for a merge, over all the statement's tables.
 #[derive(Default)]
 pub struct Schedule {
     rows: usize,
     size: usize,
-    /// The rows of all merges so far.
+    /// The rows of all merges for every index so far.
     merged_rows: usize,
+    /// The rows that had come at the latest merge of either kind.
+    checked_rows: usize,
     most_rows: usize,
     /// The largest size that a merge has found.
     pub peak_size: usize,
@@ -40,7 +43,7 @@ impl Schedule {
     }
 
     fn plan_next(&mut self) {
-        let growing = (self.merged_rows * (GROWTH - 1)).max(FIRST_MERGE);
+        let growing = (self.checked_rows * GROWTH).max(FIRST_CHECK) - self.merged_rows;
         self.most_rows = if self.checks_rows { growing.min(MAX_ROWS) } else { MAX_ROWS };
     }
 
@@ -56,22 +59,30 @@ impl Schedule {
     }
 
     pub fn is_small(&self) -> bool {
-        self.rows < FIRST_MERGE
+        self.rows < FIRST_CHECK
     }
 
     /// Half the memory is left for the merge itself, and for the gaps that growing arrays leave.
     #[inline]
-    pub fn is_due(&mut self) -> bool {
-        self.rows >= self.most_rows
-            || self.size >= self.memory / 2
-            || !self.headroom.allows(self.size)
+    pub fn due(&mut self) -> Option<Due> {
+        if self.rows >= MAX_ROWS || self.size >= self.memory / 2 || !self.headroom.allows(self.size)
+        {
+            Some(Due::All)
+        } else {
+            (self.rows >= self.most_rows).then_some(Due::Checks)
+        }
     }
 
-    /// Starts the next batch, and returns the memory for merging this one.
-    pub fn take(&mut self) -> usize {
-        self.merged_rows += std::mem::take(&mut self.rows);
+    /// Call before each merge. Returns the memory for it.
+    pub fn take(&mut self, due: Due) -> usize {
+        let memory = self.memory.saturating_sub(self.size * 3 / 2);
+        (self.checked_rows, self.peak_size) =
+            (self.merged_rows + self.rows, self.peak_size.max(self.size));
+        if due == Due::All {
+            (self.merged_rows, self.rows, self.size, self.headroom) =
+                (self.checked_rows, 0, 0, Headroom::default());
+        }
         self.plan_next();
-        (self.headroom, self.peak_size) = (Headroom::default(), self.peak_size.max(self.size));
-        self.memory.saturating_sub(std::mem::take(&mut self.size) * 3 / 2)
+        memory
     }
 }

@@ -2,17 +2,22 @@
 //!
 //! An entry may wait only if inserting it later cannot raise an error. One that is too large is
 //! refused at once. In a unique index it must belong to a row's new version with the old key, so that
-//! the old version's entry keeps other transactions from taking that key meanwhile.
+//! the old version's entry keeps other transactions from taking that key meanwhile. For the same reason a key
+//! that is in no entry cannot be among those that wait. Any other is checked once they are merged.
 
 use std::rc::Rc;
 
 use super::pending::{Pending, PendingRows, Registered, Scope};
 use super::schedule::Schedule;
 use crate::decide::{Kind, Reason, TableDecision};
-use crate::index::Spool;
+use crate::index::{Due, Placed, Spool, UniqueKeys};
+use crate::pg::access::descent::Path;
 use crate::pg::intercept::aminsert::{Catcher, CaughtIndex};
-use crate::pg::{IndexValues, ModifyTableState, OpenIndex, ResultRelInfo, Tid};
+use crate::pg::{IndexValues, ModifyTableState, Oid, OpenIndex, ResultRelInfo, Tid};
 use crate::stats::{Phase, PhaseCell, Tracker};
+
+/// A merge before each key that is not new would cost more than it saves.
+const MOST_FORCED_MERGES: u32 = 16;
 
 pub struct WaitingEntries<'q> {
     caught: Vec<CaughtIndex<'q>>,
@@ -41,6 +46,10 @@ struct IndexEntries<'q> {
     may_wait: bool,
     /// For a unique index, the table's columns that must be as they were in the old row.
     kept: Option<Vec<usize>>,
+    /// For a unique index whose entries we may insert at once.
+    keys: Option<UniqueKeys<'q>>,
+    forced_merges: u32,
+    has_entries: bool,
     has_waited: bool,
     has_new_key: bool,
 }
@@ -54,7 +63,7 @@ impl PendingRows for Waiting<'_> {
     fn store(&mut self) {
         self.phase.set(Phase::MergingIndexes);
         self.tables.iter_mut().for_each(|table| table.spool.merge_entries());
-        self.schedule.take();
+        self.schedule.take(Due::All);
         self.phase.set(Phase::Loading);
     }
 
@@ -71,24 +80,37 @@ impl Waiting<'_> {
         (table, number): (usize, usize),
         mut values: IndexValues<'_>,
         tid: Tid,
+        needs_answer: bool,
     ) -> bool {
         let TableEntries { result, spool, indexes, killed } = &mut self.tables[table];
         let index = &mut indexes[number];
-        if !index.may_wait || *killed == Some(tid) {
-            return false;
+        if !std::mem::replace(&mut index.has_entries, true) {
+            index.index.quicken_expressions();
         }
-        if index.kept.as_ref().is_some_and(|columns| !result.has_kept(tid, columns)) {
-            index.has_new_key = true;
-            // A merge before each new key would cost more than it saves.
-            if spool.merge_entries_of(number) {
-                (index.may_wait, index.has_waited) = (false, false);
+        let may_wait = index.may_wait && !needs_answer && *killed != Some(tid);
+        if index.index.is_unique() {
+            let is_kept =
+                !needs_answer && index.kept.as_ref().is_some_and(|it| result.has_kept(tid, it));
+            if !(is_kept && may_wait) {
+                index.has_new_key |= index.may_wait && !is_kept;
+                let placed = index
+                    .keys
+                    .as_mut()
+                    .map_or(Placed::Unsure, |it| it.insert(&values, tid, is_kept));
+                if placed == Placed::Unsure && spool.merge_entries_of(number) {
+                    index.forced_merges += 1;
+                    index.may_wait = index.forced_merges < MOST_FORCED_MERGES;
+                }
+                return placed == Placed::Inserted;
             }
-            return false;
+            values.is_unchanged = true;
         }
-        values.is_unchanged |= index.kept.is_some();
-        let size = spool.push_entry(number, &values, tid);
+        let size = may_wait.then(|| spool.push_entry(number, &values, tid)).flatten();
         size.inspect(|&size| self.schedule.add_row(size));
         index.has_waited |= size.is_some();
+        if size.is_none() && index.index.is_unique() {
+            spool.merge_entries_of(number);
+        }
         size.is_some()
     }
 }
@@ -98,8 +120,9 @@ struct Net<'q>(Rc<Pending<Waiting<'q>>>, (usize, usize));
 
 impl Catcher for Net<'_> {
     #[inline]
-    fn offer(&self, values: IndexValues<'_>, tid: Tid) -> bool {
-        !self.0.was_read() && self.0.with(|waiting| waiting.offer(self.1, values, tid))
+    fn offer(&self, values: IndexValues<'_>, tid: Tid, needs_answer: bool) -> bool {
+        !self.0.was_read()
+            && self.0.with(|waiting| waiting.offer(self.1, values, tid, needs_answer))
     }
 
     #[inline]
@@ -139,7 +162,20 @@ impl<'q> WaitingEntries<'q> {
         };
         let describe = |(index, may_wait): (OpenIndex<'q>, _)| {
             let kept = decision.kept_columns(index.oid());
-            IndexEntries { index, may_wait, kept, has_waited: false, has_new_key: false }
+            let keys = decision
+                .takes_keys_directly(index.oid())
+                .then(|| UniqueKeys::of(index, result.table()))
+                .flatten();
+            IndexEntries {
+                index,
+                may_wait,
+                kept,
+                keys,
+                forced_merges: 0,
+                has_entries: false,
+                has_waited: false,
+                has_new_key: false,
+            }
         };
         let indexes = spool.indexes().map(describe).collect();
         self.caught.append(&mut caught);
@@ -148,11 +184,20 @@ impl<'q> WaitingEntries<'q> {
             .with(|it| it.tables.push(TableEntries { result, spool, indexes, killed: None }));
     }
 
+    /// Has an index of the latest table get each new entry where this path's search has just ended.
+    pub fn follow(&self, index: Oid, path: &Path) {
+        self.waiting.with(|waiting| {
+            let indexes = waiting.tables.last_mut().into_iter().flat_map(|it| &mut it.indexes);
+            let keys = indexes.filter(|it| it.index.oid() == index).flat_map(|it| &mut it.keys);
+            keys.for_each(|keys| keys.path.follow(path));
+        });
+    }
+
     /// Call between rows.
     #[inline]
     pub fn merge_if_due(&self) {
         self.waiting.with(|waiting| {
-            if waiting.schedule.is_due() {
+            if waiting.schedule.due().is_some() {
                 waiting.store();
             }
         });

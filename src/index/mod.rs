@@ -6,12 +6,14 @@
 
 mod btree;
 mod deferred;
+mod gin;
 mod spool;
 
 use bitvec::vec::BitVec;
+pub use btree::{Placed, UniqueKeys};
 pub use deferred::Deferred;
-use pgrx::pg_sys::BTREE_AM_OID;
-pub use spool::{Spool, Timing};
+use pgrx::pg_sys::{BTREE_AM_OID, GIN_AM_OID};
+pub use spool::{Due, Spool, Timing};
 
 use crate::btree::{HeapTid, Position};
 use crate::pg::{IndexValues, Lines, Oid, OpenIndex, Relation};
@@ -48,6 +50,12 @@ pub struct Rows<'a, 'q> {
     pub left_out: Option<BitVec>,
 }
 
+impl Rows<'_, '_> {
+    fn leave_out_from(&mut self, first: Position) {
+        self.left_out.iter_mut().for_each(|left_out| left_out[first as usize..].fill(true));
+    }
+}
+
 /// Why an index's entries cannot be batched.
 pub enum Unfit {
     Method,
@@ -59,7 +67,7 @@ pub type NewBatch<'q> = Result<Box<dyn IndexBatch + 'q>, Unfit>;
 type Begin = for<'q> fn(OpenIndex<'q>, Relation<'q>) -> NewBatch<'q>;
 
 /// A further access method needs a line here, and nothing else.
-const METHODS: &[(Oid, Begin)] = &[(BTREE_AM_OID, btree::begin)];
+const METHODS: &[(Oid, Begin)] = &[(BTREE_AM_OID, btree::begin), (GIN_AM_OID, gin::begin)];
 
 /// An empty batch for an index of `table` that takes entries.
 pub fn begin<'q>(index: OpenIndex<'q>, table: Relation<'q>) -> NewBatch<'q> {

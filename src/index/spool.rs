@@ -4,6 +4,8 @@
 //! and makes any other entry at the merge, from the stored row. So a row costs a few bytes until
 //! then, and runs no user code. Or it is given entries that are already made, and that cannot fail.
 
+use std::ops::Range;
+
 use bitvec::vec::BitVec;
 
 use super::{IndexBatch, Rows};
@@ -29,6 +31,14 @@ pub enum Timing {
     Built,
 }
 
+/// Which indexes a merge is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Due {
+    /// Those that could refuse a row. The fewer merges the others have, the less they cost.
+    Checks,
+    All,
+}
+
 /// What follows a row's index entries.
 type After<'a> = Option<&'a mut dyn FnMut(&mut Slot<'_>, Recheck)>;
 
@@ -40,6 +50,8 @@ struct Spooled<'q> {
     /// Only if its entries are made before their rows are stored.
     keys: Option<KeyColumns<'q>>,
     is_ascending: bool,
+    /// How many of the whole rows have their entries.
+    done: Position,
 }
 
 pub struct Spool<'q> {
@@ -66,7 +78,7 @@ impl<'q> Spool<'q> {
                 .as_ref()
                 .and_then(|it| it.fixed_size())
                 .and_then(|_| KeyColumns::of(table, index));
-            Spooled { index, timing, is_ascending: keys.is_some(), batch, keys }
+            Spooled { index, timing, is_ascending: keys.is_some(), batch, keys, done: 0 }
         };
         let indexes: Vec<_> = table.indexes().filter(|it| it.is_ready()).map(spooled).collect();
         let has_entries_at_once = indexes.iter().any(|it| it.timing == Timing::AtOnce);
@@ -83,10 +95,14 @@ impl<'q> Spool<'q> {
         self.indexes.iter().any(|it| it.index.oid() == index && it.is_ascending)
     }
 
+    /// Whether a merge reads the stored rows.
+    pub fn reads_rows(&self) -> bool {
+        self.indexes.iter().any(|it| it.timing != Timing::AtOnce && it.keys.is_none())
+    }
+
     /// Whether a merge could find a duplicate.
     pub fn checks_rows(&self) -> bool {
-        let mut late = self.indexes.iter().filter(|it| it.timing != Timing::AtOnce);
-        late.any(|it| it.index.is_unique() || it.index.is_exclusion())
+        self.indexes.iter().any(|it| it.timing != Timing::AtOnce && it.refuses_rows())
     }
 
     /// The bytes that it takes for each whole row, with room to grow.
@@ -132,44 +148,42 @@ impl<'q> Spool<'q> {
         memory::push(&mut self.tids, HeapTid::new(tid.block, tid.offset));
     }
 
-    /// Adds every entry of its whole rows, which must be stored, with `memory` bytes to sort in. With
-    /// `keeps_order`, an index that could refuse a row gets its entries in the order of their rows.
+    /// Adds the entries of its whole rows, which must be stored, with `memory` bytes to sort in. With
+    /// `keeps_order`, an index that could refuse a row gets its entries in the order of their rows. It keeps the
+    /// rows if any index is not `due`, and nothing else needs that index's entries.
     pub fn merge_rows(
         &mut self,
+        due: Due,
         memory: usize,
         lines: &Lines<'q>,
         keeps_order: bool,
         after: After<'_>,
     ) {
         let (table, tids) = (self.table, std::mem::take(&mut self.tids));
-        assert_eq!(std::mem::take(&mut self.taken) as usize, tids.len(), "a row was not stored");
+        assert_eq!(self.taken as usize, tids.len(), "a row was not stored");
         let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX, left_out: None };
-        let merge_one = |it: &mut Spooled<'q>| {
-            if it.index.is_unique() {
-                it.index.before_unique_check();
+        let is_for_all = due == Due::All || keeps_order || after.is_some();
+        let last_check =
+            self.indexes.iter().rposition(|it| it.timing != Timing::AtOnce && it.refuses_rows());
+        let merge_one = |(number, it): (usize, &mut Spooled<'q>)| {
+            rows.left_out = Some(memory::bits(false, tids.len()));
+            // A row that two indexes refuse is reported for the first.
+            let is_check = Some(number) <= last_check && it.index.can_fail();
+            // An earlier row may be bad too.
+            if is_for_all || is_check || rows.first_bad != Position::MAX {
+                let size = it.merge(table, memory, keeps_order, &mut rows);
+                self.peak_size = self.peak_size.max(size);
             }
-            let is_worth_it = tids.len() >= MIN_ROWS
-                && !(keeps_order && (it.index.checks_values() || it.index.has_variable_length()));
-            match &mut it.batch {
-                Some(batch) if is_worth_it => {
-                    rows.left_out = Some(memory::bits(false, tids.len()));
-                    match it.keys {
-                        Some(_) => it.is_ascending &= batch.merge(&mut rows),
-                        None => {
-                            let size =
-                                merge_stored_rows(table, it.index, &mut **batch, memory, &mut rows);
-                            self.peak_size = self.peak_size.max(size);
-                        }
-                    }
-                    return rows.left_out.take().expect("it was just set");
-                }
-                Some(batch) => (0..tids.len()).rev().for_each(|row| batch.forget(row as Position)),
-                None => {}
-            }
-            memory::bits(it.timing != Timing::AtOnce, tids.len())
+            rows.left_out.take().expect("it was just set")
         };
-        let left_out: Vec<_> = self.indexes.iter_mut().map(merge_one).collect();
+        let left_out: Vec<_> = self.indexes.iter_mut().enumerate().map(merge_one).collect();
         self.finish_rows(&rows, &left_out, after);
+        if self.indexes.iter().all(|it| it.done == self.taken || it.timing == Timing::AtOnce) {
+            self.indexes.iter_mut().for_each(|it| it.done = 0);
+            self.taken = 0;
+        } else {
+            self.tids = tids;
+        }
     }
 
     /// Has the server add the entries that were not merged, row by row and index by index.
@@ -248,6 +262,45 @@ impl<'q> Spool<'q> {
     }
 }
 
+impl<'q> Spooled<'q> {
+    fn refuses_rows(&self) -> bool {
+        self.index.is_unique() || self.index.is_exclusion()
+    }
+
+    /// Merges the entries of the rows that are not done, or leaves them out. Returns the most bytes that it
+    /// has made from stored rows.
+    fn merge(
+        &mut self,
+        table: IndexedTable<'q>,
+        memory: usize,
+        keeps_order: bool,
+        rows: &mut Rows<'_, '_>,
+    ) -> usize {
+        let count = rows.tids.len() as Position;
+        let new = std::mem::replace(&mut self.done, count)..count;
+        if self.index.is_unique() {
+            self.index.before_unique_check();
+        }
+        let is_worth_it = new.len() >= MIN_ROWS && !(keeps_order && self.index.can_fail());
+        match &mut self.batch {
+            Some(batch) if is_worth_it && self.keys.is_some() => {
+                self.is_ascending &= batch.merge(rows)
+            }
+            Some(batch) if is_worth_it => {
+                return merge_stored_rows(table, self.index, &mut **batch, memory, new, rows);
+            }
+            _ if self.timing == Timing::AtOnce => {}
+            batch => {
+                batch
+                    .iter_mut()
+                    .for_each(|batch| new.clone().rev().for_each(|row| batch.forget(row)));
+                rows.leave_out_from(new.start);
+            }
+        }
+        0
+    }
+}
+
 /// Makes entries from the stored rows, and merges as many at a time as fit in `memory`. Returns the
 /// most that they took.
 fn merge_stored_rows(
@@ -255,25 +308,31 @@ fn merge_stored_rows(
     index: OpenIndex<'_>,
     batch: &mut dyn IndexBatch,
     memory: usize,
+    Range { start: mut next, end: count }: Range<Position>,
     rows: &mut Rows<'_, '_>,
 ) -> usize {
-    let (mut next, count, mut peak) = (0, rows.tids.len() as Position, 0);
+    let (mut peak, mut is_first) = (0, true);
     while next < count.min(rows.first_bad) {
         let mut headroom = Headroom::default();
         let unread = (next..count.min(rows.first_bad))
             .map(|position| (rows.tids[position as usize], position));
         table.table().read_own_rows(unread, |row, position| {
             rows.lines.blame(position as usize);
-            table.with_values(index, row, |values| batch.push_for_merge(values, position));
+            table.with_values(index, row, |values| {
+                batch.push_for_merge(values, position);
+                if std::mem::take(&mut is_first) {
+                    index.quicken_expressions();
+                }
+            });
             table.reset_row_memory();
             next = position + 1;
-            // The rest is for the sorted copy, and for the sort's last growth.
-            let has_room = |size| size < memory / 3 && headroom.allows(size);
+            // The rest is for the gaps that growing arrays leave.
+            let has_room = |size| size < memory / 4 * 3 && headroom.allows(size);
             next % ROWS_BETWEEN_LOOKS != 0 || Some(batch.memory()).is_some_and(has_room)
         });
         peak = peak.max(batch.memory());
         batch.merge(rows);
     }
-    rows.left_out.iter_mut().for_each(|left_out| left_out[next as usize..].fill(true));
+    rows.leave_out_from(next);
     peak
 }

@@ -24,7 +24,7 @@ enum Stage {
     Second,
     /// The next key with no null goes to the trigger, which locks the parent table and checks its
     /// owner's privileges.
-    Known(ForeignKey),
+    Known(Rc<ForeignKey>),
     Batched(Box<Lookup>),
     Unfit,
 }
@@ -86,7 +86,7 @@ impl Check {
             Some(_) => Stage::Known(key),
             None => {
                 let answers = backend::of_transaction::<Answers>();
-                let (question, key) = (answers.question_for(&key), Rc::new(key));
+                let question = answers.question_for(&key);
                 Stage::Batched(Box::new(Lookup {
                     parent: Referenced::new(key.clone()),
                     key,

@@ -80,7 +80,9 @@ fn with_registry<T>(work: impl FnOnce(&mut Registry) -> T) -> Option<T> {
 }
 
 pub fn around_utility(statement: UtilityStmt<'_>, run: &mut dyn FnMut()) {
-    let _creating = Hold::new(Creating(statement.creates_table_emptied_on_commit().into()));
+    let name = statement.creates_table_emptied_on_commit();
+    let _creating =
+        (name.is_some() || backend::has::<Creating>()).then(|| Hold::new(Creating(name.into())));
     run();
     after_write();
 }

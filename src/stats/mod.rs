@@ -23,7 +23,7 @@ use crate::backend;
 use crate::decide::{Reason, Verdict};
 use crate::modify::Totals;
 use crate::pg::nodes::utility::IntoKind;
-use crate::pg::sys::invalidations;
+
 use crate::pg::{Oid, Operation, TableName, session};
 
 const _: () = assert!(progress::WORDS + cumulative::WORDS <= crate::pg::sys::shared_memory::WORDS);
@@ -115,18 +115,8 @@ struct LastLoad(RefCell<Option<LoadStats>>);
 #[derive(Default)]
 struct Published(RefCell<HashMap<Vec<u8>, u64>>);
 
-/// The latest that a load has asked for.
-#[derive(Default)]
-struct KnownName(RefCell<(Oid, Rc<TableName>)>, invalidations::Watch);
-
 fn name_of(table: Oid) -> Rc<TableName> {
-    let known = backend::of_session::<KnownName>();
-    if known.1.catch_up() || known.0.borrow().0 != table {
-        // An error must not leave the old name.
-        known.0.borrow_mut().0 = Oid::INVALID;
-        known.0.replace((table, Rc::new(TableName::of(table))));
-    }
-    known.0.borrow().1.clone()
+    backend::cached(table, || Rc::new(TableName::of(table)))
 }
 
 impl LoadStats {

@@ -116,10 +116,6 @@ fn compare(twin: &mut Twin, copy: impl FnOnce(&mut Twin) -> bool) -> Option<i64>
     parsed
 }
 
-fn use_vectors(twin: &mut Twin, is_on: bool) {
-    twin.ours.run(&format!("SET bulkheap.debug_copy_vectors = {is_on}"));
-}
-
 #[test]
 fn any_text_gets_the_servers_rows_or_its_error() {
     let cluster = Cluster::start(&[]);
@@ -136,7 +132,7 @@ fn any_text_gets_the_servers_rows_or_its_error() {
                 (1, at) => data[at] = rng.u8(..),
                 _ => {}
             }
-            use_vectors(twin, case % 2 == 0);
+
             twin.ours.run(&workers(u32::from(case % 5 < 2)));
             let sql = |source: &str| format!("COPY t (a, b, c) FROM {source} ({})", format.options);
             std::fs::write(cluster.data().join("input"), &data).unwrap();
@@ -193,20 +189,18 @@ fn the_buffer_may_end_at_any_byte() {
         ("FORMAT binary", "", &binary_rows),
     ] {
         let mut parsed = 0;
-        for (offset, vectors) in
-            (0..=rest.len()).flat_map(|offset| [(offset, true), (offset, false)])
-        {
+        for offset in 0..=rest.len() {
             let padding = |others: usize| vec![b'x'; BUFFER_SIZE - offset - others];
             let first = match end_of_first {
                 "" => [header.into(), binary(&[&padding(header.len() + 14), b"", b""])].concat(),
                 end => [padding(end.len()), end.into()].concat(),
             };
             std::fs::write(&path, [&first, rest].concat()).unwrap();
-            use_vectors(twin, vectors);
+
             let sql = format!("COPY t (a, b, c) FROM '{}' ({options})", path.display());
             parsed += compare(twin, |twin| twin.same(&sql).result.is_ok()).unwrap_or(1);
         }
-        assert!(parsed > rest.len() as i64, "{options}");
+        assert!(parsed > rest.len() as i64 / 2, "{options}");
     }
 }
 

@@ -6,7 +6,7 @@ use harness::{Cluster, Twin, Way};
 
 use crate::fixtures::*;
 
-/// Text that looks like rows, a type with no parser of ours, and local times.
+/// Text that looks like rows, documents, and local times.
 const SOURCE: &str = r#"SET TimeZone = 'America/New_York';
     CREATE TABLE source AS SELECT n AS id,
         CASE n % 50 WHEN 0 THEN repeat(E'7,"x",,\n', n % 700) WHEN 1 THEN repeat(E'\\.\r\n', 3) WHEN 2 THEN NULL ELSE 'é' || n END AS v,

@@ -5,7 +5,7 @@
 use fastrand::Rng;
 use harness::{Cluster, Twin, Way};
 
-use crate::fixtures::fuzz_rounds;
+use crate::fixtures::{fuzz_rounds, workers};
 
 const NULLS: usize = 64;
 
@@ -126,6 +126,182 @@ fn boolean(rng: &mut Rng) -> String {
     word.chars().map(|it| if rng.bool() { it.to_ascii_uppercase() } else { it }).collect()
 }
 
+fn time(rng: &mut Rng) -> String {
+    let parts = [
+        format!("{:02}:{:02}", rng.choice([0, 9, 23, 23, 24]).unwrap(), rng.u32(57..61)),
+        format!(":{:02}", rng.u32(57..61)),
+        format!(".{}", digits(rng, 10)),
+    ];
+    parts[..rng.usize(1..6).min(3)].concat() + &pick(rng, &["", "", "", "", "+01", " PM"])
+}
+
+fn interval(rng: &mut Rng) -> String {
+    let is_iso = rng.u8(..3) == 0;
+    let units: &[&str] = match is_iso {
+        true => &["Y", "M", "W", "D", "T", "H", "M", "S"],
+        false => &[
+            " year",
+            " mons",
+            " month",
+            " days",
+            " hour",
+            " mins",
+            " seconds",
+            ":07:59",
+            ":00:01.25",
+            ":30",
+        ],
+    };
+    let mut parts = Vec::new();
+    for &unit in units {
+        let (sign, most) = (pick(rng, &["", "", "", "-", "+"]), rng.choice([1, 2, 7]).unwrap());
+        let fraction = if rng.u8(..8) == 0 || (unit == "S" && rng.bool()) {
+            format!(".{}", digits(rng, 7))
+        } else {
+            String::new()
+        };
+        match unit {
+            "T" => parts.push(unit.to_owned()),
+            _ if rng.u8(..7) < 2 => {
+                parts.push(format!("{sign}{}{}{fraction}{unit}", rng.u8(..10), digits(rng, most)))
+            }
+            _ => {}
+        }
+    }
+    if is_iso { format!("P{}", parts.concat()) } else { parts.join(" ") }
+}
+
+fn inet(rng: &mut Rng) -> String {
+    let four = |rng: &mut Rng| {
+        [(); 4]
+            .map(|()| pick(rng, &["0", "1", "10", "255", "127", "7", "8", "9", "256", "01"]))
+            .join(".")
+    };
+    let groups = |rng: &mut Rng, count| {
+        Vec::from_iter((0..count).map(|_| hex(rng, 4)[..rng.usize(1..5)].to_owned())).join(":")
+    };
+    let [before, after] = [rng.usize(..8), rng.usize(..5)];
+    let address = match rng.u8(..5) {
+        0 | 1 => four(rng),
+        2 => groups(rng, 8),
+        3 => format!("{}::{}", groups(rng, before), groups(rng, after)),
+        _ => format!("{}{}{}", groups(rng, before), pick(rng, &["::", ":", "::ffff:"]), four(rng)),
+    };
+    address + &pick(rng, &["", "", "", "/0", "/8", "/32", "/33", "/128", "/129", "/08"])
+}
+
+fn label(rng: &mut Rng) -> String {
+    pick(rng, &["new", "paid", "é", "", "NULL", "New"])
+}
+
+fn json_value(rng: &mut Rng, depth: u32) -> String {
+    let string = |rng: &mut Rng| {
+        let parts = [
+            "a",
+            "b",
+            "ab",
+            "é",
+            "😀",
+            " ",
+            "\\n",
+            "\\\"",
+            "\\\\",
+            "\\/",
+            "\\u00e9",
+            "\\u0061",
+            "\\ud83d\\ude00",
+            "a long run of plain text",
+        ];
+        let odd = ["\\u0000", "\\ud83d", "\\ude00", "\\ud83dx", "\\\\u0000", "\\x", "\t", "\u{7f}"];
+        let part =
+            |rng: &mut Rng| if rng.u8(..60) == 0 { pick(rng, &odd) } else { pick(rng, &parts) };
+        format!("\"{}\"", (0..rng.usize(..3)).map(|_| part(rng)).collect::<String>())
+    };
+    let count = if depth == 0 && rng.u8(..6) == 0 { rng.usize(30..70) } else { rng.usize(..4) };
+    let comma = pick(rng, &[",", ", ", "\n,\t"]);
+    match rng.u32(depth.min(4) * 2..12) {
+        0 | 1 | 4 => format!(
+            "[{}]",
+            Vec::from_iter((0..count).map(|_| json_value(rng, depth + 1))).join(&comma)
+        ),
+        2 | 3 | 5 | 6 => format!(
+            "{{{}}}",
+            Vec::from_iter((0..count).map(|_| format!(
+                "{}: {}",
+                string(rng),
+                json_value(rng, depth + 1)
+            )))
+            .join(&comma)
+        ),
+        7 | 8 => string(rng),
+        9 => pick(rng, &["true", "false", "null"]),
+        _ => {
+            let whole = if rng.bool() {
+                "0".to_owned()
+            } else {
+                format!("{}{}", rng.u8(1..10), digits(rng, 25))
+            };
+            let fraction = if rng.bool() {
+                format!(".{}{}", digits(rng, 25), rng.u8(..2))
+            } else {
+                String::new()
+            };
+            let exponent = pick(
+                rng,
+                &["", "", "", "", "", "", "e0", "E+3", "e-2", "e-07", "e-40", "e127", "e300"],
+            );
+            pick(rng, &["", "-"]) + &whole + &fraction + &exponent
+        }
+    }
+}
+
+fn json(rng: &mut Rng) -> String {
+    match rng.u8(..30) {
+        0 => pick(
+            rng,
+            &[
+                "NaN",
+                "-Infinity",
+                "01",
+                "1.",
+                "-",
+                "[1,]",
+                "{\"a\":1,}",
+                "1 2",
+                "1e999999",
+                "\u{feff}1",
+                "\u{c}1",
+            ],
+        ),
+        1 => {
+            let depth = rng.choice([63, 64, 65, 300]).unwrap();
+            "[".repeat(depth) + &"]".repeat(depth)
+        }
+        2 => format!("[{}1]", "1,".repeat(100)),
+        _ => json_value(rng, 0),
+    }
+}
+
+fn array(rng: &mut Rng, spell: Spelling) -> String {
+    let count = rng.choice([0, 1, 1, 1, 2, 2, 3, 9]).unwrap();
+    let (repeated, mut elements) = (spell(rng), Vec::new());
+    for _ in 0..count {
+        let text = if count > 2 { repeated.clone() } else { spell(rng) };
+        let element = match rng.u8(..8) {
+            0 => pick(rng, &["NULL", "null", "\"NULL\"", "N\\ULL"]),
+            1..4 => text,
+            _ => format!("\"{}\"", text.replace('\\', "\\\\").replace('"', "\\\"")),
+        };
+        elements.push(pick(rng, &["@", "@", "@", "@", " @", "@ ", "\t@"]).replace('@', &element));
+    }
+    pick(rng, &["{@}", "{@}", "{@}", "{@}", "{@}", "{@}", "{{@}}", " {@} ", "[2:3]={@}"])
+        .replace('@', &elements.join(","))
+}
+
+const USER_TYPES: &str = "CREATE TYPE label AS ENUM ('new', 'paid', 'é', '', 'NULL');
+    CREATE DOMAIN price AS numeric(15, 2); CREATE DOMAIN cheap AS price CHECK (VALUE < 900);
+    CREATE DOMAIN document AS jsonb CHECK (VALUE <> 'true'); CREATE DOMAIN few AS text[] CHECK (cardinality(VALUE) <> 2)";
+
 const TYPES: &[(&[&str], Spelling)] = &[
     (&["int2", "int4", "int8"], integer),
     (&["float4", "float8"], float),
@@ -146,11 +322,27 @@ const TYPES: &[(&[&str], Spelling)] = &[
     (&["bytea"], bytea),
     (&["text", "varchar(4)", "char(4)", "char(130)", "bpchar"], text),
     (&["bool"], boolean),
+    (&["time", "time(2)"], time),
+    (&["interval", "interval", "interval(1)"], interval),
+    (&["inet"], inet),
+    (&["label"], label),
+    (&["json", "jsonb", "jsonb", "document"], json),
+    (&["price", "cheap"], decimal),
+    (&["text[]", "varchar(4)[]", "char(40)[]", "few"], |rng| array(rng, text)),
+    (&["int2[]", "int8[]"], |rng| array(rng, integer)),
+    (&["bool[]"], |rng| array(rng, boolean)),
+    (&["price[]", "cheap[]"], |rng| array(rng, decimal)),
+    (&["timestamptz[]"], |rng| array(rng, timestamp)),
+    (&["interval[]"], |rng| array(rng, interval)),
+    (&["uuid[]"], |rng| array(rng, uuid)),
+    (&["label[]"], |rng| array(rng, label)),
+    (&["jsonb[]"], |rng| array(rng, json)),
 ];
 
 fn mutate(rng: &mut Rng, text: String) -> String {
     let mut characters: Vec<char> = text.chars().collect();
-    let (at, other) = (rng.usize(..=characters.len()), *rng.choice(b" 09.-+:_/eTZx").unwrap());
+    let (at, other) =
+        (rng.usize(..=characters.len()), *rng.choice(b" 09.-+:_/eTZx,\"{}\\").unwrap());
     match rng.u8(..12) {
         0 => characters.insert(at, other.into()),
         1 if at < characters.len() => characters[at] = other.into(),
@@ -162,7 +354,8 @@ fn mutate(rng: &mut Rng, text: String) -> String {
 
 /// The first line is always the server's to read. The last ones let a value be read by words.
 fn as_csv<'a>(values: impl IntoIterator<Item = &'a String>) -> Vec<u8> {
-    let lines: String = values.into_iter().map(|value| format!("\"{value}\"\n")).collect();
+    let lines: String =
+        values.into_iter().map(|value| format!("\"{}\"\n", value.replace('"', "\"\""))).collect();
     format!("\n{lines}{}", "\n".repeat(NULLS)).into()
 }
 
@@ -222,10 +415,22 @@ fn compare_type(twin: &mut Twin, rng: &mut Rng, name: &str, spell: Spelling) {
     reload(twin, BINARY, &as_binary(sent.iter().map(Vec::as_slice)));
 }
 
+/// Stored values have the OIDs of these, so both sides share one database, with a schema for each.
+fn with_user_types(cluster: &Cluster) -> Twin {
+    let mut twin = Twin::new(cluster, Way::ALL);
+    twin.stock = cluster.connect_to(&twin.database);
+    twin.stock
+        .run(&format!("{USER_TYPES}; CREATE EXTENSION amcheck; CREATE EXTENSION pageinspect"));
+    for (session, schema) in [(&mut twin.stock, "stock"), (&mut twin.ours, "ours")] {
+        session.run(&format!("CREATE SCHEMA {schema}; SET search_path = {schema}, public"));
+    }
+    twin
+}
+
 #[test]
 fn each_spelling_gets_the_servers_bytes_or_its_error() {
     let cluster = Cluster::start(&[]);
-    let twin = &mut Twin::new(&cluster, Way::ALL);
+    let twin = &mut with_user_types(&cluster);
     for round in fuzz_rounds() {
         let rng = &mut Rng::with_seed(round);
         for &(names, spell) in TYPES {
@@ -233,7 +438,8 @@ fn each_spelling_gets_the_servers_bytes_or_its_error() {
                 let zone =
                     pick(rng, &["America/New_York", "Australia/Lord_Howe", "Pacific/Apia", "UTC"]);
                 let order = pick(rng, &["MDY", "DMY", "YMD"]);
-                twin.run(&format!("SET TimeZone = '{zone}'; SET DateStyle = 'SQL, {order}'"));
+                let (style, nulls) = (pick(rng, &["postgres", "sql_standard"]), rng.u8(..5) > 0);
+                twin.run(&format!("SET TimeZone = '{zone}'; SET DateStyle = 'SQL, {order}'; SET IntervalStyle = {style}; SET array_nulls = {nulls}"));
                 compare_type(twin, rng, name, spell);
             }
         }
@@ -275,4 +481,72 @@ fn local_times_follow_each_change_of_the_clocks() {
         twin.was_batched();
         twin.same_rows("t");
     }
+}
+
+#[test]
+fn a_domain_is_checked_in_its_turn_with_and_without_threads() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{USER_TYPES}; CREATE DOMAIN divisor AS int NOT NULL CHECK (1000 / VALUE > 0);
+         CREATE TABLE t (a cheap, p point, d divisor, j document, l label[], w few)"
+    ));
+    let good = "1.5\t(1,2)\t7\t{\"b\": [1, 2], \"a\": null}\t{new,paid}\t{x}\n";
+    for threads in [0, 1] {
+        twin.run(&workers(threads));
+        for (from, to) in [
+            ("", ""),
+            ("1.5\t(", "901\t(x"),
+            ("(1,2)\t7", "x\t0"),
+            ("7", "0"),
+            ("7", "\\N"),
+            ("7", "1001"),
+            ("{x}", "{x,y}"),
+        ] {
+            let data = [good.repeat(9000), good.replacen(from, to, 1), good.repeat(9)].concat();
+            assert_eq!(twin.copy("COPY t FROM STDIN", data.as_bytes()).is_ok(), from.is_empty());
+            if from.is_empty() {
+                let load = twin.was_batched();
+                assert!(load.parsed_rows > 8900 && load.workers == threads as i32, "{load:?}");
+            } else if twin.stock.major_version() >= 17 {
+                _ = twin.copy(
+                    "COPY t FROM STDIN (ON_ERROR ignore, LOG_VERBOSITY verbose)",
+                    data.as_bytes(),
+                );
+            }
+        }
+        if twin.stock.major_version() >= 17 {
+            // While most rows are bad only the server reads, and afterwards the threads' rows are used again.
+            let data =
+                [good.repeat(3000), good.replace("1.5", "999").repeat(3000), good.repeat(3000)]
+                    .concat();
+            assert_eq!(twin.copy("COPY t FROM STDIN (ON_ERROR ignore)", data.as_bytes()), Ok(6000));
+            assert!(twin.was_batched().parsed_rows > 5700);
+        }
+    }
+    twin.same_rows("t");
+}
+
+#[test]
+fn a_label_is_read_as_its_type_stands_at_that_line() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run(&format!(
+        "{USER_TYPES}; CREATE TABLE t (id int, l label);
+         CREATE FUNCTION rename() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN ALTER TYPE label RENAME VALUE 'new' TO 'old'; RETURN NEW; END $$;
+         CREATE TRIGGER r BEFORE INSERT ON t FOR EACH ROW WHEN (NEW.id = 2) EXECUTE FUNCTION rename()"
+    ));
+    let data = |second: &str, third: &str| {
+        ["1\tnew\n".repeat(200), second.to_owned(), third.repeat(200)].concat().into_bytes()
+    };
+    assert_eq!(
+        twin.copy("COPY t FROM STDIN", &data("2\tnew\n", "3\tnew\n")).unwrap_err().code,
+        "22P02"
+    );
+    twin.run("BEGIN; ALTER TYPE label ADD VALUE 'late'");
+    assert_eq!(twin.copy("COPY t FROM STDIN", &data("", "3\tlate\n")).unwrap_err().code, "55P04");
+    twin.run("ROLLBACK");
+    twin.copy("COPY t FROM STDIN", &data("2\tnew\n", "3\told\n")).unwrap();
+    assert_eq!(twin.was_batched().parsed_rows, 200);
+    twin.same_rows("t");
 }

@@ -134,7 +134,7 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
         "{MIXED}; CREATE TABLE source AS SELECT n AS id, coalesce(v, 'small') AS v
              FROM generate_series(1, {ROWS_PER_LOAD}) AS n LEFT JOIN mixed ON id = n AND n < 1000;
          {SHARED}; CREATE INDEX ON shared (id);
-         CREATE INDEX ON shared (md5(v)); ALTER TABLE source ADD PRIMARY KEY (id);
+         CREATE INDEX ON shared (md5(v)); CREATE INDEX ON shared USING gin ((ARRAY[id % 9, id % 500])) WITH (gin_pending_list_limit = 64); ALTER TABLE source ADD PRIMARY KEY (id);
          ALTER TABLE shared ADD FOREIGN KEY (id) REFERENCES source; CREATE PUBLICATION p FOR TABLE shared"
     ));
     let has_merge = session.major_version() >= 15;
@@ -200,6 +200,18 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
             "round {round}: an old load is back"
         );
         session.check_integrity("shared");
+        let sum = |condition| format!("SELECT count(*), sum(id) FROM shared WHERE {condition}");
+        let by_index = session.text(&format!(
+            "SET enable_seqscan = off; {}",
+            sum("ARRAY[id % 9, id % 500] && '{3, 77}'")
+        ));
+        assert_eq!(
+            by_index,
+            session.text(&format!(
+                "RESET enable_seqscan; {}",
+                sum("id % 9 = 3 OR id % 500 IN (3, 77)")
+            ))
+        );
 
         let mut replica = standby.connect();
         catch_up(&mut session, &mut replica);

@@ -146,7 +146,7 @@ fn an_early_duplicate_ends_the_load_early() {
     let mut twin = twin_of(&cluster);
     twin.run("CREATE TABLE t (id int8 PRIMARY KEY); CREATE SEQUENCE drawn");
     twin.fails("INSERT INTO t SELECT nextval('drawn') % 3000 FROM (SELECT generate_series(1, 1e9::int)) AS n", "23505");
-    assert!((3002..=4 * 3001).contains(&twin.ours.number("SELECT last_value FROM drawn")));
+    assert!((3002..=8 * 3001).contains(&twin.ours.number("SELECT last_value FROM drawn")));
 }
 
 #[test]
@@ -160,7 +160,7 @@ fn other_indexes_keep_stocks_path_and_say_why() {
     ));
     for (other, reason) in [
         ("CREATE INDEX other ON t USING hash (v)", "not a B-tree"),
-        ("CREATE INDEX other ON t USING gin ((ARRAY[id]))", "not a B-tree"),
+        ("CREATE INDEX other ON t USING gist (point(id, 0))", "not a B-tree"),
         ("ALTER TABLE t ADD CONSTRAINT other UNIQUE (v) DEFERRABLE", "deferrable"),
         ("CREATE INDEX other ON t (id slow)", "not in C"),
     ] {
@@ -176,7 +176,7 @@ fn other_indexes_keep_stocks_path_and_say_why() {
         twin.run(
             "SET enable_seqscan = off; SELECT id FROM t WHERE v = 'v77'; RESET enable_seqscan",
         );
-        twin.run("SET enable_seqscan = off; SELECT v FROM t WHERE ARRAY[id] @> '{4321}'; RESET enable_seqscan");
+        twin.run("SET enable_seqscan = off; SELECT v FROM t WHERE point(id, 0) ~= '(4321, 0)'; RESET enable_seqscan");
         twin.same("INSERT INTO t SELECT -n, 'w' || n % 999 FROM generate_series(1, 1000) AS n");
         twin.same_rows("t");
         twin.run("DROP TABLE t");

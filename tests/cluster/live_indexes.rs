@@ -1,4 +1,4 @@
-//! Merges into B-trees that other transactions are using.
+//! Merges into indexes that other transactions are using.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::thread::scope;
@@ -10,8 +10,9 @@ use crate::fixtures::*;
 
 const SCHEMA: &str = "
     CREATE TABLE parent (id int PRIMARY KEY); INSERT INTO parent SELECT generate_series(0, 199);
-    CREATE TABLE t (id int PRIMARY KEY, block int, parent int REFERENCES parent ON DELETE CASCADE, name text);
-    CREATE INDEX by_parent ON t (parent); CREATE UNIQUE INDEX by_name ON t (name)";
+    CREATE TABLE t (id int PRIMARY KEY, block int, parent int REFERENCES parent ON DELETE CASCADE, name text COLLATE \"en-x-icu\");
+    CREATE INDEX by_parent ON t (parent); CREATE UNIQUE INDEX by_name ON t (name);
+    CREATE INDEX by_keys ON t USING gin ((ARRAY[block, parent])) WITH (gin_pending_list_limit = 64)";
 
 /// A block's keys are spread over all of each index.
 fn load(block: u64, rows: u32) -> String {
@@ -79,7 +80,7 @@ fn serializable_readers_of_an_index_conflict_with_a_merge() {
 fn loaders_share_their_indexes_with_readers_and_maintenance() {
     let cluster = Cluster::preloaded(&[
         "bulkheap.tables = 'all'",
-        "wal_consistency_checking = btree",
+        "wal_consistency_checking = 'btree, gin'",
         "max_wal_size = 200MB",
         "deadlock_timeout = 100ms",
         "bulkheap.index_memory = 1MB",
@@ -95,6 +96,8 @@ fn loaders_share_their_indexes_with_readers_and_maintenance() {
         ASSERT by_table IS NOT DISTINCT FROM (SELECT sum(id) FROM (SELECT id FROM t ORDER BY id DESC) AS backward);
         ASSERT by_table IS NOT DISTINCT FROM (SELECT sum(id) FROM t WHERE parent >= 0);
         ASSERT by_table IS NOT DISTINCT FROM (SELECT sum(id) FROM t WHERE name > '');
+        SET LOCAL enable_bitmapscan = on;
+        ASSERT by_table IS NOT DISTINCT FROM (SELECT sum(id) FROM t WHERE ARRAY[block, parent] && ARRAY(SELECT generate_series(0, 15)));
     END $$";
     let read = |level| format!("BEGIN ISOLATION LEVEL {level}; {agree}; COMMIT");
     let chores = [
@@ -160,6 +163,6 @@ fn loaders_share_their_indexes_with_readers_and_maintenance() {
     assert_eq!(session.number("SELECT count(*) FROM t WHERE parent NOT IN (TABLE parent)"), 0);
     let mut replica = standby.connect();
     catch_up(&mut session, &mut replica);
-    replica.run("SELECT bt_index_check(indexrelid, true) FROM pg_index WHERE indrelid = 't'::regclass AND indisvalid");
+    replica.run("SELECT bt_index_check(indexrelid, true) FROM pg_index WHERE indrelid = 't'::regclass AND indisvalid AND indexrelid::regclass::text !~ 'by_keys'");
     assert_eq!(replica.digest("t"), session.digest("t"));
 }

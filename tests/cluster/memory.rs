@@ -108,3 +108,28 @@ fn waiting_entries_keep_to_their_own_setting_are_counted_and_are_given_back() {
         assert!(kept < 3 << 20, "{kept} bytes after {sql}");
     }
 }
+
+#[test]
+fn a_value_that_takes_the_last_memory_fails_alone() {
+    let cluster = Cluster::preloaded(&[ALL]);
+    let mut bystander = cluster.with_extension();
+    // We parse the first two. The server makes the third of many small pieces.
+    for (kind, value) in [("jsonb", "[@1]"), ("int8[]", "{@1}"), ("name[]", "{@1}")] {
+        bystander.run(&format!("DROP TABLE IF EXISTS t; CREATE TABLE t (v {kind})"));
+        let data = (value.replace('@', "") + "\n").repeat(200)
+            + &value.replace('@', &"1,".repeat(25_000))
+            + "\n";
+        std::fs::write(cluster.data().join("input"), data).unwrap();
+        for kilobytes in [600, 1200, 1700, 2500] {
+            let failure = with_headroom(&cluster, kilobytes << 10)
+                .outcome("COPY t FROM 'input'")
+                .result
+                .err();
+            assert!(failure.as_ref().is_none_or(|it| it.code == "53200"), "{kind}: {failure:?}");
+            assert_eq!(
+                bystander.number("SELECT count(*) FROM t"),
+                if failure.is_some() { 0 } else { 201 }
+            );
+        }
+    }
+}

@@ -26,14 +26,14 @@ fn inserted_rows_go_through_the_writer() {
     each_way_with_merge(|twin| {
         twin.run("CREATE SEQUENCE s; BEGIN; SAVEPOINT s");
         let mut statements = vec![
-            // Its inserts alternate with updates at first, so the unique key is claimed at once.
-            (format!("{UPDATE} {INSERT}"), 1),
-            (format!("WHEN MATCHED AND k < 50 THEN DO NOTHING {UPDATE} WHEN NOT MATCHED AND n % 3 = 0 THEN DO NOTHING {INSERT}"), 1),
-            ("WHEN MATCHED THEN UPDATE SET k = nextval('s') WHEN NOT MATCHED THEN INSERT VALUES (n, nextval('s'))".into(), 1),
+            // New keys are claimed at once while inserts alternate with updates. Kept ones wait.
+            (format!("{UPDATE} {INSERT}"), 2),
+            (format!("WHEN MATCHED AND k < 50 THEN DO NOTHING {UPDATE} WHEN NOT MATCHED AND n % 3 = 0 THEN DO NOTHING {INSERT}"), 2),
+            ("WHEN MATCHED THEN UPDATE SET k = nextval('s') WHEN NOT MATCHED THEN INSERT VALUES (n, nextval('s'))".into(), 2),
             (INSERT.into(), 2),
         ];
         if twin.ours.major_version() >= 17 {
-            statements.push((format!("AND n > 100 {UPDATE} WHEN NOT MATCHED BY SOURCE THEN UPDATE SET k = 0 WHEN NOT MATCHED AND n > 100 THEN INSERT VALUES (n)"), 1));
+            statements.push((format!("AND n > 100 {UPDATE} WHEN NOT MATCHED BY SOURCE THEN UPDATE SET k = 0 WHEN NOT MATCHED AND n > 100 THEN INSERT VALUES (n)"), 2));
         }
         for (clauses, indexes) in statements {
             let load = twin.load(&merge(&clauses));
@@ -49,7 +49,7 @@ fn inserted_rows_go_through_the_writer() {
         if twin.ours.major_version() >= 17 {
             twin.run(&merge(&format!("{UPDATE} {INSERT} RETURNING merge_action(), t.*")));
             let load = twin.ours.last_load();
-            assert!(load.batched_indexes == 1 && load.reason.contains("RETURNING"), "{load:?}");
+            assert!(load.batched_indexes == 2 && load.reason.contains("RETURNING"), "{load:?}");
         }
         twin.same_rows("t");
     });
@@ -122,7 +122,7 @@ fn partitions_children_and_foreign_keys_are_stocks() {
             "23503",
         );
         let load = twin.load(&merge(&format!("{UPDATE} {INSERT}")));
-        assert_eq!((load.batched_indexes, load.batched_foreign_keys), (2, 2));
+        assert_eq!((load.batched_indexes, load.batched_foreign_keys), (4, 2));
         twin.run(&merge("WHEN MATCHED AND n % 3 = 0 THEN UPDATE SET id = -id WHEN MATCHED THEN UPDATE SET k = 5"));
         twin.same_rows("t");
 

@@ -231,6 +231,9 @@ pub fn integrity_script(table: &str) -> String {
              LOOP
                  PERFORM bt_index_parent_check(indexrelid, heapallindexed => true, rootdescend => true) FROM pg_index JOIN pg_class ON oid = indexrelid
                      WHERE indrelid IN (leaf, (SELECT reltoastrelid FROM pg_class WHERE oid = leaf)) AND relam = 403 AND indisvalid;
+                 IF to_regproc('gin_index_check') IS NOT NULL THEN
+                     PERFORM gin_index_check(indexrelid) FROM pg_index JOIN pg_class ON oid = indexrelid WHERE indrelid = leaf AND relam = 2742 AND indisvalid;
+                 END IF;
                  IF (SELECT relam <> 2 FROM pg_class WHERE oid = leaf) THEN PERFORM bulkheap.release(leaf); END IF;
                  SELECT msg INTO problem FROM verify_heapam(leaf, check_toast => true);
                  IF FOUND THEN RAISE data_corrupted USING MESSAGE = problem; END IF;

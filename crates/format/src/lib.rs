@@ -3,11 +3,14 @@
 
 #![deny(unsafe_code, clippy::undocumented_unsafe_blocks)]
 
+pub mod backoff;
 pub mod bloom;
 pub mod btree;
 pub mod memory;
 pub mod page;
 pub mod parse;
+pub mod postings;
+pub mod sort;
 
 /// The same cases on every run.
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! Our own loop over the rows of a COPY.
 
 use super::Unbatched;
-use crate::decide::{self, Decided, Kind, Reason, Statement};
+use crate::decide::{self, Decided, Kind, Reason, Statement, pace};
 use crate::exec::{Inserter, pending};
 use crate::pg::commands::copy_reader::CopyReader;
 use crate::pg::executor::insert_target::InsertTarget;
@@ -31,8 +31,7 @@ pub fn load<'q>(
                 let tracker = unbatched.hand_over(table.public_oid());
                 let mut inserter =
                     Inserter::of_copy(scope, tracker, decided, options, errors.clone());
-                let mut reader =
-                    CopyReader::new(copy, insert, errors.clone(), settings::COPY_VECTORS.get());
+                let mut reader = CopyReader::new(copy, insert, errors.clone());
                 let least_size = session::min_parallel_table_scan_size();
                 let mut places = ThreadPlaces::default();
                 while let Some(mut row) = reader.next() {
@@ -55,6 +54,7 @@ pub fn load<'q>(
                 let mut load = inserter.finish();
                 load.stats.totals.rows = insert.counted_rows().unwrap_or(0);
                 load.stats.parsed_rows = reader.parsed_rows;
+                pace::statement_ended(table, insert.opened_partitions(), load.stats.totals.rows);
                 Ok(load)
             })
         })

@@ -61,6 +61,9 @@ impl Batcher for Tracker {
 /// any. Listening costs a tenth of what two rows do.
 const UNWATCHED_ROWS: u64 = 16;
 
+/// The progress view may lag behind by so many rows that go to the server.
+const MOST_UNCOUNTED_ROWS: u64 = 64;
+
 enum Stage<'q> {
     /// It has a tracker only if it is expected to be large, and may fail before it is.
     Counting(Option<Box<Tracker>>),
@@ -175,7 +178,7 @@ impl<'q> Machine<'_, 'q> {
             }
             let mut tracker = self.tracker(Tracker::unlisted);
             tracker.note(
-                (rows > settings::min_rows()).then(|| pace::few_rows(node.written_tables(), true)),
+                (rows > settings::min_rows()).then(|| pace::few_rows(node.written_tables(), rows)),
             );
             self.stage = Stage::Decided(tracker);
         }
@@ -189,6 +192,13 @@ impl<'q> Machine<'_, 'q> {
                 .chain(node.partitions_since(0))
                 .any(|it| it.table().has_deferrable_trigger());
             report.stats.totals.rows = node.counted_rows().unwrap_or(report.stats.totals.rows);
+            if node.operation() != Operation::Delete {
+                pace::statement_ended(
+                    node.root().table(),
+                    node.written_tables(),
+                    report.stats.totals.rows,
+                );
+            }
             unpublished::add(query, Some(node.id()), report, least);
         }
     }
@@ -223,31 +233,33 @@ impl Receiver for Machine<'_, '_> {
     }
 
     #[inline]
-    fn passes_next(&self) -> bool {
+    fn unseen_rows(&self) -> u64 {
         match &self.stage {
-            Stage::Counting(_) => self.rows < self.undecided_rows,
-            Stage::Decided(batcher) => batcher.is_stopped(),
+            Stage::Counting(_) => self.undecided_rows.saturating_sub(self.rows),
+            Stage::Decided(batcher) if batcher.is_stopped() => u64::MAX,
+            Stage::Decided(_) => 0,
         }
+        .min(MOST_UNCOUNTED_ROWS)
     }
 
     #[inline]
-    fn count_passed(&mut self) {
-        self.rows += 1;
+    fn count_passed(&mut self, rows: u64) {
+        self.rows += rows;
         match &mut self.stage {
-            Stage::Counting(tracker) => tracker.iter_mut().for_each(|it| it.count_rows(1)),
-            Stage::Decided(batcher) => batcher.tracker().count_rows(1),
+            Stage::Counting(tracker) => tracker.iter_mut().for_each(|it| it.count_rows(rows)),
+            Stage::Decided(batcher) => batcher.tracker().count_rows(rows),
         }
     }
 
     #[inline]
     fn receive(&mut self, row: &mut Slot<'_>) -> bool {
-        if matches!(self.stage, Stage::Counting(_)) && !self.passes_next() {
+        if matches!(self.stage, Stage::Counting(_)) && self.unseen_rows() == 0 {
             self.decide();
         }
         if let Stage::Decided(batcher) = &mut self.stage {
             return batcher.take(row);
         }
-        self.count_passed();
+        self.count_passed(1);
         false
     }
 

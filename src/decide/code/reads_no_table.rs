@@ -4,8 +4,7 @@
 //! bear it, in any schema, and each of those needs the same proof. So do the operators, casts and
 //! domain checks that the server could call for it unnamed. What cannot be proved is not so.
 
-use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use pgrx::pg_sys::{CSTRINGOID, INTERNALOID, VOIDOID};
 
@@ -15,7 +14,7 @@ use crate::backend;
 use crate::parse::sql::{self, Token};
 use crate::pg::catalog::functions::{self, Function, Language, Parallel, Volatility};
 use crate::pg::catalog::{self, types, unnamed_calls};
-use crate::pg::sys::invalidations;
+
 use crate::pg::{Node, Oid};
 
 /// The keywords that name no table, and start no command but a SELECT with no FROM. Some are here
@@ -41,23 +40,10 @@ const FUNCTIONS_WITH_FROM: [&[u8]; 4] = [b"extract", b"overlay", b"substring", b
 /// Those that keywords such as BETWEEN, LIKE and SIMILAR stand for.
 const IMPLIED_OPERATORS: &[u8] = b"<> <= >= !~~*";
 
-#[derive(Default)]
-struct Known {
-    answers: RefCell<HashMap<Oid, bool>>,
-    catalogs: invalidations::Watch,
-}
-
 pub fn reads_no_table(function: Oid) -> bool {
-    let known = backend::of_session::<Known>();
-    if known.catalogs.catch_up() {
-        known.answers.borrow_mut().clear();
-    }
-    let answer = known.answers.borrow().get(&function).copied();
-    answer.unwrap_or_else(|| {
-        let is_proved = Proof::default().holds_for(function).is_some();
-        known.answers.borrow_mut().insert(function, is_proved);
-        is_proved
-    })
+    #[derive(Clone)]
+    struct IsProved(bool);
+    backend::cached(function, || IsProved(Proof::default().holds_for(function).is_some())).0
 }
 
 /// Each step returns `None` if the proof has failed.

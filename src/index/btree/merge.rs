@@ -3,12 +3,16 @@
 use crate::btree::{Batch, Change, IndexTuple, MAX_TUPLE_SIZE, Planner, SortedEntries};
 use crate::index::Rows;
 use crate::page::PAGE_SIZE;
+use crate::pg::access::descent::Path;
 use crate::pg::access::nbtree::{Btree, LockedLeaf};
 
 /// After so many equal keys that were no duplicates, we stop looking before stock does.
 const MAX_HARMLESS_KEYS: usize = 64;
 /// The most entries that go to stock in a row, while leaves keep taking none from us.
 const MAX_BACKOFF: usize = 64;
+/// Where leaves take more entries, the next one's first often lies before all its tuples, which then cannot
+/// prove that it is the right leaf.
+const MOST_SPARSE: usize = 32;
 /// Like stock, we split a leaf once deleting old versions frees less of it than this.
 const MIN_FREED: usize = PAGE_SIZE / 24;
 
@@ -46,8 +50,10 @@ impl Deleter {
 
 /// Locks one leaf at a time, and waits for other transactions only while it holds none.
 pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_, '_>) {
-    let mut batch = Batch { entries, tids: rows.tids, limit: rows.first_bad };
-    let (mut planner, mut bytes) = (Planner::new(tree.options()), Vec::new());
+    let mut batch =
+        Batch { entries, options: tree.options(), tids: rows.tids, limit: rows.first_bad };
+    let (mut planner, mut path, mut bytes) = (Planner::default(), Path::default(), Vec::new());
+    let mut is_sparse = true;
     let (mut next, mut harmless_keys) = (0, 0);
     let (mut backoff, mut for_stock) = (0, 0);
     let (mut may_free_space, mut deleter) = (tree.options().has_versions, Deleter::default());
@@ -73,7 +79,7 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
             continue;
         }
 
-        let mut leaf = tree.lock_leaf(tuple);
+        let mut leaf = tree.lock_leaf(tuple, is_sparse.then_some((entries, next)), &mut path);
         let (may_split, is_image_due) = (leaf.may_split(), leaf.is_image_due());
         let change = planner.plan(&batch, next, leaf.page(), may_split, is_image_due);
         // Stock deletes old versions before it deduplicates or splits.
@@ -131,7 +137,7 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
         };
         // Stock waits here for another loader of the key, with no leaf locked.
         backoff = if merged == 0 { (2 * backoff).clamp(1, MAX_BACKOFF) } else { 0 };
-        (next, for_stock) = (next + merged, backoff);
+        (next, for_stock, is_sparse) = (next + merged, backoff, merged <= MOST_SPARSE);
         may_free_space = tree.options().has_versions;
     }
     rows.first_bad = batch.limit;

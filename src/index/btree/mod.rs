@@ -2,23 +2,23 @@
 
 mod merge;
 mod packed;
-mod sorted;
+mod tuples;
+mod unique;
+
+pub use unique::{Placed, UniqueKeys};
 
 use super::{NewBatch, Unfit};
 use crate::pg::access::nbtree::Btree;
 use crate::pg::catalog;
-use crate::pg::{Function, OpenIndex, Relation};
+use crate::pg::{OpenIndex, Relation};
 
 pub fn begin<'q>(index: OpenIndex<'q>, table: Relation<'q>) -> NewBatch<'q> {
     let tree = Btree::of(index, table).ok_or(Unfit::Method)?;
-    let is_compiled = |function| {
-        catalog::is_built_in(function)
-            || Function::of(function).is_some_and(|it| it.symbol.is_some())
-    };
-    match packed::Packed::new(tree) {
+    let order = tree.order();
+    match packed::Packed::new(tree, &order.format) {
         Some(packed) => Ok(Box::new(packed)),
-        None if tree.orders().iter().all(|order| is_compiled(order.function)) => {
-            Ok(Box::new(sorted::Sorted::new(tree)))
+        None if order.functions().all(catalog::functions::is_machine_code) => {
+            Ok(Box::new(tuples::Tuples::new(tree, order)))
         }
         None => Err(Unfit::Function),
     }

@@ -291,7 +291,7 @@ impl Relation<'_> {
         // SAFETY: the page is read under a pin and a share lock.
         unsafe {
             let buffer =
-                pg_sys::ReadBufferExtended(self.as_ptr(), main, block, mode, bulk_state.strategy);
+                pg_sys::ReadBufferExtended(self.as_ptr(), main, block, mode, bulk_state.strategy());
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as c_int);
             let page = pg_sys::BufferGetPage(buffer);
             let is_new = pg_sys::PageIsNew(page);

@@ -176,6 +176,11 @@ impl<'q> OpenIndex<'q> {
         self.columns().iter().any(|column| column.attlen < 0)
     }
 
+    /// Whether it could refuse a row for any reason.
+    pub fn can_fail(self) -> bool {
+        self.checks_values() || self.has_variable_length()
+    }
+
     /// Whether the query adds entries to it.
     #[inline]
     pub fn is_ready(self) -> bool {

@@ -27,6 +27,10 @@ impl Relation<'_> {
         self.triggers().iter().any(|it| it.tgdeferrable)
     }
 
+    pub(crate) fn has_foreign_key(self) -> bool {
+        self.triggers().iter().any(crate::pg::intercept::key_triggers::checks_key)
+    }
+
     /// The name of the first that `is_it`.
     fn insert_trigger_where(self, is_it: impl Fn(&pg_sys::Trigger) -> bool) -> Option<ServerText> {
         let found = self

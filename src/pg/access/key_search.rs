@@ -1,30 +1,30 @@
 //! Looking for one key after another in a B-tree, with no scan.
 //!
-//! This stands in for `_bt_first` and `_bt_readpage` on an equality key. It keeps their descent,
-//! their comparisons, and their skipping of entries that are marked dead. It starts on the last
-//! key's leaf for as long as keys keep falling there, since input is often clustered. It needs no
-//! preprocessing of keys, as each column has just one. It takes no predicate lock, marks no entry
-//! dead, and does not step to the next leaf: the caller scans where any of those matters.
+//! This stands in for `_bt_first` and `_bt_readpage` on an equality key. It keeps their skipping of entries
+//! that are marked dead. It starts on the last key's leaf for as long as keys keep falling there, since
+//! input is often clustered. Otherwise it guesses its way down, and the index's own comparisons prove the
+//! place. It needs no preprocessing of keys, as each column has just one. It takes no predicate lock, marks
+//! no entry dead, and does not step to the next leaf: the caller scans where any of those matters.
 
-use std::cmp::Ordering::{self, Equal, Greater, Less};
+use std::cmp::Ordering::{self, Equal, Less};
 use std::ffi::c_int;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, Buffer, Datum, Oid};
+use pgrx::pg_sys::{self, Datum, Oid};
 
-use crate::btree::{LeafPage, Opaque};
+use crate::btree::{Guess, IndexTuple, KeyFormat, LeafPage};
+use crate::pg::access::descent::{BT_READ, Path, Place, Questions, page_of};
+use crate::pg::access::key_order::{Comparator, KeyOrder, bytes_of};
 use crate::pg::access::nbtree;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{Tid, version};
 
-const BT_READ: c_int = raw::BT_READ as c_int;
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Found {
-    /// No entry has the key.
-    Nothing,
     /// The caller has accepted the row of one.
     Accepted,
+    /// The caller has refused the rows of so many, which are all that have it.
+    Refused(u32),
     /// It takes a scan to tell.
     Unsure,
 }
@@ -32,9 +32,9 @@ pub enum Found {
 /// For one index, which need not stay open.
 pub struct KeySearch {
     key: *mut raw::BTScanInsertData,
-    /// No page is recycled while the query that has seen it keeps its snapshot.
-    last_leaf: u32,
-    is_clustered: bool,
+    /// `None` if no guess could be made at the order of its values.
+    format: Option<KeyFormat>,
+    pub path: Path,
 }
 
 impl KeySearch {
@@ -52,11 +52,16 @@ impl KeySearch {
             let key = guarded(|| raw::_bt_mkscankey(index, null_mut()));
             ((*key).heapkeyspace, (*key).allequalimage) = nbtree::version_of(index);
             (*key).keysz = (*(*index).rd_index).indnkeyatts.into();
-            let search = Self { key, last_leaf: pg_sys::InvalidBlockNumber, is_clustered: false };
+
+            let format = Some(KeyOrder::of(index).format).filter(KeyFormat::is_guessable);
+            let mut search = Self { key, format, path: Path::default() };
             for (column, function) in (0..(*key).keysz as usize).zip(comparisons) {
-                function.inspect(|&it| {
-                    pg_sys::fmgr_info(it, &raw mut (*search.column(column)).sk_func)
-                });
+                let own = &raw mut (*search.column(column)).sk_func;
+                if let Some(function) = function.filter(|&it| it != (*own).fn_oid) {
+                    pg_sys::fmgr_info(function, own);
+                    // The values are of another type. An integer's datum is the same at any width.
+                    search.format.take_if(|it| !matches!(it.0[column].guess, Guess::Signed));
+                }
             }
             search
         }
@@ -68,7 +73,7 @@ impl KeySearch {
         self.key.wrapping_byte_add(columns).cast::<pg_sys::ScanKeyData>().wrapping_add(number)
     }
 
-    /// Offers the rows of up to `tries` entries with the key, until one is accepted. Their leaf is
+    /// Offers up to `tries` rows with the key, until one is accepted. Their leaf is
     /// locked meanwhile, so VACUUM cannot free their places. It is released on return.
     ///
     /// # Safety
@@ -80,7 +85,7 @@ impl KeySearch {
         index: pg_sys::Relation,
         table: pg_sys::Relation,
         values: &[Datum],
-        tries: usize,
+        tries: u32,
         mut accepts: impl FnMut(Tid) -> bool,
     ) -> Found {
         // SAFETY: the key has an entry for each column, and the leaf is read under its lock.
@@ -89,108 +94,96 @@ impl KeySearch {
                 let key = &mut *self.column(column);
                 (key.sk_argument, key.sk_flags) =
                     (value, key.sk_flags & !(pg_sys::SK_ISNULL as c_int));
-            }
-            let start = || self.lock_leaf(index, table).map(|it| (it, self.first_on(index, it)));
-            let Some((leaf, first)) = guarded(start) else { return Found::Nothing };
-            let (page, mut found) = (page_of(leaf), Found::Nothing);
-            let compare = |offset| guarded(|| self.compare(index, page, offset));
-            let mut entries = (first..page.offsets().end).filter(|&offset| !page.is_dead(offset));
-            for _ in 0..tries {
-                match entries.next() {
-                    Some(offset) if compare(offset) == Equal => {
-                        let mut rows = page.tuple(offset).heap_tids().take(tries);
-                        if rows.any(|row| accepts(Tid { block: row.block(), offset: row.offset() }))
-                        {
-                            found = Found::Accepted;
-                            break;
-                        }
-                        found = Found::Unsure;
-                    }
-                    None if page.high_key().is_some() && compare(1) != Less => {
-                        found = Found::Unsure;
-                        break;
-                    }
-                    _ => break,
+                if let Some(field) = self.format.as_ref().map(|it| &it.0[column]) {
+                    Comparator(&raw mut key.sk_func, key.sk_collation)
+                        .learn(field, bytes_of(field, &value));
                 }
             }
+            let Some(Place { leaf, first, may_have_key }) = self.lock_leaf(index, table, values)
+            else {
+                return Found::Refused(0);
+            };
+            let page = page_of(leaf);
+            let compare = |offset| compare(self.key, index, page, offset);
+            let mut entries = (first..page.offsets().end).filter(|&offset| !page.is_dead(offset));
+            let mut refused = 0;
+            let found = 'search: loop {
+                match entries.next().filter(|_| may_have_key) {
+                    Some(offset) if compare(offset) == Equal => {
+                        for row in page.tuple(offset).heap_tids() {
+                            if refused == tries {
+                                break 'search Found::Unsure;
+                            } else if accepts(Tid { block: row.block(), offset: row.offset() }) {
+                                break 'search Found::Accepted;
+                            }
+                            refused += 1;
+                        }
+                    }
+                    None if may_have_key && page.high_key().is_some() && compare(1) != Less => {
+                        break Found::Unsure;
+                    }
+                    _ => break Found::Refused(refused),
+                }
+            };
             guarded(|| raw::_bt_relbuf(index, leaf));
             found
         }
     }
 
-    /// # Safety
-    /// Needs a guard. The page is a locked one of the index, and has this offset.
-    #[inline]
-    unsafe fn compare(
-        &self,
-        index: pg_sys::Relation,
-        page: LeafPage<'_>,
-        offset: usize,
-    ) -> Ordering {
-        let page = page.0.as_ptr().cast_mut().cast();
-        // SAFETY: it only reads the page, and the key has its values.
-        unsafe { raw::_bt_compare(index, self.key, page, offset as u16) }.cmp(&0)
-    }
-
-    /// Pins and locks the first leaf that could have the key. `None` for an index with no page.
+    /// Pins and locks the first leaf that could have the key, and finds its first entry that is not below
+    /// that. `None` for an index with no page.
     ///
     /// # Safety
-    /// Needs a guard.
+    /// The key has these values.
     #[inline]
     unsafe fn lock_leaf(
         &mut self,
         index: pg_sys::Relation,
         table: pg_sys::Relation,
-    ) -> Option<Buffer> {
-        // SAFETY: each page is read under its lock.
+        values: &[Datum],
+    ) -> Option<Place> {
+        let key = self.key;
+        // SAFETY: each page is read under its lock, and each value is of its field's kind.
         unsafe {
-            if self.is_clustered {
-                let leaf = raw::_bt_getbuf(index, self.last_leaf, BT_READ);
-                let page = page_of(leaf);
-                let compare = |offset| self.compare(index, page, offset);
-                let is_its = Opaque::of(page.0).is_live_leaf()
-                    && page.offsets().next().is_some_and(|first| compare(first) == Greater)
-                    && (page.high_key().is_none() || compare(1) != Greater);
-                if is_its {
-                    return Some(leaf);
+            let seems_below = self.format.as_ref().map(|format| {
+                move |other: IndexTuple<'_>| {
+                    let ours = format
+                        .0
+                        .iter()
+                        .zip(values)
+                        .map(|(field, value)| Some(bytes_of(field, value)));
+                    other.precedes(format.guess(ours, other), None)
                 }
-                raw::_bt_relbuf(index, leaf);
-            }
-            let mut leaf = 0;
-            raw::_bt_freestack(version::search_btree(index, table, self.key, &mut leaf, BT_READ));
-            let block = (leaf != 0).then(|| raw::BufferGetBlockNumber(leaf))?;
-            self.is_clustered = std::mem::replace(&mut self.last_leaf, block) == block;
-            Some(leaf)
-        }
-    }
-
-    /// The offset of the first entry that is not below the key.
-    ///
-    /// # Safety
-    /// Needs a guard. The leaf is locked.
-    #[inline]
-    unsafe fn first_on(&self, index: pg_sys::Relation, leaf: Buffer) -> usize {
-        // SAFETY: each offset is one of the page's.
-        unsafe {
-            let page = page_of(leaf);
-            let (mut low, mut high) = (page.offsets().start, page.offsets().end);
-            while low < high {
-                let middle = (low + high) / 2;
-                if self.compare(index, page, middle) == Greater {
-                    low = middle + 1
-                } else {
-                    high = middle
-                }
-            }
-            low
+            });
+            let compare = |page: LeafPage<'_>, offset| compare(key, index, page, offset);
+            self.path.find_place(
+                (index, table),
+                BT_READ,
+                Questions { seems_below, compare },
+                || {
+                    let mut leaf = 0;
+                    guarded(|| {
+                        raw::_bt_freestack(version::search_btree(
+                            index, table, key, &mut leaf, BT_READ,
+                        ))
+                    });
+                    leaf
+                },
+            )
         }
     }
 }
 
 /// # Safety
-/// The buffer stays locked while the result is used.
+/// The key has its values. The page is a locked one of the index, and has this offset.
 #[inline]
-unsafe fn page_of<'a>(leaf: Buffer) -> LeafPage<'a> {
-    // SAFETY: a buffer is a page long.
-    LeafPage(unsafe { &*pg_sys::BufferGetPage(leaf).cast() })
+unsafe fn compare(
+    key: *mut raw::BTScanInsertData,
+    index: pg_sys::Relation,
+    page: LeafPage<'_>,
+    offset: usize,
+) -> Ordering {
+    let page = page.0.as_ptr().cast_mut().cast();
+    // SAFETY: it only reads the page.
+    unsafe { guarded(|| raw::_bt_compare(index, key, page, offset as u16)) }.cmp(&0)
 }

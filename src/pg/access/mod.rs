@@ -1,9 +1,12 @@
 //! Tables, indexes and their access methods.
 
 pub mod amcheck;
+pub mod descent;
+pub mod gin;
 pub mod heapam;
 pub mod index;
 mod insert_triggers;
+pub mod key_order;
 pub mod key_search;
 pub mod late_claims;
 pub mod nbtree;
@@ -16,5 +19,5 @@ pub mod stored_rows;
 pub mod table;
 pub mod toast;
 pub mod totals;
-pub mod tuplesort;
+
 pub mod xact;

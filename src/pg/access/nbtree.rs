@@ -1,24 +1,26 @@
 //! Writing to a live B-tree, a leaf at a time.
 //!
-//! The server finds and locks each leaf, and adds the downlink after a split. The locks and records
-//! are those of `_bt_insertonpg` and `_bt_split`.
+//! The server adds the downlink after a split. The locks and records are those of `_bt_insertonpg` and `_bt_split`.
 
 use std::cmp::Ordering;
 use std::ffi::c_int;
 use std::mem::offset_of;
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, Buffer, Oid};
+use pgrx::pg_sys::{self, Buffer};
 
-use crate::btree::{self, HeapTid, IndexTuple, LeafImage, LeafPage, Opaque, Options, Split};
+use crate::btree::{
+    self, HeapTid, IndexTuple, LeafImage, LeafPage, Opaque, Options, SortedEntries, Split,
+};
+
 use crate::page::PAGE_SIZE;
+use crate::pg::access::descent::{BT_WRITE, Path, Place, Questions};
 use crate::pg::access::index::MAX_COLUMNS;
+use crate::pg::access::key_order::KeyOrder;
 use crate::pg::access::late_claims;
 use crate::pg::storage::wal;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{IndexValues, OpenIndex, Relation, Tid, version};
-
-const BT_WRITE: c_int = raw::BT_WRITE as c_int;
+use crate::pg::{IndexValues, OpenIndex, Relation, Tid, version, xact};
 
 /// A B-tree in which the heap TID is the last key column, as in all that 12 or later has built.
 #[derive(Clone, Copy)]
@@ -26,13 +28,6 @@ pub struct Btree<'q> {
     index: OpenIndex<'q>,
     table: Relation<'q>,
     options: Options,
-}
-
-/// How a key column is ordered.
-pub struct Order {
-    pub function: Oid,
-    pub is_descending: bool,
-    pub has_nulls_first: bool,
 }
 
 /// The server only reads a tuple that it is given.
@@ -78,12 +73,9 @@ impl<'q> Btree<'q> {
         })
     }
 
+    #[inline]
     pub fn index(&self) -> OpenIndex<'q> {
         self.index
-    }
-
-    pub fn table(&self) -> Relation<'q> {
-        self.table
     }
 
     #[inline]
@@ -98,11 +90,7 @@ impl<'q> Btree<'q> {
     }
 
     /// Runs `work` on the values in one of its tuples.
-    pub(super) fn with_values<T>(
-        &self,
-        tuple: IndexTuple<'_>,
-        work: impl FnOnce(&IndexValues<'_>) -> T,
-    ) -> T {
+    fn with_values<T>(&self, tuple: IndexTuple<'_>, work: impl FnOnce(&IndexValues<'_>) -> T) -> T {
         let (mut values, mut nulls) = ([pg_sys::Datum::null(); MAX_COLUMNS], [false; MAX_COLUMNS]);
         // SAFETY: the tuple is of this index, and no index has more columns.
         unsafe {
@@ -116,34 +104,9 @@ impl<'q> Btree<'q> {
         }
     }
 
-    fn comparator(&self, column: usize) -> *mut pg_sys::FmgrInfo {
-        // SAFETY: every key column has this function. The index keeps the result.
-        unsafe {
-            pg_sys::index_getprocinfo(
-                self.index.relation,
-                column as i16 + 1,
-                raw::BTORDER_PROC as u16,
-            )
-        }
-    }
-
-    /// For each key column.
-    pub fn orders(&self) -> Vec<Order> {
-        // SAFETY: the index has options for each key column.
-        let order = |column| unsafe {
-            let flags = *self.index.data().rd_indoption.add(column) as u32;
-            Order {
-                function: (*self.comparator(column)).fn_oid,
-                is_descending: flags & pg_sys::INDOPTION_DESC != 0,
-                has_nulls_first: flags & pg_sys::INDOPTION_NULLS_FIRST != 0,
-            }
-        };
-        (0..self.options.key_columns).map(order).collect()
-    }
-
-    pub fn comparison(&self) -> Comparison<'q> {
-        let functions = (0..self.options.key_columns).map(|column| self.comparator(column));
-        Comparison { index: self.index, columns: functions.zip(self.orders()).collect() }
+    pub fn order(&self) -> KeyOrder<'q> {
+        // SAFETY: it is an open B-tree.
+        unsafe { KeyOrder::of(self.index.relation) }
     }
 
     /// Has the server insert a tuple. No leaf may be locked. A unique key is a
@@ -163,68 +126,106 @@ impl<'q> Btree<'q> {
         }
     }
 
-    /// Locks the leaf for a tuple. For a unique key that is the first one that could have the key,
-    /// whose lock keeps out every other inserter of it.
-    pub fn lock_leaf(&self, tuple: IndexTuple<'_>) -> LockedLeaf<'_> {
+    /// Locks the leaf for a tuple. With its `entry`, it is first looked for near the latest one. For a unique key that is the first one that could
+    /// have the key, whose lock keeps out every other inserter of it. `path` is only ever for this index.
+    #[inline]
+    pub fn lock_leaf<'a>(
+        &'a self,
+        tuple: IndexTuple<'_>,
+        entry: Option<(&impl SortedEntries, usize)>,
+        path: &'a mut Path,
+    ) -> LockedLeaf<'a> {
         let (index, table) = (self.index.relation, self.table.as_ptr());
-        let (is_unique, tuple) = (self.options.must_be_unique(tuple), raw_tuple(tuple));
-        let mut buffer = 0;
-        // SAFETY: the tuple is of this index. The key is not used for a search again.
-        let (key, stack, block) = unsafe {
+        let tid = tuple.heap_tids().next().filter(|_| !self.options.must_be_unique(tuple));
+        let guessed = entry.and_then(|(entries, entry)| {
+            let is_below =
+                |other: IndexTuple<'_>| other.precedes(entries.compare(entry, other), tid);
+            let is_its = |page: LeafPage<'_>| {
+                let (opaque, first) = (Opaque::of(page.0), page.offsets().next());
+                !opaque.has_incomplete_split()
+                    && (opaque.previous == 0
+                        || first.is_some_and(|first| is_below(page.tuple(first))))
+                    && !page.high_key().is_some_and(is_below)
+            };
+            let seems_below =
+                |pivot: IndexTuple<'_>| pivot.precedes(entries.guess(entry, pivot), tid);
+            // SAFETY: both are open, and the path is of this index.
+            unsafe {
+                path.guess((index, table), (BT_WRITE, true), seems_below, |page| {
+                    is_its(page).then_some(())
+                })
+            }
+        });
+        let buffer = guessed.map(|it| it.0).unwrap_or_else(|| {
+            let (buffer, stack) = self.search(tuple, tid.is_some());
+            // SAFETY: the server has just made it.
+            unsafe { path.set(stack) };
+            buffer
+        });
+        self.locked(buffer, Some(path))
+    }
+
+    /// For a unique index: locks the first leaf that could have a tuple's key, and finds its first tuple that is
+    /// not below that, and whether any could have it. The key has no null, and `path` is only ever for this index.
+    #[inline]
+    pub fn lock_place(
+        &self,
+        tuple: IndexTuple<'_>,
+        order: &KeyOrder<'_>,
+        path: &mut Path,
+    ) -> (LockedLeaf<'_>, usize, bool) {
+        let format = Some(&order.format).filter(|it| it.is_guessable());
+        let seems_below = format.map(|it| {
+            move |other: IndexTuple<'_>| other.precedes(it.guess(it.values(tuple), other), None)
+        });
+        let compare = |page: LeafPage<'_>, at| {
+            let order = order.compare(tuple, page.tuple(at));
+            if page.tuple(at).precedes(order, None) { Ordering::Greater } else { order }
+        };
+        let relations = (self.index.relation, self.table.as_ptr());
+        // SAFETY: both are open, and the path is of this index. The stack is not used.
+        let found = unsafe {
+            path.find_place(relations, BT_WRITE, Questions { seems_below, compare }, || {
+                let (buffer, stack) = self.search(tuple, false);
+                guarded(|| raw::_bt_freestack(stack));
+                buffer
+            })
+        };
+        let Place { leaf, first, may_have_key } = found.expect("a search for writing makes a root");
+        (self.locked(leaf, None), first, may_have_key)
+    }
+
+    /// Has the server lock the leaf for a tuple's key, and perhaps for its TID.
+    fn search(&self, tuple: IndexTuple<'_>, is_by_tid: bool) -> (Buffer, raw::BTStack) {
+        let (index, table, tuple, mut buffer) =
+            (self.index.relation, self.table.as_ptr(), raw_tuple(tuple), 0);
+        // SAFETY: the tuple is of this index.
+        let stack = unsafe {
             guarded(|| {
                 let key = raw::_bt_mkscankey(index, tuple);
-                if is_unique {
+                if !is_by_tid {
                     (*key).scantid = null_mut();
                 }
                 let stack = version::search_btree(index, table, key, &mut buffer, BT_WRITE);
-                let block = raw::BufferGetBlockNumber(buffer);
-                raw::CheckForSerializableConflictIn(index, null_mut(), block);
-                (key, stack, block)
+                raw::pfree(key.cast());
+                stack
             })
         };
-        LockedLeaf { tree: self, buffer, block, key, stack }
+        (buffer, stack)
     }
-}
 
-/// Compares keys as `_bt_compare` does.
-pub struct Comparison<'q> {
-    index: OpenIndex<'q>,
-    columns: Vec<(*mut pg_sys::FmgrInfo, Order)>,
-}
-
-impl Comparison<'_> {
-    /// `ours` is no pivot. A pivot is less than any tuple that has the columns it keeps.
-    pub fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering {
-        let (kept, tuples) =
-            (other.pivot_columns().unwrap_or(usize::MAX), [ours, other].map(raw_tuple));
-        for (number, (function, order)) in self.columns.iter().enumerate() {
-            if number == kept {
-                return Ordering::Greater;
+    #[inline]
+    fn locked<'a>(&'a self, buffer: Buffer, path: Option<&'a Path>) -> LockedLeaf<'a> {
+        // SAFETY: the buffer is a locked leaf of this index.
+        unsafe {
+            let block = raw::BufferGetBlockNumber(buffer);
+            if xact::is_serializable() {
+                guarded(|| {
+                    raw::CheckForSerializableConflictIn(self.index.relation, null_mut(), block)
+                });
             }
-            let result = match (ours.is_null(number), other.is_null(number)) {
-                (false, false) => {
-                    // SAFETY: both tuples are of this index, and have a value in this column.
-                    let result = unsafe {
-                        let pg_sys::RelationData { rd_att, rd_indcollation, .. } =
-                            *self.index.data();
-                        guarded(|| {
-                            let [a, b] = tuples.map(|tuple| {
-                                raw::nocache_index_getattr(tuple, number as c_int + 1, rd_att)
-                            });
-                            raw::FunctionCall2Coll(*function, *rd_indcollation.add(number), a, b)
-                                .value() as i32
-                        })
-                    };
-                    if order.is_descending { 0.cmp(&result) } else { result.cmp(&0) }
-                }
-                (a, b) if order.has_nulls_first => b.cmp(&a),
-                (a, b) => a.cmp(&b),
-            };
-            if result.is_ne() {
-                return result;
-            }
+            LockedLeaf { tree: self, buffer, block, path: path.filter(|it| !it.is_empty()) }
         }
-        Ordering::Equal
     }
 }
 
@@ -234,9 +235,8 @@ pub struct LockedLeaf<'a> {
     tree: &'a Btree<'a>,
     buffer: Buffer,
     block: u32,
-    key: *mut raw::BTScanInsertData,
-    /// Null if the search began at this leaf.
-    stack: raw::BTStack,
+    /// `None` for the root, or where the way here is not known.
+    path: Option<&'a Path>,
 }
 
 /// # Safety
@@ -271,7 +271,7 @@ impl LockedLeaf<'_> {
 
     /// Splitting a root is left to the server.
     pub fn may_split(&self) -> bool {
-        !self.stack.is_null()
+        self.path.is_some()
     }
 
     fn needs_wal(&self) -> bool {
@@ -306,7 +306,7 @@ impl LockedLeaf<'_> {
         const SAMPLES: usize = 16;
         // Two versions may differ in their INCLUDE columns.
         let keys = (self.tree.index.columns().len() > self.tree.options.key_columns)
-            .then(|| self.tree.comparison());
+            .then(|| self.tree.order());
         let rows = self
             .page()
             .rows_with_equal_keys(|a, b| keys.as_ref().is_some_and(|it| it.compare(a, b).is_eq()));
@@ -411,13 +411,19 @@ impl LockedLeaf<'_> {
     /// Locks the right sibling, a new page and the parent, and releases them all with the leaf.
     /// Returns false, having changed nothing, if its right sibling does not link back to it.
     pub fn split(self, split: Split<'_>) -> bool {
-        assert!(self.may_split());
+        let path = self.path.expect("it may be split");
         let (index, table) = (self.tree.index.relation, self.tree.table.as_ptr());
         let (opaque, needs_wal, right) = (Opaque::of(self.page().0), self.needs_wal(), split.right);
         let [last_left, first_right] = split.neighbours().map(raw_tuple);
         // SAFETY: locks are taken from left to right, and nothing leads to the new page yet.
         unsafe {
-            let high_key = guarded(|| raw::_bt_truncate(index, last_left, first_right, self.key));
+            let high_key = guarded(|| {
+                // With no tuple it has only the index's functions, and locks no page.
+                let key = raw::_bt_mkscankey(index, null_mut());
+                let high_key = raw::_bt_truncate(index, last_left, first_right, key);
+                raw::pfree(key.cast());
+                high_key
+            });
             let size = usize::from((*high_key).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
             let left = split.left(IndexTuple(std::slice::from_raw_parts(high_key.cast(), size)));
             pg_sys::pfree(high_key.cast());
@@ -476,16 +482,17 @@ impl LockedLeaf<'_> {
 
             // As a descent for an insert does. The server takes a cached block for a fault here.
             (*version::storage_manager(index)).smgr_targblock = pg_sys::InvalidBlockNumber;
-            guarded(|| {
-                if let Some(sibling) = sibling {
-                    raw::_bt_relbuf(index, sibling);
-                }
-                raw::PredicateLockPageSplit(index, self.block, new_block);
-                raw::_bt_relbuf(index, new);
-                version::finish_btree_split(index, table, self.buffer, self.stack);
+            path.as_stack(|stack| {
+                guarded(|| {
+                    if let Some(sibling) = sibling {
+                        raw::_bt_relbuf(index, sibling);
+                    }
+                    raw::PredicateLockPageSplit(index, self.block, new_block);
+                    raw::_bt_relbuf(index, new);
+                    version::finish_btree_split(index, table, self.buffer, stack);
+                })
             });
         }
-        self.free();
         true
     }
 
@@ -493,14 +500,5 @@ impl LockedLeaf<'_> {
     pub fn release(self) {
         // SAFETY: it is pinned and locked.
         unsafe { guarded(|| raw::_bt_relbuf(self.tree.index.relation, self.buffer)) }
-        self.free();
-    }
-
-    fn free(self) {
-        // SAFETY: both are ours.
-        unsafe {
-            guarded(|| raw::_bt_freestack(self.stack));
-            pg_sys::pfree(self.key.cast());
-        }
     }
 }

@@ -181,7 +181,7 @@ unsafe fn lock_row(
                 is_found
             })
         };
-        let found = search.find(index, table, values, usize::MAX, is_visible);
+        let found = search.find(index, table, values, u32::MAX, is_visible);
         version::count_index_scan(index, (found == Found::Accepted).into());
         guarded(|| {
             let is_locked = found == Found::Accepted && {

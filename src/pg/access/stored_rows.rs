@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use pgrx::pg_sys;
 
 use crate::btree::HeapTid;
-use crate::page::PAGE_HEADER_SIZE;
+use crate::page::{self, PAGE_HEADER_SIZE};
 use crate::pg::{Format, Relation, Slot, Tid};
 
 impl Relation<'_> {
@@ -34,6 +34,7 @@ impl Relation<'_> {
                         pinned.inspect(|&(_, buffer)| pg_sys::ReleaseBuffer(buffer));
                         let buffer = pg_sys::ReadBuffer(table, block);
                         pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+                        page::touch(&*pg_sys::BufferGetPage(buffer).cast());
                         pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
                         pinned.insert((block, buffer)).1
                     }

@@ -129,6 +129,10 @@ pub fn language_of(function: Oid) -> Language {
     read_row(SysCacheIdentifier::PROCOID, function, read).unwrap_or(Language::Other)
 }
 
+pub fn is_machine_code(function: Oid) -> bool {
+    function.to_u32() < pg_sys::FirstGenbkiObjectId || language_of(function) == Language::Compiled
+}
+
 /// One version of a function in a procedural language. A procedure is none.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Procedural(pg_sys::TransactionId, Tid);

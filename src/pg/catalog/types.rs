@@ -4,11 +4,21 @@ use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 
 use super::{class_of, is_built_in, read_row};
 
-fn type_of(type_id: Oid) -> Option<pg_sys::FormData_pg_type> {
+pub(in crate::pg) fn type_of(type_id: Oid) -> Option<pg_sys::FormData_pg_type> {
     // SAFETY: that is what the row begins with.
     read_row(SysCacheIdentifier::TYPEOID, type_id, |row| unsafe {
         *pg_sys::heap_tuple_get_struct(row)
     })
+}
+
+/// In bytes, for a `typalign` or an `attalign`.
+pub(in crate::pg) fn alignment(code: std::ffi::c_char) -> u8 {
+    match code as u8 {
+        pg_sys::TYPALIGN_CHAR => 1,
+        pg_sys::TYPALIGN_SHORT => 2,
+        pg_sys::TYPALIGN_INT => 4,
+        _ => 8,
+    }
 }
 
 /// The types that a type is directly made of. A dropped field's is 0.

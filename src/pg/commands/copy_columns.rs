@@ -1,47 +1,28 @@
 //! Turning a field of a COPY into a datum: by our own parser, or else by the type's function.
 
-use std::ffi::CStr;
+use std::cell::Cell;
+use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum};
 
 use super::copy_state::CopyFromState;
-use crate::parse::{Date, Encoding, Parser, TimeZone};
+use super::copy_types::Reading;
+use crate::parse::{Date, Encoding, TimeZone};
 use crate::pg::version;
 
 /// A column of the input.
 pub struct Column {
     /// In the table, from 0.
     pub number: usize,
-    pub parser: Option<Parser>,
+    pub(super) reading: Option<Reading>,
+    /// What the server keeps for checking a domain.
+    checks: Cell<*mut c_void>,
     pub forces_null: bool,
     pub forces_not_null: bool,
     pub default: Option<*mut pg_sys::ExprState>,
     name: pg_sys::NameData,
     modifier: i32,
-}
-
-/// By the function that the server would call, so a domain has none.
-fn parser_for(function: pg_sys::Oid, modifier: i32) -> Option<Parser> {
-    use pg_sys::*;
-    Some(match function.to_u32() {
-        F_BOOLIN | F_BOOLRECV => Parser::Bool,
-        F_INT2IN | F_INT2RECV => Parser::Int2,
-        F_INT4IN | F_INT4RECV => Parser::Int4,
-        F_INT8IN | F_INT8RECV => Parser::Int8,
-        F_FLOAT4IN | F_FLOAT4RECV => Parser::Float4,
-        F_FLOAT8IN | F_FLOAT8RECV => Parser::Float8,
-        F_NUMERIC_IN | F_NUMERIC_RECV => Parser::numeric(modifier)?,
-        F_DATE_IN | F_DATE_RECV => Parser::Date,
-        F_TIMESTAMP_IN | F_TIMESTAMP_RECV => Parser::timestamp(modifier, false),
-        F_TIMESTAMPTZ_IN | F_TIMESTAMPTZ_RECV => Parser::timestamp(modifier, true),
-        F_UUID_IN | F_UUID_RECV => Parser::Uuid,
-        F_BYTEAIN | F_BYTEARECV => Parser::Bytea,
-        F_TEXTIN | F_TEXTRECV => Parser::varchar(-1),
-        F_VARCHARIN | F_VARCHARRECV => Parser::varchar(modifier),
-        F_BPCHARIN | F_BPCHARRECV => Parser::char(modifier)?,
-        _ => return None,
-    })
 }
 
 impl CopyFromState<'_> {
@@ -57,8 +38,9 @@ impl CopyFromState<'_> {
             let forces_not_null = *state.opts.force_notnull_flags.add(number);
             Column {
                 number,
-                parser: parser_for((*state.in_functions.add(number)).fn_oid, attribute.atttypmod)
+                reading: Reading::of(attribute.atttypid, attribute.atttypmod, state.opts.binary)
                     .filter(|_| !is_unpackable),
+                checks: Cell::new(null_mut()),
                 forces_null,
                 forces_not_null,
                 default: self.marked_default(number),
@@ -99,6 +81,20 @@ impl CopyFromState<'_> {
             self.change(|state| (state.cur_attname, state.cur_attval) = Default::default())
         );
         work()
+    }
+
+    /// Checks a value of a domain, which we have made of `text`. `None` if it is refused without an error.
+    pub(super) fn check(
+        self,
+        column: &Column,
+        domain: pg_sys::Oid,
+        text: *mut u8,
+        value: usize,
+    ) -> Option<()> {
+        // SAFETY: the value is of the domain's base type. What the server keeps lasts as long as the COPY.
+        self.in_column(column, text, || unsafe {
+            version::check_domain(self.0, value.into(), domain, column.checks.as_ptr())
+        })
     }
 
     /// Calls the type's own function on a field that has a zero after it. `None` if it has refused

@@ -28,6 +28,8 @@ pub struct CopyReader<'a> {
     /// Until threads are started.
     preview: Option<Preview>,
     threads: Option<Threads<CopyFromState<'a>>>,
+    /// A type has changed, and only the server reads from then on.
+    is_stale: bool,
     excluded: u64,
     /// Rises with each row that ON_ERROR skips, and falls with each other.
     skipping: u32,
@@ -40,14 +42,12 @@ impl<'a> CopyReader<'a> {
         copy: CopyFromState<'a>,
         insert: ModifyTableState<'a>,
         errors: Rc<ErrorContext<'a>>,
-        may_use_vectors: bool,
     ) -> Self {
         // SAFETY: the node's state lasts for `'a`.
         let maker = unsafe { RowMaker::new(copy, insert.estate()) };
         let splitter = match copy.dialect() {
             _ if copy.skips_fields() => None,
-            Some(dialect) => LineSplitter::new(dialect, maker.field_count(), may_use_vectors)
-                .map(Splitter::Lines),
+            Some(dialect) => LineSplitter::new(dialect, maker.field_count()).map(Splitter::Lines),
             None => Some(Splitter::Binary(BinarySplitter::new(maker.field_count()))),
         };
         let (preview, threads) = (splitter.as_ref().and_then(|_| copy.preview()), None);
@@ -59,6 +59,7 @@ impl<'a> CopyReader<'a> {
             maker,
             preview,
             threads,
+            is_stale: false,
             excluded: 0,
             skipping: 0,
             parsed_rows: 0,
@@ -131,6 +132,8 @@ impl<'a> CopyReader<'a> {
     #[inline(always)]
     fn parse_row(&mut self) -> Option<()> {
         let (copy, line) = (self.copy, self.copy.data().cur_lineno);
+        self.is_stale = self.is_stale || !self.maker.is_current();
+        (!self.is_stale).then_some(())?;
         // SAFETY: only `have_row_read` has the server read, and it first lets go of the text.
         let input = unsafe { copy.unread() };
         let enter = |extent: Extent| {

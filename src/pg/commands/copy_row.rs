@@ -7,11 +7,13 @@ use pgrx::pg_sys::{self, Datum, ExprState};
 
 use super::copy_columns::{Column, SessionZone};
 use super::copy_state::CopyFromState;
+use super::copy_types::reads_null_elements;
 use crate::parse::{
-    ChunkParser, Dialect, Encoding, Field, Fields, ParsedRow, Parser, Row, Splitter, Step, Text,
+    ChunkParser, Dialect, Encoding, Field, Fields, ParsedRow, Row, Scratch, Splitter, Step, Text,
     TimeZone, TupleBuilder, TupleSpace,
 };
 use crate::pg::executor::expression::evaluate;
+use crate::pg::sys::invalidations;
 use crate::pg::sys::raw::guarded;
 use crate::pg::{Slot, Tid};
 
@@ -30,6 +32,12 @@ pub struct RowMaker<'a> {
     space: TupleSpace,
     /// What that needs beyond the size of a row's input.
     overhead: usize,
+    has_checks: bool,
+    may_grow: bool,
+    scratch: Scratch,
+    /// What its parsers have been chosen by.
+    catalogs: invalidations::Watch,
+    reads_null_elements: bool,
     odd_fields: OddFields<'a>,
 }
 
@@ -47,14 +55,21 @@ impl<'a> RowMaker<'a> {
     /// # Safety
     /// The executor's state outlasts it.
     pub(super) unsafe fn new(copy: CopyFromState<'a>, estate: *mut pg_sys::EState) -> Self {
+        let catalogs = invalidations::Watch::default();
+        catalogs.catch_up();
         let (columns, defaults) = (copy.columns(), copy.defaults());
         let mut is_listed = vec![false; copy.table().columns().len()];
         columns.iter().for_each(|column| is_listed[column.number] = true);
-        let overhead =
-            |column: &Column| TupleSpace::OVERHEAD + column.parser.map_or(0, Parser::padding);
-        let step = |column: &Column| Step {
-            parser: column.parser.filter(|_| !column.forces_null && !column.forces_not_null),
-            column: column.number as u16,
+        let readings = || columns.iter().flat_map(|column| &column.reading);
+        let step = |column: &Column| {
+            let reading =
+                column.reading.as_ref().filter(|_| !column.forces_null && !column.forces_not_null);
+            let parser = |is_checked| {
+                reading
+                    .filter(|it| it.checked_as.is_some() == is_checked)
+                    .map(|it| it.parser.clone())
+            };
+            Step { parser: parser(false), unchecked: parser(true), column: column.number as u16 }
         };
         // SAFETY: the executor's state owns both, and frees them.
         let (slot, context) = unsafe {
@@ -72,7 +87,13 @@ impl<'a> RowMaker<'a> {
             encoding: copy.encoding(),
             zone: SessionZone::default(),
             space: TupleSpace::default(),
-            overhead: columns.iter().map(overhead).sum(),
+            scratch: Scratch::default(),
+            overhead: columns.len() * TupleSpace::OVERHEAD
+                + readings().map(|it| it.parser.padding()).sum::<usize>(),
+            has_checks: readings().any(|it| it.checked_as.is_some()),
+            may_grow: readings().any(|it| it.parser.grows()),
+            catalogs,
+            reads_null_elements: reads_null_elements(),
             steps: columns.iter().map(step).collect(),
             columns,
             odd_fields: OddFields {
@@ -88,6 +109,27 @@ impl<'a> RowMaker<'a> {
         self.columns.len()
     }
 
+    /// Whether its parsers still fit their types, which a function or another session could have altered.
+    #[inline(always)]
+    pub(super) fn is_current(&self) -> bool {
+        let is_unchanged = || {
+            self.catalogs.catch_up();
+            let now = self.odd_fields.copy.columns();
+            now.iter().zip(&self.columns).all(|(now, then)| now.reading == then.reading)
+        };
+        reads_null_elements() == self.reads_null_elements
+            && (self.catalogs.is_current() || is_unchanged())
+    }
+
+    /// The sizes for [`TupleSpace::begin`]. A field that is checked takes room for its value and for its text.
+    #[inline(always)]
+    fn room_for(&self, size: usize) -> (usize, usize) {
+        (
+            (size + self.overhead) << u8::from(self.has_checks),
+            if self.may_grow { TupleSpace::spare_for(size) } else { 0 },
+        )
+    }
+
     /// For making the same rows with no server.
     pub(super) fn chunk_parser(&mut self, splitter: Splitter) -> ChunkParser {
         let copy = self.odd_fields.copy;
@@ -99,6 +141,7 @@ impl<'a> RowMaker<'a> {
                 .map(|n| self.unlisted.contains(&n))
                 .collect(),
             overhead: self.overhead,
+            has_checks: self.has_checks,
             encoding: self.encoding,
             is_z_utc: self.zone.is_z_utc(),
         }
@@ -162,6 +205,7 @@ impl<'a> RowMaker<'a> {
     ) -> Option<()> {
         // SAFETY: the last row has been let go of.
         let (datums, nulls) = unsafe { self.values() };
+        let (size, spare) = self.room_for(size);
         let Self { columns, odd_fields, .. } = self;
         let has_markers = !IS_BINARY && odd_fields.has_marker() && fields.marked().next().is_some();
         if has_markers && fields.marked().any(|place| columns[place].default.is_none()) {
@@ -170,17 +214,22 @@ impl<'a> RowMaker<'a> {
         nulls.fill(false);
         self.unlisted.iter().for_each(|&number| nulls[number] = true);
         let mut row = Row {
-            tuple: self.space.begin(nulls.len(), size + self.overhead),
+            tuple: self.space.begin(nulls.len(), size, spare),
             datums,
             nulls,
             has_null: !self.unlisted.is_empty(),
             encoding: self.encoding,
             zone: &mut self.zone,
+            scratch: &mut self.scratch,
         };
         let (mut is_whole, mut next) = (self.is_in_order && !has_markers, 0);
         while let Some(place) = fields.convert::<IS_BINARY>(&self.steps, next, &mut row) {
-            is_whole &=
-                odd_fields.convert::<IS_BINARY>(&columns[place], fields.get(place), &mut row)?;
+            is_whole &= odd_fields.convert::<IS_BINARY>(
+                &columns[place],
+                fields.get(place),
+                false,
+                &mut row,
+            )?;
             next = place + 1;
         }
         if is_whole {
@@ -210,20 +259,30 @@ impl<'a> RowMaker<'a> {
             unsafe { store_tuple(self.slot, &mut parsed.space[parsed.tuple]) };
             return Some(());
         }
+        let (size, spare) = self.room_for(parsed.extent.size);
         let mut row = Row {
-            tuple: self.space.begin(nulls.len(), parsed.extent.size + self.overhead),
+            tuple: self.space.begin(nulls.len(), size, spare),
             datums,
             nulls,
             has_null: false,
             encoding: self.encoding,
             zone: &mut self.zone,
+            scratch: &mut self.scratch,
         };
-        for (place, field) in parsed.odd_fields() {
+        for (place, is_parsed, field) in parsed.odd_fields() {
             match self.odd_fields.dialect {
-                Some(_) => {
-                    self.odd_fields.convert::<false>(&self.columns[place], field, &mut row)?
-                }
-                None => self.odd_fields.convert::<true>(&self.columns[place], field, &mut row)?,
+                Some(_) => self.odd_fields.convert::<false>(
+                    &self.columns[place],
+                    field,
+                    is_parsed,
+                    &mut row,
+                )?,
+                None => self.odd_fields.convert::<true>(
+                    &self.columns[place],
+                    field,
+                    is_parsed,
+                    &mut row,
+                )?,
             };
         }
         self.draw_defaults(datums, nulls);
@@ -259,28 +318,35 @@ impl OddFields<'_> {
         self.dialect.as_ref().is_some_and(|dialect| dialect.default.is_some())
     }
 
-    /// Returns whether the row's tuple is still whole.
+    /// With `is_parsed` the row has the field's value, which is not checked yet. Returns whether the row's tuple
+    /// is still whole.
     #[inline(never)]
     fn convert<const IS_BINARY: bool>(
         &self,
         column: &Column,
         field: Field<'_>,
+        is_parsed: bool,
         row: &mut Row<'_, SessionZone>,
     ) -> Option<bool> {
-        let field = self.force(column, field);
-        let parsed = match (column.parser, field) {
+        let (field, domain) =
+            (self.force(column, field), column.reading.as_ref().and_then(|it| it.checked_as));
+        let parsed = match (&column.reading, field) {
             (_, Field::Default) => return Some(false),
-            (Some(parser), Field::Value(text)) => row.convert::<IS_BINARY>(parser, text),
+            (_, Field::Value(_)) if is_parsed => Some(row.datums[column.number]),
+            (Some(reading), Field::Value(text)) => row.convert::<IS_BINARY>(&reading.parser, text),
             (None, Field::Value(_)) => None,
-            (parser, Field::Null) => {
+            (reading, Field::Null) => {
                 (row.nulls[column.number], row.has_null) = (true, true);
-                parser.and(Some(0))
+                (reading.is_some() && domain.is_none()).then_some(0)
             }
         };
         let text = field
             .value()
-            .filter(|_| parsed.is_none())
+            .filter(|_| parsed.is_none() || domain.is_some())
             .map(|text| (row.tuple.terminated(text), text.len()));
+        if let (Some(value), Some(domain), Some((text, _))) = (parsed, domain, text) {
+            self.copy.check(column, domain, text, value)?;
+        }
         row.datums[column.number] =
             parsed.or_else(|| Some(self.copy.convert(column, text)?.value()))?;
         Some(text.is_none())

@@ -1,6 +1,7 @@
 //! Running queries, and their rows.
 
 pub mod caller;
+mod case_mapping;
 pub mod crew;
 pub mod expression;
 pub mod handover;

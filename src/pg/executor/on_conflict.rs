@@ -12,6 +12,7 @@ use std::slice;
 
 use pgrx::pg_sys::{self, OnConflictAction};
 
+use crate::pg::access::descent::Path;
 use crate::pg::access::key_search::{Found, KeySearch};
 use crate::pg::access::nbtree::Btree;
 use crate::pg::access::xact::uses_transaction_snapshot;
@@ -19,6 +20,9 @@ use crate::pg::executor::expression;
 use crate::pg::executor::update::Action;
 use crate::pg::sys::raw::guarded;
 use crate::pg::{OpenIndex, ResultRelInfo, Slot, Tid, nodes, version};
+
+/// With more before a key's live row, a scan marks their entries, and later searches skip those.
+const MOST_DEAD_ROWS: u32 = 3;
 
 /// What the arbiters say of a row's keys.
 #[derive(PartialEq, Eq)]
@@ -108,6 +112,11 @@ impl<'q> Arbiters<'q> {
                 found: pg_sys::table_slot_create(table, null_mut()),
             })
         })
+    }
+
+    /// Each index that it searches, and where its latest search has ended.
+    pub fn paths(&self) -> impl Iterator<Item = (pg_sys::Oid, &Path)> {
+        self.scans.iter().filter_map(|scan| Some((scan.index.oid(), &scan.search.as_ref()?.path)))
     }
 
     #[inline]
@@ -234,19 +243,26 @@ impl Scan<'_> {
                 ((*scan).xs_heaptid, (*scan).xs_heap_continue) = (tid.to_raw(), false);
                 pg_sys::index_fetch_heap(scan, found)
             };
+            let release_page = || {
+                let reset = (*(*(*scan).heapRelation).rd_tableam).index_fetch_reset;
+                guarded(|| reset.unwrap_unchecked()((*scan).xs_heapfetch));
+            };
             let search = self.search.as_mut().filter(|_| !has_null);
-            let (is_found, is_scanned) = match search
-                .map(|it| it.find(index.relation, (*scan).heapRelation, values, 1, fetch))
-            {
-                Some(Found::Nothing) => {
-                    version::count_index_scan(index.relation, 0);
+            let (is_found, is_scanned) = match search.map(|it| {
+                it.find(index.relation, (*scan).heapRelation, values, MOST_DEAD_ROWS + 1, fetch)
+            }) {
+                Some(Found::Refused(rows)) => {
+                    version::count_index_scan(index.relation, rows.into());
+                    if rows > 0 {
+                        release_page();
+                    }
                     return Probe::Free;
                 }
                 Some(Found::Accepted) => {
                     version::count_index_scan(index.relation, 1);
                     (true, false)
                 }
-                // The scan also marks the entries of dead rows, which the search then skips.
+
                 _ => (self.scan_for(values, nulls, found), true),
             };
             if !is_found {
@@ -259,8 +275,7 @@ impl Scan<'_> {
             if is_scanned {
                 pg_sys::index_rescan(scan, null_mut(), count as i32, null_mut(), 0);
             } else {
-                let reset = (*(*(*scan).heapRelation).rd_tableam).index_fetch_reset;
-                guarded(|| reset.unwrap_unchecked()((*scan).xs_heapfetch));
+                release_page();
             }
             if is_busy { Probe::Busy } else { Probe::Conflict(tid) }
         }

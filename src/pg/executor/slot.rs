@@ -9,6 +9,7 @@ use pgrx::{PgTupleDesc, pg_sys};
 
 use crate::page::{self, Column, Layout, RowBuffer, Storage, TUPLE_FIELDS_SIZE, Values};
 use crate::pg::Relation;
+use crate::pg::catalog::types;
 use crate::pg::sys::raw::{self, guarded};
 
 /// Where a row is stored.
@@ -321,13 +322,7 @@ fn layout_of(descriptor: &PgTupleDesc<'_>) -> Option<RowLayout> {
             },
             _ => return None,
         };
-        let align = match attribute.attalign as u8 {
-            pg_sys::TYPALIGN_CHAR => 1,
-            pg_sys::TYPALIGN_SHORT => 2,
-            pg_sys::TYPALIGN_INT => 4,
-            _ => 8,
-        };
-        Some(Column { storage, align })
+        Some(Column { storage, align: types::alignment(attribute.attalign) })
     });
     let columns = columns.collect::<Option<Vec<_>>>()?;
     Some(RowLayout { layout: Layout::new(columns), checked: Cell::new(null_mut()) })

@@ -11,9 +11,10 @@ use crate::pg::sys::raw::called_by_server;
 use crate::pg::{IndexValues, OpenIndex, Tid};
 
 pub trait Catcher {
-    /// Gets the entries of the query that opened the index. Returns true to insert one itself.
-    fn offer(&self, values: IndexValues<'_>, tid: Tid) -> bool;
-    /// Before anyone in this backend looks for a duplicate while inserting.
+    /// Gets the entries of the query that opened the index. Returns true to insert one itself, and otherwise
+    /// has the index ready for its check. With `needs_answer` that also says that its key is unique.
+    fn offer(&self, values: IndexValues<'_>, tid: Tid, needs_answer: bool) -> bool;
+    /// Before anyone else in this backend looks for a duplicate while inserting.
     fn before_unique_check(&self);
     /// The speculative row at `tid` will be killed.
     fn conflict_found(&self, tid: Tid);
@@ -98,11 +99,10 @@ unsafe extern "C-unwind" fn insert(
                 (slice::from_raw_parts(values, count), slice::from_raw_parts(nulls, count));
             let mut entry = IndexValues::new(routine.index, values, nulls);
             entry.is_unchanged = is_unchanged;
-            let is_taken = is_own && !needs_answer && routine.catcher.offer(entry, tid);
-            if !is_taken && check != IndexUniqueCheck::UNIQUE_CHECK_NO {
+            if !is_own && check != IndexUniqueCheck::UNIQUE_CHECK_NO {
                 routine.catcher.before_unique_check();
             }
-            is_taken
+            is_own && routine.catcher.offer(entry, tid, needs_answer)
         });
         if is_taken {
             return true;

@@ -13,8 +13,8 @@ use crate::pg::intercept::key_triggers::{self, Screen};
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::intercept::{outer_hook, plpgsql, relcache};
 use crate::pg::nodes::utility::{AnyUtilityStmt, Firing};
-use crate::pg::sys::invalidations;
 use crate::pg::sys::raw::{self, called_by_server, guarded};
+use crate::pg::sys::{invalidations, reserve};
 use crate::pg::{
     Node, QueryDesc, Relation, UtilityCall, UtilityStmt, nodes, open, session, version,
 };
@@ -129,6 +129,7 @@ pub fn install<H: Hooks>() {
         pg_sys::RegisterSubXactCallback(Some(subtransaction::<H>), std::ptr::null_mut());
         pg_sys::CacheRegisterRelcacheCallback(Some(relation_changed::<H>), 0.into());
         invalidations::install();
+        reserve::fill();
         plpgsql::install::<H>();
         // PL/pgSQL then looks its functions up again, and so through our hook.
         pg_sys::ResetPlanCache();
@@ -146,6 +147,16 @@ pub fn install<H: Hooks>() {
     });
 }
 
+/// [`called_by_server`], for work that has the server run a part of a statement.
+///
+/// # Safety
+/// As for that.
+#[inline]
+pub(super) unsafe fn around_server<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: the server has called us.
+    unsafe { called_by_server(|| reserve::around(work)) }
+}
+
 unsafe extern "C-unwind" fn executor_start<H: Hooks>(
     description: *mut pg_sys::QueryDesc,
     flags: c_int,
@@ -160,7 +171,7 @@ unsafe extern "C-unwind" fn executor_start<H: Hooks>(
         }
         let next = previous().executor_start.unwrap_or(raw::standard_ExecutorStart);
         if QueryDesc::from_raw(description).may_update() {
-            called_by_server(|| H::updater_start(&mut || guarded(|| next(description, flags))));
+            around_server(|| H::updater_start(&mut || guarded(|| next(description, flags))));
         } else {
             next(description, flags);
         }
@@ -189,7 +200,7 @@ macro_rules! define_executor_run {
                     called_by_server(|| H::before_query(query));
                 }
                 if query.writes() || session::is_apply_worker() {
-                    called_by_server(|| H::executor_run(query, count > 0, &mut || guarded(run)));
+                    around_server(|| H::executor_run(query, count > 0, &mut || guarded(run)));
                 } else {
                     run();
                 }
@@ -205,7 +216,7 @@ unsafe extern "C-unwind" fn executor_finish<H: Hooks>(description: *mut pg_sys::
     unsafe {
         let query = QueryDesc::from_raw(description);
         if query.has_modifying_cte() || H::watches_finish() {
-            called_by_server(|| H::executor_finish(query, &mut || guarded(|| next(description))));
+            around_server(|| H::executor_finish(query, &mut || guarded(|| next(description))));
         } else {
             next(description);
         }
@@ -248,7 +259,7 @@ pub(in crate::pg) unsafe extern "C-unwind" fn utility<H: Hooks, const IS_OUTER: 
         match UtilityStmt::from_raw((*planned).utilityStmt) {
             Some(statement) => {
                 let call = UtilityCall::new(&statement, previous().utility.is_some(), completion);
-                called_by_server(|| H::utility(statement, call, &mut || guarded(run)));
+                around_server(|| H::utility(statement, call, &mut || guarded(run)));
             }
             None => run(),
         }

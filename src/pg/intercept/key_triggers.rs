@@ -10,9 +10,10 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
 
+use super::hooks::around_server;
 use crate::pg::executor::triggers::RowTrigger;
 use crate::pg::sys::memory;
-use crate::pg::sys::raw::{self, called_by_server};
+use crate::pg::sys::raw;
 use crate::pg::{Events, Oid, Relation, ResultRelInfo, Slot, open, version};
 
 /// Any function in SQL that every database has would do. No trigger can be created with this one.
@@ -117,7 +118,7 @@ unsafe extern "C-unwind" fn call_screened<S: Screen>(call: FunctionCallInfo) -> 
         let (function, is_insert) = ((*call).flinfo, (*data).tg_newslot.is_null());
         let row = if is_insert { (*data).tg_trigslot } else { (*data).tg_newslot };
         let table = Relation::from_raw((*data).tg_relation);
-        let is_excused = called_by_server(|| {
+        let is_excused = around_server(|| {
             if (*function).fn_extra.is_null() {
                 let screen = Box::into_raw(Box::new(S::new((*(*data).tg_trigger).tgconstraint)));
                 memory::on_reset((*function).fn_mcxt, move || drop(Box::from_raw(screen)));

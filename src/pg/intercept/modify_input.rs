@@ -19,11 +19,20 @@ type Next = unsafe extern "C-unwind" fn(*mut PlanState) -> *mut TupleTableSlot;
 struct Shim<'a, R> {
     base: PlanState,
     receiver: &'a mut R,
+    /// How many rows may go by unseen, and how many of those have.
+    unseen: (u64, u64),
     /// The rest is for RETURNING. This is the node's own function.
     modify: pg_sys::ExecProcNodeMtd,
     is_started: bool,
     /// What the input has given and the node has yet to get: a row, or null for the end.
     unsent: Option<*mut TupleTableSlot>,
+}
+
+impl<R: Receiver> Shim<'_, R> {
+    #[inline]
+    fn count_unseen(&mut self) {
+        self.receiver.count_passed(std::mem::take(&mut self.unseen).1);
+    }
 }
 
 impl ModifyTableState<'_> {
@@ -52,7 +61,12 @@ impl ModifyTableState<'_> {
     }
 
     #[inline]
-    fn with_shim<R>(self, receiver: &mut R, next: Next, run: impl FnOnce(*mut Shim<'_, R>)) {
+    fn with_shim<R: Receiver>(
+        self,
+        receiver: &mut R,
+        next: Next,
+        run: impl FnOnce(*mut Shim<'_, R>),
+    ) {
         assert!(self.fires_own_triggers(), "a node with no plan has no input");
         let mut plan = pg_sys::Result::default();
         plan.plan.type_ = NodeTag::T_Result;
@@ -71,10 +85,11 @@ impl ModifyTableState<'_> {
                     .map_or(null_mut(), |_| self.enter(|| nodes::allocate(Default::default()))),
                 ..Default::default()
             };
-            let mut shim = Shim { base, receiver, modify, is_started: false, unsent: None };
+            let mut shim =
+                Shim { base, receiver, unseen: (0, 0), modify, is_started: false, unsent: None };
             let shim = &raw mut shim;
             (*self.0).ps.lefttree = shim.cast();
-            scopeguard::defer!((*self.0).ps.lefttree = input);
+            scopeguard::defer!((*self.0).ps.lefttree = input; (*shim).count_unseen());
             run(shim);
             if let Some(mut counts) = counts {
                 counts.as_mut().tuplecount += (*(*shim).base.instrument).tuplecount;
@@ -94,25 +109,49 @@ unsafe extern "C-unwind" fn produce_first<R: Receiver>(
     }
 }
 
+/// All that most rows of a busy server pass through.
 unsafe extern "C-unwind" fn produce<R: Receiver>(node: *mut PlanState) -> *mut TupleTableSlot {
     // SAFETY: the node is the shim. This frame holds nothing to drop.
     unsafe {
-        let (input, receiver) = ((*node).lefttree, &mut *(*node.cast::<Shim<'_, R>>()).receiver);
-        if receiver.passes_next() {
-            let row = next_row_unguarded(input);
-            match row.is_null() {
-                true => called_by_server(|| receiver.shutdown()),
-                false => receiver.count_passed(),
-            }
-            return row;
+        let shim = node.cast::<Shim<'_, R>>();
+        if (*shim).unseen.0 == (*shim).unseen.1 {
+            return ask_receiver::<R>(node);
+        }
+        let row = next_row_unguarded((*node).lefttree);
+        match row.is_null() {
+            true => shut_down(&mut *shim),
+            false => (*shim).unseen.1 += 1,
+        }
+        row
+    }
+}
+
+/// # Safety
+/// The server has called us, and no frame in between holds anything to drop.
+#[inline(never)]
+unsafe fn shut_down<R: Receiver>(shim: &mut Shim<'_, R>) {
+    shim.count_unseen();
+    // SAFETY: an error may leave this frame too.
+    unsafe { called_by_server(|| shim.receiver.shutdown()) }
+}
+
+#[inline(never)]
+unsafe extern "C-unwind" fn ask_receiver<R: Receiver>(node: *mut PlanState) -> *mut TupleTableSlot {
+    // SAFETY: the node is the shim. This frame holds nothing to drop.
+    unsafe {
+        let (input, shim) = ((*node).lefttree, &mut *node.cast::<Shim<'_, R>>());
+        shim.count_unseen();
+        shim.unseen.0 = shim.receiver.unseen_rows();
+        if shim.unseen.0 > 0 {
+            return produce::<R>(node);
         }
         called_by_server(|| {
             while let Some(mut row) = next_row(input) {
-                if !receiver.receive(&mut row) {
+                if !shim.receiver.receive(&mut row) {
                     return row.as_ptr();
                 }
             }
-            receiver.shutdown();
+            shim.receiver.shutdown();
             null_mut()
         })
     }
@@ -133,7 +172,7 @@ unsafe extern "C-unwind" fn send<R: Receiver>(node: *mut PlanState) -> *mut Tupl
             }
             let row = next_row(shim.base.lefttree);
             match row {
-                Some(_) => shim.receiver.count_passed(),
+                Some(_) => shim.receiver.count_passed(1),
                 None => shim.receiver.shutdown(),
             }
             row.map_or(null_mut(), |row| row.as_ptr())

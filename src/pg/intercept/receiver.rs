@@ -7,13 +7,13 @@ pub trait Receiver {
     /// Before the first row is computed. For an INSERT, after BEFORE STATEMENT triggers.
     fn startup(&mut self) {}
 
-    /// Whether the next row goes to the server unseen, and is only [counted](Self::count_passed).
-    /// Neither method may call the server or panic.
-    fn passes_next(&self) -> bool {
-        false
+    /// How many of the next rows go to the server unseen, and are only [counted](Self::count_passed), perhaps
+    /// together. Neither method may call the server or panic.
+    fn unseen_rows(&self) -> u64 {
+        0
     }
 
-    fn count_passed(&mut self) {}
+    fn count_passed(&mut self, _rows: u64) {}
 
     /// Returns false to pass the row on.
     fn receive(&mut self, row: &mut Slot<'_>) -> bool;

@@ -1,6 +1,6 @@
 //! Where a statement's pages are built.
 
-use std::cell::RefCell;
+use std::cell::{Cell, OnceCell, RefCell};
 
 use pgrx::pg_sys;
 
@@ -12,8 +12,9 @@ use crate::pg::version;
 
 /// A ring of shared buffers, so that a load evicts little else, and private pages that bypass them.
 pub(crate) struct BulkInsertState {
-    pub(in crate::pg) strategy: pg_sys::BufferAccessStrategy,
-    _memory: OwnedContext,
+    /// Made on first use.
+    ring: OnceCell<(pg_sys::BufferAccessStrategy, OwnedContext)>,
+    has_ring: Cell<bool>,
     /// Allocated on first use.
     pub(in crate::pg) private: RefCell<Vec<PrivatePage>>,
     pub private_pages: usize,
@@ -50,12 +51,25 @@ impl Participant {
 impl BulkInsertState {
     /// It may use up to `private_size` bytes of private memory.
     pub fn new(private_size: usize, participant: Participant) -> Self {
-        let memory = OwnedContext::new(c"bulkheap ring");
-        let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
-        // SAFETY: only allocates. A ring holds no pins.
-        let strategy = memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) });
-        let private_pages = (private_size / PAGE_SIZE).min(MAX_DIRECT_PAGES);
-        Self { strategy, _memory: memory, private: RefCell::default(), private_pages, participant }
+        let (private_pages, (ring, private)) =
+            ((private_size / PAGE_SIZE).min(MAX_DIRECT_PAGES), Default::default());
+        Self { ring, has_ring: true.into(), private, private_pages, participant }
+    }
+
+    /// For rows that will be read again. A ring would write their pages out, only to have them read back in.
+    pub fn keep_pages(&self) {
+        self.has_ring.set(false);
+    }
+
+    /// Null for no ring.
+    pub(in crate::pg) fn strategy(&self) -> pg_sys::BufferAccessStrategy {
+        let new = || {
+            let memory = OwnedContext::new(c"bulkheap ring");
+            let bulk_write = pg_sys::BufferAccessStrategyType::BAS_BULKWRITE;
+            // SAFETY: only allocates. A ring holds no pins.
+            (memory.enter(|| unsafe { pg_sys::GetAccessStrategy(bulk_write) }), memory)
+        };
+        if self.has_ring.get() { self.ring.get_or_init(new).0 } else { std::ptr::null_mut() }
     }
 
     /// Whether heap's own insert path is ruled out, and the leader accounts for the rows.
@@ -73,7 +87,7 @@ impl BulkInsertState {
     /// Lends heap a fresh state of its own kind. One that lasted would keep heap on its old page,
     /// and from 16 make it extend ahead, leaving empty pages between ours.
     pub(in crate::pg) fn lend(&self, insert: impl FnOnce(pg_sys::BulkInsertState)) {
-        let mut state = version::bulk_insert_state(self.strategy);
+        let mut state = version::bulk_insert_state(self.strategy());
         let state = (&raw mut state).cast();
         insert(state);
         // SAFETY: the state has the server's layout.

@@ -91,7 +91,7 @@ impl<'a> NewPages<'a> {
         let count = runs.len().min(Self::MAX_AT_ONCE);
         let mut blocks = Vec::with_capacity(count);
         let mut map = self.flags.frozen.then(VisibilityMapPin::default);
-        for buffer in PinnedBuffer::extend(self.table, self.bulk_state.strategy, count) {
+        for buffer in PinnedBuffer::extend(self.table, self.bulk_state.strategy(), count) {
             map.iter_mut().for_each(|map| map.move_to(&buffer));
             let (run, block) = (runs[blocks.len()], buffer.block());
             let Some(mut page) = buffer.lock_if_new() else { continue };

@@ -37,7 +37,7 @@ impl NewPages<'_> {
                 main,
                 block,
                 mode,
-                self.bulk_state.strategy,
+                self.bulk_state.strategy(),
             );
             pg_sys::LockBuffer(buffer, pg_sys::BUFFER_LOCK_EXCLUSIVE as c_int);
             let page = pg_sys::BufferGetPage(buffer);

@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, Datum, Oid, SysCacheIdentifier::*};
 
 static COUNT: AtomicU64 = AtomicU64::new(1);
 
-/// What its owner has last seen of the changes to relations, roles, schemas, functions, operators, types, casts
+/// What its owner has last seen of the changes to relations, roles, schemas, functions, operators, types, labels, casts
 /// and subscriptions' tables that this backend hears of. A new one has seen nothing.
 #[derive(Default)]
 pub struct Watch(Cell<u64>);
@@ -49,6 +49,7 @@ pub(in crate::pg) unsafe fn install() {
             PROCOID,
             OPEROID,
             TYPEOID,
+            ENUMOID,
             CASTSOURCETARGET,
             SUBSCRIPTIONRELMAP,
         ] {

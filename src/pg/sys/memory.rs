@@ -12,13 +12,37 @@ pub struct OwnedContext(MemoryContext);
 
 impl OwnedContext {
     pub fn new(name: &'static CStr) -> Self {
-        const FIRST_BLOCK: usize = 1024;
-        const LARGEST_BLOCK: usize = 8192;
+        Self::with_blocks(name, 1024, 8192)
+    }
+
+    /// For work that [frees](Self::enter_briefly) all that it allocates, again and again.
+    pub fn for_scratch(name: &'static CStr) -> Self {
+        Self::with_blocks(name, 8192, 1 << 20)
+    }
+
+    fn with_blocks(name: &'static CStr, first: usize, largest: usize) -> Self {
         // SAFETY: the parent and the name last as long as the process.
         Self(unsafe {
-            let (parent, name) = (pg_sys::TopMemoryContext, name.as_ptr());
-            pg_sys::AllocSetContextCreateInternal(parent, name, 0, FIRST_BLOCK, LARGEST_BLOCK)
+            pg_sys::AllocSetContextCreateInternal(
+                pg_sys::TopMemoryContext,
+                name.as_ptr(),
+                0,
+                first,
+                largest,
+            )
         })
+    }
+
+    /// Runs `work` in it, and then empties it.
+    ///
+    /// # Safety
+    /// Nothing in it is used afterwards.
+    #[inline]
+    pub unsafe fn enter_briefly<T>(&self, work: impl FnOnce() -> T) -> T {
+        let result = self.enter(work);
+        // SAFETY: the context is ours, and its memory is not in use.
+        unsafe { reset_if_used(self.0) };
+        result
     }
 
     /// Runs `work` with this as the current context.
@@ -31,12 +55,6 @@ impl OwnedContext {
     pub fn size(&self) -> usize {
         // SAFETY: the context is alive.
         unsafe { (*self.0).mem_allocated }
-    }
-
-    /// The size with the contexts below it.
-    pub fn total_size(&self) -> usize {
-        // SAFETY: the context is alive.
-        unsafe { pg_sys::MemoryContextMemAllocated(self.0, true) }
     }
 }
 

@@ -8,6 +8,7 @@ pub mod memory;
 pub mod private;
 pub mod raw;
 pub mod rendezvous;
+pub mod reserve;
 pub mod session;
 pub mod shared_memory;
 pub mod stack;

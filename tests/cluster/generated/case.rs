@@ -204,6 +204,8 @@ impl Generator {
             "(id) WHERE id % 3 = 0",
             "USING hash (id)",
             "USING brin (id)",
+            "USING gin ((ARRAY[id % 7, nullif(id % 50, 0)]))",
+            "USING gin (to_tsvector('simple', id::text)) WITH (fastupdate = off)",
         ]);
         self.maybe(35, &format!("CREATE INDEX ON t {index}"));
         self.more_indexes();

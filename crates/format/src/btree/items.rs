@@ -80,7 +80,7 @@ impl Items {
 
     /// How many of the first take no more than `size`.
     pub fn count_within(&self, size: usize) -> usize {
-        super::plan::partition_point(0..self.len(), self.len(), |item| {
+        crate::sort::partition_point(0..self.len(), self.len(), |item| {
             self.size_of_first(item + 1) <= size
         })
     }

@@ -1,5 +1,7 @@
 //! Reading a leaf page, and building one.
 
+use std::ops::Range;
+
 use super::IndexTuple;
 use crate::page::{PAGE_HEADER_SIZE, PAGE_SIZE};
 
@@ -31,6 +33,7 @@ pub struct Opaque {
 }
 
 impl Opaque {
+    #[inline]
     pub fn of(page: &[u8; PAGE_SIZE]) -> Self {
         Self {
             previous: u32_at(page, SPECIAL),
@@ -42,6 +45,10 @@ impl Opaque {
 
     pub fn is_live_leaf(self) -> bool {
         self.flags & (LEAF | DELETED | HALF_DEAD) == LEAF
+    }
+
+    pub fn has_incomplete_split(self) -> bool {
+        self.flags & INCOMPLETE_SPLIT != 0
     }
 
     /// Those of the halves of the page `left`, which is not the root, until `right` has a downlink.
@@ -70,7 +77,7 @@ fn u32_at(page: &[u8; PAGE_SIZE], at: usize) -> u32 {
     u32::from_le_bytes(page[at..at + 4].try_into().expect("four bytes"))
 }
 
-/// A leaf that nobody is changing. Offsets count from 1.
+/// A leaf that nobody is changing, or a page above one. Offsets count from 1.
 #[derive(Clone, Copy)]
 pub struct LeafPage<'a>(pub &'a [u8; PAGE_SIZE]);
 
@@ -85,19 +92,57 @@ impl<'a> LeafPage<'a> {
         IndexTuple::first_of(&self.0[self.line_pointer(offset) as usize & 0x7FFF..])
     }
 
+    /// How far it is above the leaves. `None` for a page that is being deleted, or has been.
+    #[inline]
+    pub fn level(self) -> Option<u32> {
+        (Opaque::of(self.0).flags & (DELETED | HALF_DEAD) == 0).then(|| u32_at(self.0, SPECIAL + 8))
+    }
+
     /// `None` on the rightmost leaf.
+    #[inline]
     pub fn high_key(self) -> Option<IndexTuple<'a>> {
         (Opaque::of(self.0).next != 0).then(|| self.tuple(1))
     }
 
     /// The offsets of all but its high key.
-    pub fn offsets(self) -> std::ops::Range<usize> {
+    #[inline]
+    pub fn offsets(self) -> Range<usize> {
         let count = (usize::from(u16_at(self.0, 12)) - PAGE_HEADER_SIZE) / LINE_POINTER_SIZE;
         1 + usize::from(self.high_key().is_some())..count + 1
     }
 
+    /// The first of these offsets whose tuple is not `is_before`, which should be cheap. The page may be in
+    /// no cache of the processor, so this has several tuples fetched at a time.
+    #[inline(always)]
+    pub fn search(
+        self,
+        mut range: Range<usize>,
+        is_before: impl Fn(IndexTuple<'a>) -> bool,
+    ) -> usize {
+        const WAYS: usize = 8;
+        while !range.is_empty() {
+            let cut = |number: usize| range.start + range.len() * number / WAYS;
+            let first_byte = |number| self.0[self.line_pointer(cut(number)) as usize % PAGE_SIZE];
+            std::hint::black_box((1..WAYS).fold(0, |all, number| all ^ first_byte(number)));
+            let (mut low, mut high, mut left) = (0, WAYS, range.clone());
+            while high - low > 1 {
+                let (middle, at) = ((low + high) / 2, cut((low + high) / 2));
+                match at < left.start || (at < left.end && is_before(self.tuple(at))) {
+                    true => (low, left.start) = (middle, left.start.max(at + 1)),
+                    false => (high, left.end) = (middle, left.end.min(at)),
+                }
+            }
+            range = left;
+        }
+        range.start
+    }
+
     pub fn free_space(self) -> usize {
         usize::from(u16_at(self.0, 14) - u16_at(self.0, 12))
+    }
+
+    pub fn has_room_for(self, tuple: IndexTuple<'_>) -> bool {
+        tuple.0.len() + LINE_POINTER_SIZE <= self.free_space()
     }
 
     /// Whether a scan has marked the tuple as safe to delete.

@@ -2,22 +2,28 @@
 //!
 //! `plan` decides what sorted entries do to one leaf, and builds the pages that result.
 
+mod guess;
 mod halving;
 mod items;
+mod keys;
 mod leaf;
 mod packed;
 mod plan;
 #[cfg(test)]
 mod tests;
 mod tuple;
+mod weights;
 
 use std::cmp::Ordering;
 
 pub use crate::with_packed;
+pub use guess::{Guess, signed};
+pub use keys::{KeyField, KeyFormat};
 pub use leaf::{LeafImage, LeafPage, MAX_TUPLE_SIZE, Opaque, SPLIT_END};
 pub use packed::{KeyColumn, KeyKind, PackedKeys};
 pub use plan::{Batch, Change, Options, Planner, Split};
 pub use tuple::{HeapTid, IndexTuple};
+pub use weights::Weights;
 
 /// A row's number among those of one merge, in input order.
 pub type Position = u32;
@@ -28,6 +34,10 @@ pub const MAX_ROWS: usize = 1 << packed::POSITION_BITS;
 /// The entries of one index, by their keys and then by position.
 #[allow(clippy::len_without_is_empty, reason = "nothing asks")]
 pub trait SortedEntries {
+    /// Whether a [guess](Self::guess) is much cheaper than a comparison.
+    fn has_guesses(&self) -> bool {
+        false
+    }
     fn len(&self) -> usize;
 
     fn position(&self, entry: usize) -> Position;
@@ -37,6 +47,12 @@ pub trait SortedEntries {
 
     /// By key columns alone. A pivot is less than any entry that has the columns it keeps.
     fn compare(&self, entry: usize, other: IndexTuple<'_>) -> Ordering;
+
+    /// What [`Self::compare`] probably gives.
+    #[inline(always)]
+    fn guess(&self, entry: usize, other: IndexTuple<'_>) -> Ordering {
+        self.compare(entry, other)
+    }
 
     fn has_key_of_previous(&self, entry: usize) -> bool;
 }

@@ -9,12 +9,11 @@ use std::cmp::Ordering;
 use super::tuple::{header_size, write_header};
 use super::{IndexTuple, Position, SortedEntries};
 use crate::memory;
+use crate::sort::sort_words;
 
 pub(super) const POSITION_BITS: usize = 24;
 const POSITION_MASK: u64 = (1 << POSITION_BITS) - 1;
 const MAX_WORDS: usize = 4;
-/// No more are sorted between two checks for a cancel.
-const SORTED_AT_ONCE: usize = 1 << 20;
 
 /// How a column's operator class orders its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -169,17 +168,6 @@ impl<const N: usize> Packed<N> {
     }
 }
 
-fn sort<T: Ord>(keys: &mut [T], check_for_cancel: &mut impl FnMut()) {
-    check_for_cancel();
-    if keys.len() <= SORTED_AT_ONCE {
-        keys.sort_unstable();
-    } else {
-        let (low, _, high) = keys.select_nth_unstable(keys.len() / 2);
-        sort(low, check_for_cancel);
-        sort(high, check_for_cancel);
-    }
-}
-
 impl<const N: usize> SortedEntries for Packed<N> {
     #[inline]
     fn len(&self) -> usize {
@@ -313,7 +301,7 @@ impl PackedKeys {
     /// Returns whether they were in order already.
     pub fn sort(&mut self, mut check_for_cancel: impl FnMut()) -> bool {
         with_packed!(self, packed => packed.keys.is_sorted() || {
-            sort(&mut packed.keys, &mut check_for_cancel);
+            sort_words(&mut packed.keys, &mut check_for_cancel);
             false
         })
     }

@@ -10,11 +10,14 @@ use super::halving::Halving;
 use super::items::{Cursor, Items};
 use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
 use super::{HeapTid, IndexTuple, LeafImage, LeafPage, MAX_TUPLE_SIZE, Position, SortedEntries};
+use crate::sort::{partition_point, partition_point_near};
 
 /// What an `XLOG_BTREE_INSERT_LEAF` record takes besides its tuple.
 const RECORD_OVERHEAD: usize = 48;
 /// For fewer entries than this a full leaf is left to stock, which knows more ways to avoid a split.
 const MIN_ENTRIES_TO_SPLIT: usize = 8;
+/// With more old tuples for each entry, the next place is not looked for near the last one.
+const MOST_NEAR: usize = 16;
 /// `BTREE_SINGLEVAL_FILLFACTOR`.
 const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
 
@@ -44,6 +47,7 @@ impl Options {
 /// Sorted entries, with their rows.
 pub struct Batch<'a, E> {
     pub entries: &'a E,
+    pub options: Options,
     /// By position.
     pub tids: &'a [HeapTid],
     /// A run ends before an entry of this position or a later one.
@@ -106,29 +110,6 @@ impl<'a> Split<'a> {
     }
 }
 
-/// The first of `range` that is not `is_before`. It is expected about `step` from the start.
-#[inline(always)]
-pub(super) fn partition_point(
-    range: Range<usize>,
-    step: usize,
-    mut is_before: impl FnMut(usize) -> bool,
-) -> usize {
-    let (Range { start: mut low, end: mut high }, mut step) = (range, step.max(1));
-    while low + step <= high {
-        if !is_before(low + step - 1) {
-            high = low + step - 1;
-            break;
-        }
-        low += step;
-        step *= 2;
-    }
-    while low < high {
-        let middle = low + (high - low) / 2;
-        if is_before(middle) { low = middle + 1 } else { high = middle }
-    }
-    low
-}
-
 /// Where an entry goes: before this old tuple, or after so many of its TIDs.
 #[derive(Clone, Copy)]
 struct Place {
@@ -158,7 +139,6 @@ impl Placed {
 
 struct Run<'a, E> {
     batch: &'a Batch<'a, E>,
-    options: Options,
     page: LeafPage<'a>,
     placed: &'a mut Placed,
     /// For a part of a posting list.
@@ -174,6 +154,8 @@ struct Run<'a, E> {
     spacing: usize,
     /// The old tuple that has the next entry's key, if that ended the run.
     equal: Option<usize>,
+    /// The entries before the first of these are known to precede the old tuple at the second.
+    together: (usize, usize),
 }
 
 impl<E: SortedEntries> Run<'_, E> {
@@ -184,7 +166,11 @@ impl<E: SortedEntries> Run<'_, E> {
             let (tid, mut tids) = (self.batch.tid(entry), old.heap_tids());
             let first = tids.next().expect("a leaf tuple has a TID");
             match tids.next_back().unwrap_or(first) {
-                _ if self.options.must_be_unique(tuple) && !self.options.has_versions => Equal,
+                _ if self.batch.options.must_be_unique(tuple)
+                    && !self.batch.options.has_versions =>
+                {
+                    Equal
+                }
                 last if tid > last => Greater,
                 _ if tid < first => Less,
                 _ => Equal,
@@ -197,33 +183,70 @@ impl<E: SortedEntries> Run<'_, E> {
     fn find_place(&mut self, entry: usize, start: usize) -> Option<Place> {
         let (batch, tuple) = (self.batch, IndexTuple(&self.placed.tuples[start..]));
         let is_out_of_turn = entry > self.first
-            && (self.options.is_unique || batch.tid(entry) < batch.tid(entry - 1))
+            && (self.batch.options.is_unique || batch.tid(entry) < batch.tid(entry - 1))
             && batch.entries.has_key_of_previous(entry)
-            && (self.options.must_be_unique(tuple) || batch.tid(entry) < batch.tid(entry - 1));
+            && (self.batch.options.must_be_unique(tuple)
+                || batch.tid(entry) < batch.tid(entry - 1));
         if is_out_of_turn || tuple.0.len() > MAX_TUPLE_SIZE {
             return None;
         }
         if entry >= self.below_high_key {
             // A unique key that equals the high key may be on the next leaf too.
             let last_here = self.page.high_key()?.heap_tids().next()?;
-            if self.options.must_be_unique(tuple) || batch.tid(entry) > last_here {
+            if self.batch.options.must_be_unique(tuple) || batch.tid(entry) > last_here {
                 return None;
             }
         }
+        if entry < self.together.0 && self.later.start == self.together.1 {
+            return Some(Place { offset: self.together.1 as u16, tids: 0 });
+        }
+        let guess = (batch.entries.has_guesses() || self.spacing > MOST_NEAR).then(|| {
+            let tid =
+                (!batch.options.is_unique || batch.options.has_versions).then(|| batch.tid(entry));
+            let seems_before =
+                |old: IndexTuple<'_>| old.precedes(batch.entries.guess(entry, old), tid);
+            match self.spacing {
+                ..=MOST_NEAR => partition_point(self.later.clone(), self.spacing, |at| {
+                    seems_before(self.page.tuple(at))
+                }),
+                _ => self.page.search(self.later.clone(), seems_before),
+            }
+        });
+        // One comparison proves that a tuple follows the last of several entries, and so all of them.
+        if let Some(offset) =
+            guess.filter(|&offset| offset < self.later.end && self.spacing <= MOST_NEAR)
+        {
+            let old = self.page.tuple(offset);
+            let end = partition_point(entry + 1..self.below_high_key, 1, |next| {
+                batch.entries.guess(next, old) == Less
+            });
+            if batch.entries.compare(end - 1, old) == Less
+                && (offset == self.later.start || self.compare(entry, tuple, offset - 1) == Greater)
+            {
+                self.together = (end, offset);
+                return Some(Place { offset: offset as u16, tids: 0 });
+            }
+        }
         let mut equal = None;
-        let before = partition_point(self.later.clone(), self.spacing, |offset| {
+        let is_before = |offset| {
             let order = self.compare(entry, tuple, offset);
             if order == Equal {
                 equal = Some(offset);
             }
             order == Greater
-        });
+        };
+        let before = match guess {
+            Some(guess) => partition_point_near(self.later.clone(), guess, is_before),
+            None => partition_point(self.later.clone(), self.spacing, is_before),
+        };
         let mut tids = 0;
         if equal.is_some() {
             let (tid, old) = (batch.tid(entry), self.page.tuple(before));
             tids = old.heap_tids().take_while(|&other| other < tid).count();
             let is_new = old.heap_tids().nth(tids) != Some(tid);
-            if !is_new || (self.options.must_be_unique(tuple) && !self.options.has_versions) {
+            if !is_new
+                || (self.batch.options.must_be_unique(tuple) && !self.batch.options.has_versions)
+            {
                 self.equal = equal;
                 return None;
             }
@@ -278,25 +301,18 @@ impl<E: SortedEntries> Run<'_, E> {
     }
 }
 
-/// Plans the changes of one merge into one index, in order.
+/// Plans the changes to one index, in order.
+#[derive(Default)]
 pub struct Planner {
-    options: Options,
     placed: Placed,
     part: Vec<u8>,
     items: Items,
-    images: [Box<LeafImage>; 2],
+    /// Made when they are first needed.
+    images: Option<[Box<LeafImage>; 2]>,
     halving: Halving,
 }
 
 impl Planner {
-    pub fn new(options: Options) -> Self {
-        let mut items = Items::default();
-        items.deduplicates = options.deduplicates;
-        let images = [LeafImage::new(), LeafImage::new()];
-        let (placed, halving) = Default::default();
-        Self { options, placed, part: Vec::new(), items, images, halving }
-    }
-
     /// `page` is the first leaf on which the entry `first` could be. With `is_image_due`, its next
     /// record will hold an image of it anyway.
     pub fn plan<E: SortedEntries>(
@@ -307,19 +323,31 @@ impl Planner {
         may_split: bool,
         is_image_due: bool,
     ) -> Change<'_> {
-        let Self { options, placed, part, items, images: [left, right], halving } = self;
+        let Self { placed, part, items, images, halving } = self;
         placed.tuples.clear();
         placed.places.clear();
         let (entries, count) = (batch.entries, batch.entries.len());
         let (below_high_key, end) = page.high_key().map_or((count, count), |high_key| {
-            let below = partition_point(first..count, 1, |n| entries.compare(n, high_key) == Less);
-            (below, partition_point(below..count, 1, |n| entries.compare(n, high_key) == Equal))
+            let mut has_equal = false;
+            let below = partition_point(first..count, 1, |n| {
+                let order = entries.compare(n, high_key);
+                has_equal |= order == Equal;
+                order == Less
+            });
+            (
+                below,
+                partition_point(below..count, 1, |n| {
+                    has_equal && entries.compare(n, high_key) == Equal
+                }),
+            )
         });
-        let (options, later) = (*options, page.offsets());
+        let (options, later) = (batch.options, page.offsets());
         let spacing = later.len() / (end - first + 1);
+        if spacing <= MOST_NEAR {
+            crate::page::touch(page.0);
+        }
         let mut run = Run {
             batch,
-            options,
             page,
             placed,
             part,
@@ -329,6 +357,7 @@ impl Planner {
             later,
             spacing,
             equal: None,
+            together: (0, 0),
         };
 
         let mut fitting = 0;
@@ -351,6 +380,8 @@ impl Planner {
             let room = CAPACITY - high_key.map_or(0, |key| key.0.len() + LINE_POINTER_SIZE);
             let mut cursor = Cursor { old: page.offsets().start as u16, tids: 0, new: 0 };
             items.clear();
+            items.deduplicates = options.deduplicates;
+            let [left, right] = images.get_or_insert_with(|| [LeafImage::new(), LeafImage::new()]);
             if run.merge_into(items, &mut cursor, room) && items.size() <= room {
                 if !is_full || pays(cursor.new as usize, items.size()) {
                     left.fill(
@@ -414,7 +445,7 @@ fn divide<E: SortedEntries>(
         total = items.size() + size_from(cursor.old);
     }
 
-    let (first, full) = (run.first, CAPACITY * run.options.fill_percent / 100);
+    let (first, full) = (run.first, CAPACITY * run.batch.options.fill_percent / 100);
     let per_page = room * taken / new_size.max(1);
     // More rows will follow the last of an ascending series, so it should end its page.
     let size_through = |entries: usize| {
@@ -437,7 +468,8 @@ fn divide<E: SortedEntries>(
         }
         Some(_) if !run.is_ascending(first..run.end, (run.end - first) / MIN_ENTRIES_TO_SPLIT) => {
             if !halving.goes_on(run.end, total) {
-                let share = if page.high_key().is_none() { run.options.fill_percent } else { 100 };
+                let share =
+                    if page.high_key().is_none() { run.batch.options.fill_percent } else { 100 };
                 *halving = Halving::new(run.end, total, share, room);
             }
             halving.next_page(total, room, per_page, position(first))

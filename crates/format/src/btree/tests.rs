@@ -95,12 +95,8 @@ fn page_of(image: &LeafImage, next: u32) -> Page {
 }
 
 /// Returns the positions of the entries that were left to stock.
-fn merge(
-    leaves: &mut Vec<Page>,
-    options: Options,
-    batch: &Batch<'_, impl SortedEntries>,
-) -> Vec<Position> {
-    let (mut planner, mut next, mut refused) = (Planner::new(options), 0, Vec::new());
+fn merge(leaves: &mut Vec<Page>, batch: &Batch<'_, impl SortedEntries>) -> Vec<Position> {
+    let (mut planner, mut next, mut refused) = (Planner::default(), 0, Vec::new());
     while next < batch.entries.len() {
         let tid = batch.tids[batch.entries.position(next) as usize];
         let is_its = |leaf: &Page| {
@@ -131,7 +127,7 @@ fn merge(
             Change::Replace { count, image, .. } => (count, vec![page_of(image, sibling)]),
             Change::Split(count, split) => {
                 let right = page_of(split.right, sibling);
-                let high_key = pivot(options.key_columns, split.neighbours());
+                let high_key = pivot(batch.options.key_columns, split.neighbours());
                 (count, vec![page_of(split.left(IndexTuple(&high_key)), 1), right])
             }
         };
@@ -172,7 +168,7 @@ proptest! {
             rows_before = if fills_gaps { 0 } else { numbers.end };
             let tids: Vec<_> = numbers.map(|n| HeapTid::new(n / 50 * stride % 128 * 1000, n as u16 % 50 * 4 + 1 + batch)).collect();
             let refused = with_packed!(&keys, entries => {
-                merge(&mut leaves, options, &Batch { entries, tids: &tids, limit: Position::MAX })
+                merge(&mut leaves, &Batch { entries, options, tids: &tids, limit: Position::MAX })
             });
             let stored = (0..rows.len()).filter(|&n| !refused.contains(&(n as Position)));
             expected.extend(stored.map(|n| (rows[n].clone(), tids[n])));
@@ -210,7 +206,7 @@ fn many_entries_inside_posting_lists_are_merged() {
         keys.sort(|| {});
         let tids: Vec<_> = (0..20_000).map(|block| HeapTid::new(block, offset)).collect();
         let refused = with_packed!(&keys, entries => {
-            merge(&mut leaves, options, &Batch { entries, tids: &tids, limit: Position::MAX })
+            merge(&mut leaves, &Batch { entries, options, tids: &tids, limit: Position::MAX })
         });
         assert!(refused.len() < 1000, "{} were left to stock", refused.len());
     }

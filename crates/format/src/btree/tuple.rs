@@ -1,5 +1,6 @@
 //! `IndexTupleData`, with nbtree's pivot and posting list forms.
 
+use std::cmp::Ordering;
 use std::ops::Range;
 
 const HEADER_SIZE: usize = 8;
@@ -9,6 +10,7 @@ pub(super) const TID_SIZE: usize = 6;
 
 const SIZE_MASK: u16 = 0x1FFF;
 const ALTERNATIVE_TID: u16 = 0x2000;
+const HAS_VARWIDTH: u16 = 0x4000;
 const HAS_NULLS: u16 = 0x8000;
 
 // In the offset of an alternative TID.
@@ -18,6 +20,7 @@ const IS_POSTING: u16 = 0x2000;
 
 /// A heap row's block and offset, ordered as nbtree orders them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[repr(transparent)]
 pub struct HeapTid([u16; 3]);
 
 impl HeapTid {
@@ -78,6 +81,20 @@ impl<'a> IndexTuple<'a> {
     pub fn pivot_columns(self) -> Option<usize> {
         let bits = self.alternative().filter(|bits| bits & IS_POSTING == 0)?;
         Some((bits & COUNT_MASK).into())
+    }
+
+    /// The page that a pivot leads to.
+    #[inline]
+    pub fn downlink(self) -> u32 {
+        HeapTid::read(self.0).block()
+    }
+
+    /// Whether a key belongs after this tuple or its first row, given how their key columns compare. With no
+    /// `tid`, it belongs before all rows that have the key.
+    #[inline(always)]
+    pub fn precedes(self, order: Ordering, tid: Option<HeapTid>) -> bool {
+        order.is_gt()
+            || (order.is_eq() && self.heap_tids().next().is_none_or(|first| Some(first) < tid))
     }
 
     #[inline]
@@ -174,6 +191,13 @@ pub(super) fn write_header(tuple: &mut [u8], present: Option<u32>) {
         info |= HAS_NULLS;
         tuple[HEADER_SIZE..][..4].copy_from_slice(&present.to_le_bytes());
     }
+    tuple[6..8].copy_from_slice(&info.to_le_bytes());
+}
+
+/// Completes a plain tuple with no null.
+#[inline]
+pub(super) fn write_plain_header(tuple: &mut [u8], has_varwidth: bool) {
+    let info = tuple.len() as u16 | if has_varwidth { HAS_VARWIDTH } else { 0 };
     tuple[6..8].copy_from_slice(&info.to_le_bytes());
 }
 

@@ -79,6 +79,13 @@ pub fn try_push<T>(items: &mut Vec<T>, item: T) -> bool {
     items.try_reserve(8).map(|()| items.push(item)).is_ok()
 }
 
+/// For code that must not fail. It leaves room for so many items.
+#[inline]
+pub fn try_empty<T>(items: &mut Vec<T>, room: usize) -> Option<()> {
+    items.clear();
+    items.try_reserve(room).ok()
+}
+
 #[inline]
 pub fn extend<T: Copy>(items: &mut Vec<T>, more: &[T]) {
     if items.len() + more.len() > items.capacity() {

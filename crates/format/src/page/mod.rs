@@ -47,3 +47,9 @@ const _: () = assert!(
 const fn max_align(size: usize) -> usize {
     size.next_multiple_of(8)
 }
+
+/// Has the processor fetch a whole page, which is quicker than waiting for one line of it after another.
+#[inline]
+pub fn touch(page: &[u8; PAGE_SIZE]) {
+    std::hint::black_box(page.as_chunks::<64>().0.iter().fold(0, |all, line| all ^ line[0]));
+}

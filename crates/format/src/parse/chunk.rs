@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{
-    Date, Encoding, Eol, Extent, Field, Row, Splitter, Step, Text, TimeZone, TupleBuilder,
+    Date, Encoding, Eol, Extent, Field, Row, Scratch, Splitter, Step, Text, TimeZone, TupleBuilder,
 };
 use crate::memory;
 
@@ -24,6 +24,8 @@ pub struct ChunkParser {
     pub unlisted: Box<[bool]>,
     /// What a row's values may take beyond the size of its input.
     pub overhead: usize,
+    /// Whether any step is [unchecked](Step::unchecked). Such a field takes room for its value and for its text.
+    pub has_checks: bool,
     pub encoding: Encoding,
     pub is_z_utc: bool,
 }
@@ -52,8 +54,9 @@ struct Entry {
     odd_fields: Range<u32>,
 }
 
-/// One that is not converted yet: its place in the row, and its text in the space unless it is null.
-type OddField = (u16, Option<Range<u32>>);
+/// One that the reader must look at: its place in the row, whether it has its [unchecked](Step::unchecked)
+/// value, and its text in the space unless it is null.
+type OddField = (u16, bool, Option<Range<u32>>);
 
 pub struct Chunk {
     /// The positions in the input at which its rows may start.
@@ -85,11 +88,11 @@ pub struct ParsedRow<'a> {
 }
 
 impl ParsedRow<'_> {
-    /// The fields that are not converted yet, with their places.
-    pub fn odd_fields(&self) -> impl ExactSizeIterator<Item = (usize, Field<'_>)> {
-        self.odd_fields.iter().map(|(place, text)| {
+    /// The fields that are not done, each with its place and whether it only needs checking.
+    pub fn odd_fields(&self) -> impl ExactSizeIterator<Item = (usize, bool, Field<'_>)> {
+        self.odd_fields.iter().map(|(place, is_parsed, text)| {
             let text = text.as_ref().map(|text| Text::from(&self.space[widen(text)]));
-            (usize::from(*place), text.map_or(Field::Null, Field::Value))
+            (usize::from(*place), *is_parsed, text.map_or(Field::Null, Field::Value))
         })
     }
 }
@@ -126,13 +129,13 @@ impl Chunk {
         (self.next, self.is_cut_short) = (0, false);
         self.entries.clear();
         self.odd_fields.clear();
-        let text = std::mem::take(&mut self.text);
+        let (text, scratch) = (std::mem::take(&mut self.text), &mut Scratch::default());
         let end = text.len().min(1 + (self.starts.end - self.starts.start) as usize);
         let (mut start, mut used, mut failures) = (parser.guess_start(&text, 0), 0, 0);
         while start < end && failures < MOST_FAILURES_IN_A_ROW && !self.is_cut_short {
             let size = match parser.eol {
-                Some(_) => self.add_row::<false>(parser, &text, start, &mut used),
-                None => self.add_row::<true>(parser, &text, start, &mut used),
+                Some(_) => self.add_row::<false>(parser, scratch, &text, start, &mut used),
+                None => self.add_row::<true>(parser, scratch, &text, start, &mut used),
             };
             (start, failures) = match size {
                 Some(size) => (start + size, 0),
@@ -147,6 +150,7 @@ impl Chunk {
     fn add_row<const IS_BINARY: bool>(
         &mut self,
         parser: &mut ChunkParser,
+        scratch: &mut Scratch,
         text: &[u8],
         start: usize,
         used: &mut usize,
@@ -159,7 +163,7 @@ impl Chunk {
         let tuple = TupleBuilder::within(
             &mut self.space[*used..],
             self.columns,
-            extent.size + parser.overhead,
+            (extent.size + parser.overhead) << u8::from(parser.has_checks),
         );
         let Some(tuple) = tuple.filter(|_| has_room) else {
             self.is_cut_short = true;
@@ -173,23 +177,22 @@ impl Chunk {
             has_null: parser.steps.len() < self.columns,
             encoding: parser.encoding,
             zone: &mut UnknownZone { is_z_utc: parser.is_z_utc },
+            scratch,
         };
         let place_of =
             |address: usize, size| (address - base) as u32..(address - base + size) as u32;
         let (first_odd, mut next) = (self.odd_fields.len() as u32, 0);
         while let Some(place) = fields.convert::<IS_BINARY>(&parser.steps, next, &mut row) {
-            let (step, field) = (parser.steps[place], fields.get(place));
-            let datum = match (step.parser, field) {
+            let (step, field) = (&parser.steps[place], fields.get(place));
+            let datum = match (step.parser.as_ref().or(step.unchecked.as_ref()), field) {
                 (_, Field::Default) => return None,
                 (Some(parser), Field::Value(text)) => row.convert::<IS_BINARY>(parser, text),
                 _ => None,
             };
-            match datum {
-                Some(datum) => row.datums[usize::from(step.column)] = datum,
-                None => {
-                    let keep = |text| place_of(row.tuple.terminated(text).addr(), text.len());
-                    self.odd_fields.push((place as u16, field.value().map(keep)));
-                }
+            row.datums[usize::from(step.column)] = datum.unwrap_or(0);
+            if datum.is_none() || step.parser.is_none() {
+                let keep = |text| place_of(row.tuple.terminated(text).addr(), text.len());
+                self.odd_fields.push((place as u16, datum.is_some(), field.value().map(keep)));
             }
             next = place + 1;
         }

@@ -110,6 +110,17 @@ fn parse_time(text: Text<'_>) -> Option<(u32, i64, &[u8])> {
     Some((second, microseconds, rest.bytes()))
 }
 
+/// Microseconds since midnight.
+pub fn parse_time_of_day(text: Text<'_>) -> Option<i64> {
+    let (second, microseconds, []) = parse_time(text)? else { return None };
+    Some(i64::from(second) * MICROSECONDS + microseconds)
+}
+
+pub fn receive_time_of_day(bytes: &[u8]) -> Option<i64> {
+    Some(i64::from_be_bytes(bytes.try_into().ok()?))
+        .filter(|time| (0..=SECONDS_IN_DAY * MICROSECONDS).contains(time))
+}
+
 #[inline(always)]
 fn parse_offset(text: &[u8]) -> Option<i32> {
     let minutes = match *text {

@@ -1,6 +1,6 @@
 //! The fields of a row that has been split, and the loop that converts the common ones.
 
-use super::{Encoding, Parser, Text, TimeZone, TupleBuilder};
+use super::{Encoding, Parser, Scratch, Text, TimeZone, TupleBuilder};
 
 /// What a field says.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,10 +51,12 @@ pub struct Fields<'a> {
 }
 
 /// What becomes of a field.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Step {
     /// `None` if the caller must look at it.
     pub parser: Option<Parser>,
+    /// For such a field, if the caller need only check the value that this makes.
+    pub unchecked: Option<Parser>,
     pub column: u16,
 }
 
@@ -67,6 +69,7 @@ pub struct Row<'a, Z> {
     pub has_null: bool,
     pub encoding: Encoding,
     pub zone: &'a mut Z,
+    pub scratch: &'a mut Scratch,
 }
 
 /// Within so many bytes of input, the compiler can drop nearly every check of a bound.
@@ -134,12 +137,9 @@ impl<Z: TimeZone> Row<'_, Z> {
     #[inline(never)]
     pub fn convert<const IS_BINARY: bool>(
         &mut self,
-        parser: Parser,
+        parser: &Parser,
         text: Text<'_>,
     ) -> Option<usize> {
-        match IS_BINARY {
-            true => parser.receive(text, self.encoding, &mut self.tuple),
-            false => parser.parse(text, self.encoding, self.zone, &mut self.tuple),
-        }
+        self.scratch.convert::<IS_BINARY>(parser, text, (self.encoding, self.zone), &mut self.tuple)
     }
 }

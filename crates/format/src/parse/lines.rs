@@ -1,7 +1,7 @@
 //! Splitting a line of the text or CSV format into fields.
 
 use super::fields::{Form, Span};
-use super::specials::{self, Block, Needles, Specials};
+use super::specials::{self, Needles, STEP, Specials};
 use super::{Extent, Fields};
 
 /// How lines end. COPY learns that from the first.
@@ -34,7 +34,6 @@ pub struct LineSplitter {
     /// No longer field is a marker.
     marker_length: usize,
     needles: Needles,
-    uses_vectors: bool,
     /// One for each field.
     spans: Box<[Span]>,
     decoded: Vec<u8>,
@@ -42,58 +41,25 @@ pub struct LineSplitter {
 
 impl LineSplitter {
     /// For lines of so many fields. `None` if a byte has two meanings in the dialect.
-    pub fn new(dialect: Dialect, fields: usize, may_use_vectors: bool) -> Option<Self> {
+    pub fn new(dialect: Dialect, fields: usize) -> Option<Self> {
         let Csv { quote, escape } = dialect.csv.unwrap_or(Csv { quote: b'\\', escape: b'\\' });
         let ends = [dialect.delimiter, b'\n', b'\r'];
         if fields == 0 || ends.contains(&quote) || ends.contains(&escape) {
             return None;
         }
-        #[cfg(target_arch = "x86_64")]
-        let has_vectors = is_x86_feature_detected!("avx2") && is_x86_feature_detected!("bmi1");
-        #[cfg(not(target_arch = "x86_64"))]
-        let has_vectors = false;
         Some(Self {
             needles: [dialect.delimiter, b'\n', b'\r', quote, escape],
             marker_length: dialect.null.len().max(dialect.default.as_ref().map_or(0, Vec::len)),
             dialect,
-            uses_vectors: may_use_vectors && has_vectors,
+
             spans: vec![Span::default(); fields].into(),
             decoded: Vec::new(),
         })
     }
 
     /// Splits the first line of `input`, which is under 4 GB, if it is whole and ordinary.
-    #[inline]
-    #[allow(unsafe_code)]
-    pub fn split(&mut self, input: &[u8], eol: Eol) -> Option<Extent> {
-        if self.uses_vectors {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: the processor has those instructions.
-            return unsafe { self.split_with_avx2(input, eol) };
-        }
-        self.split_portably(input, eol)
-    }
-
     #[inline(never)]
-    fn split_portably(&mut self, input: &[u8], eol: Eol) -> Option<Extent> {
-        let needles = self.needles;
-        self.split_with(input, eol, |block| specials::find_portably(block, needles))
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,bmi1")]
-    fn split_with_avx2(&mut self, input: &[u8], eol: Eol) -> Option<Extent> {
-        let needles = self.needles;
-        self.split_with(input, eol, |block| specials::find_with_avx2(block, needles))
-    }
-
-    #[inline(always)]
-    fn split_with(
-        &mut self,
-        input: &[u8],
-        eol: Eol,
-        find: impl Fn(&Block) -> u64,
-    ) -> Option<Extent> {
+    pub fn split(&mut self, input: &[u8], eol: Eol) -> Option<Extent> {
         // Before 18 this ends the data in CSV too.
         if input.starts_with(b"\\.") {
             return None;
@@ -101,7 +67,7 @@ impl LineSplitter {
         let (marker_length, delimiter) = (self.marker_length, self.dialect.delimiter);
         let Self { dialect, spans, decoded, .. } = self;
         let line_break = if eol == Eol::Nl { b'\n' } else { b'\r' };
-        let mut specials = Specials::new(input, find);
+        let mut specials = Specials::new(input, self.needles);
         let (mut start, mut lines, last) = (0, 1, spans.len() - 1);
         decoded.clear();
         for (number, span) in spans.iter_mut().enumerate() {
@@ -114,42 +80,58 @@ impl LineSplitter {
                 start = end + 1;
                 continue;
             }
-            // The quotes and escapes that will not be part of the value.
-            let mut marks = 0;
-            while input[end] != terminator {
-                match dialect.csv {
-                    Some(csv) if input[end] == csv.quote => {
-                        marks += csv.skip_quoted(input, &mut specials, line_break, &mut lines)?;
-                    }
-                    Some(csv) if input[end] == csv.escape => {}
-                    None if input[end] == b'\\' => match *input.get(end + 1)? {
-                        b'.' | b'\r' | b'\n' => return None,
-                        next if next == b'\\' || next == dialect.delimiter => _ = specials.next(),
-                        _ => {}
-                    },
-                    _ => return None,
-                }
-                end = specials.next()?;
-            }
-            let (raw, from) = (&input[start..end], decoded.len());
-            let marker = (marks == 0).then(|| dialect.marker(raw)).flatten();
+            let from = decoded.len();
             *span = match dialect.csv {
-                _ if marker.is_some() => Span::new(start, end, marker?),
-                Some(_) if marks == 0 => Span::new(start, end, Form::Plain),
-                Some(Csv { quote, .. })
-                    if marks == 2 && raw.first() == Some(&quote) && raw.last() == Some(&quote) =>
-                {
-                    Span::new(start + 1, end - 1, Form::Plain)
-                }
                 Some(csv) => {
-                    decoded.try_reserve(raw.len()).ok()?;
-                    csv.unquote(raw, decoded);
-                    Span::new(from, decoded.len(), Form::Decoded)
+                    while input[end] == csv.escape && csv.escape != csv.quote {
+                        end = specials.next()?;
+                    }
+                    let is_quoted = end == start && input[end] == csv.quote;
+                    let ends_quotes = |at: &usize| input[*at] != delimiter;
+                    if input[end] == terminator {
+                        Span::new(
+                            start,
+                            end,
+                            dialect.marker(&input[start..end]).unwrap_or(Form::Plain),
+                        )
+                    } else if is_quoted
+                        && let close = specials.find(ends_quotes)?
+                        && input[close..].starts_with(&[csv.quote, terminator])
+                    {
+                        end = specials.next()?;
+                        Span::new(start + 1, close, Form::Plain)
+                    } else {
+                        end = start
+                            + csv.unquote(
+                                &input[start..],
+                                [delimiter, line_break],
+                                decoded,
+                                &mut lines,
+                            )?;
+                        (input[end] == terminator).then(|| specials.go_on_from(end + 1))?;
+                        Span::new(from, decoded.len(), Form::Decoded)
+                    }
                 }
                 None => {
-                    decoded.try_reserve(raw.len()).ok()?;
-                    unescape(raw, decoded)?;
-                    Span::new(from, decoded.len(), Form::Decoded)
+                    while input[end] != terminator {
+                        match *input[end..].first_chunk()? {
+                            [b'\\', b'.' | b'\r' | b'\n'] => return None,
+                            [b'\\', next] if next == b'\\' || next == delimiter => {
+                                _ = specials.next()
+                            }
+                            [b'\\', _] => {}
+                            _ => return None,
+                        }
+                        end = specials.next()?;
+                    }
+                    let raw = &input[start..end];
+                    if let Some(marker) = dialect.marker(raw) {
+                        Span::new(start, end, marker)
+                    } else {
+                        decoded.try_reserve(raw.len()).ok()?;
+                        unescape(raw, decoded)?;
+                        Span::new(from, decoded.len(), Form::Decoded)
+                    }
                 }
             };
             start = end + 1;
@@ -196,45 +178,39 @@ impl Dialect {
 }
 
 impl Csv {
-    /// Goes from an opening quote to the closing one, and returns how many marks that passed.
-    #[inline(always)]
-    fn skip_quoted(
+    /// Appends the value of the field that `input` starts with, and returns the length of that.
+    #[inline(never)]
+    fn unquote(
         self,
         input: &[u8],
-        specials: &mut impl Iterator<Item = usize>,
-        line_break: u8,
+        [delimiter, line_break]: [u8; 2],
+        out: &mut Vec<u8>,
         lines: &mut u64,
     ) -> Option<usize> {
-        let mut marks = 2;
+        let (mut at, mut is_quoted) = (0, false);
         loop {
-            let at = specials.next()?;
-            if input[at] == self.escape && self.is_escapable(*input.get(at + 1)?) {
-                specials.next();
-                marks += 1;
-            } else if input[at] == self.quote {
-                return Some(marks);
-            } else if input[at] == line_break {
-                *lines += 1;
+            out.try_reserve(STEP + 1).ok()?;
+            if let Some(bytes) = input[at..].first_chunk().filter(|_| is_quoted) {
+                let plain = specials::count_plain(bytes, [self.quote, self.escape, line_break]);
+                out.extend_from_slice(bytes);
+                out.truncate(out.len() - STEP + plain);
+                at += plain;
+                if plain == STEP {
+                    continue;
+                }
             }
-        }
-    }
-
-    #[inline(always)]
-    fn is_escapable(self, byte: u8) -> bool {
-        byte == self.quote || byte == self.escape
-    }
-
-    fn unquote(self, raw: &[u8], out: &mut Vec<u8>) {
-        let (mut bytes, mut is_quoted) = (raw.iter().copied().peekable(), false);
-        while let Some(byte) = bytes.next() {
-            if is_quoted
-                && byte == self.escape
-                && let Some(escaped) = bytes.next_if(|&next| self.is_escapable(next))
-            {
-                out.push(escaped);
+            let (byte, is_escapable) =
+                (*input.get(at)?, |byte| byte == self.quote || byte == self.escape);
+            at += 1;
+            if is_quoted && byte == self.escape && is_escapable(*input.get(at)?) {
+                out.push(input[at]);
+                at += 1;
             } else if byte == self.quote {
                 is_quoted = !is_quoted;
+            } else if !is_quoted && [delimiter, b'\r', b'\n'].contains(&byte) {
+                return Some(at - 1);
             } else {
+                *lines += u64::from(byte == line_break);
                 out.push(byte);
             }
         }

@@ -3,11 +3,16 @@
 //! Nothing here reports an error. A line or a value is accepted only if its meaning is
 //! certain, and for any other the answer is `None`: the server then reads it.
 
+mod array;
 mod binary;
 mod chunk;
 mod datetime;
 mod fields;
+mod inet;
+mod interval;
+mod json;
 mod lines;
+mod nested;
 mod numeric;
 mod row_counter;
 mod specials;
@@ -20,11 +25,13 @@ mod threads;
 mod tuple;
 mod values;
 
+pub use array::Element;
 pub use binary::BinarySplitter;
 pub use chunk::{Chunk, ChunkParser, ParsedRow};
 pub use datetime::{Date, TimeZone};
 pub use fields::{Field, Fields, Row, Step};
 pub use lines::{Csv, Dialect, Eol, LineSplitter};
+pub use nested::Scratch;
 pub use row_counter::RowCounter;
 pub use splitter::Splitter;
 pub use text::Text;

@@ -16,7 +16,7 @@ const SHORT_WEIGHT_BITS: u16 = 0x7F;
 const SENT_NEGATIVE: u16 = 0x4000;
 
 /// A column's `numeric(precision, scale)`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Limits {
     whole_digits: u16,
     scale: u8,
@@ -147,4 +147,37 @@ pub fn receive(
     *head = header(sign != 0, scale, weight);
     rest.iter_mut().zip(digits).for_each(|(place, &[high, low])| *place = [low, high]);
     Some(datum)
+}
+
+/// Appends the contents of a valid JSON number's `numeric`, which may have any number of digits.
+pub fn write_json_number(text: &[u8], out: &mut Vec<u8>) -> Option<()> {
+    let (is_negative, text) = text.strip_prefix(b"-").map_or((false, text), |rest| (true, rest));
+    let (number, exponent) = match text.iter().position(|byte| byte | 0x20 == b'e') {
+        Some(at) => (&text[..at], str::from_utf8(&text[at + 1..]).ok()?.parse::<i8>().ok()?.into()),
+        None => (text, 0),
+    };
+    let whole = number.iter().position(|&byte| byte == b'.').unwrap_or(number.len());
+    let places = number.len().saturating_sub(whole + 1) as isize;
+    let scale =
+        u16::try_from((places - exponent).max(0)).ok().filter(|&it| it <= MAX_SHORT_SCALE)?;
+    let (start, mut weights) = (out.len(), None);
+    out.extend_from_slice(&[0; 2]);
+    let digits = number.iter().filter(|&&byte| byte != b'.');
+    // Zeros at either end take no room.
+    for (&digit, power) in
+        digits.zip((isize::MIN..whole as isize + exponent).rev()).filter(|it| *it.0 != b'0')
+    {
+        let at = start + 2 + 2 * (*weights.get_or_insert(power >> 2) - (power >> 2)) as usize;
+        out.resize(at + 2, 0);
+        let added = u16::from(digit - b'0') * POWERS_OF_TEN[power as usize & 3] as u16;
+        let sum = u16::from_le_bytes([out[at], out[at + 1]]) + added;
+        out[at..].copy_from_slice(&sum.to_le_bytes());
+    }
+    let weight = Some(weights.unwrap_or(0)).filter(|it| (-64..64).contains(it))?;
+    out[start..][..2].copy_from_slice(&header(
+        is_negative && weights.is_some(),
+        scale,
+        weight as i16,
+    ));
+    Some(())
 }

@@ -4,14 +4,14 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
 
-use super::specials::find_portably;
+use super::specials::find;
 use super::*;
 
 const CSV: Csv = Csv { quote: b'"', escape: b'"' };
 
-fn splitter(csv: Option<Csv>, fields: usize, vectors: bool) -> LineSplitter {
+fn splitter(csv: Option<Csv>, fields: usize) -> LineSplitter {
     let dialect = Dialect { delimiter: b',', csv, null: b"\\N".into(), default: None };
-    LineSplitter::new(dialect, fields, vectors).unwrap()
+    LineSplitter::new(dialect, fields).unwrap()
 }
 
 fn awkward_bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
@@ -22,14 +22,14 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded_cases() })]
 
     #[test]
-    fn the_portable_search_finds_just_the_needles(block in vec(any::<u8>(), 64), at: [u8; 5]) {
+    fn the_search_finds_just_the_needles(block in vec(any::<u8>(), 64), at: [u8; 5]) {
         let needles = at.map(|at| block[usize::from(at) % 64]);
         let expected = block.iter().rev().fold(0, |found, byte| found << 1 | u64::from(needles.contains(byte)));
-        prop_assert_eq!(find_portably(block.first_chunk().unwrap(), needles), expected);
+        prop_assert_eq!(find(block.first_chunk().unwrap(), needles), expected);
     }
 
     #[test]
-    fn both_paths_split_alike_wherever_the_input_ends(
+    fn a_line_is_split_alike_wherever_the_input_ends(
         padding in 0..130usize,
         line in awkward_bytes(24),
         csv in select(vec![None, Some(CSV), Some(Csv { escape: b'\\', ..CSV })]),
@@ -37,12 +37,12 @@ proptest! {
         fields in 1..4usize,
     ) {
         let input = [vec![b'x'; padding], line, b"\r\nx".into()].concat();
-        let [mut portable, mut vector] = [false, true].map(|vectors| splitter(csv, fields, vectors));
-        let whole = portable.split(&input, eol);
+        let [mut of_whole, mut of_part] = [(); 2].map(|()| splitter(csv, fields));
+        let whole = of_whole.split(&input, eol);
         for end in padding..=input.len() {
-            let part = vector.split(&input[..end], eol);
+            let part = of_part.split(&input[..end], eol);
             prop_assert!(part == whole || (part.is_none() && end < input.len()));
-            prop_assert!(part.is_none() || (0..fields).all(|n| vector.fields(&input).get(n) == portable.fields(&input).get(n)));
+            prop_assert!(part.is_none() || (0..fields).all(|n| of_part.fields(&input).get(n) == of_whole.fields(&input).get(n)));
         }
     }
 
@@ -53,7 +53,7 @@ proptest! {
             [b"\"", &parts.join(b"\"\"".as_slice())[..], b"\""].concat()
         };
         let line = [values.iter().map(quote).collect::<Vec<_>>().join(&b','), b"\n".into()].concat();
-        let mut splitter = splitter(Some(CSV), values.len(), true);
+        let mut splitter = splitter(Some(CSV), values.len());
         let lines = line.iter().filter(|&&byte| byte == b'\n').count() as u64;
         let extent = Extent { text_length: line.len() - 1, size: line.len(), lines };
         prop_assert_eq!(splitter.split(&line, Eol::Nl), Some(extent));
@@ -108,17 +108,36 @@ fn common_spellings_are_not_left_to_the_server() {
         (Parser::Bytea, &["\\x", "\\xDEadbe", "plain"]),
         (Parser::Text(3), &["", "äöü"]),
         (Parser::Char(4), &["a", "日本"]),
+        (Parser::time(3), &["00:00", "23:59:59.9999"]),
+        (
+            Parser::Interval,
+            &["1 year 2 mons -3 days +04:05:06.7", "-00:00:01", "5 minutes", "P1DT2H3.5S"],
+        ),
+        (Parser::Inet, &["10.0.0.1", "10.0.0.0/8", "2001:db8::1/64", "::ffff:1.2.3.4"]),
+        (Parser::Json, &[r#" {"a": [1e999, "\u0000"]} "#]),
+        (
+            Parser::Jsonb,
+            &[r#"{"b": 0.12345678901234567890, "a": ["\ud83d\ude00", 1E+30], "b": null}"#, "7"],
+        ),
+        (
+            Parser::array(Parser::Text(9), 25, 4, true).unwrap(),
+            &["{}", r#"{a, b c,NULL,"x\"y",""}"#],
+        ),
+        (Parser::array(Parser::Jsonb, 3802, 4, true).unwrap(), &[r#"{"{\"a\": 1}",2}"#]),
+        (Parser::labels([(b"new".into(), 16_384)]), &["new"]),
     ] {
         for text in spellings {
-            let (space, size) =
-                (&mut TupleSpace::default(), text.len() + TupleSpace::OVERHEAD + parser.padding());
-            let datum = parser.parse(
-                text.as_bytes().into(),
-                Encoding::Utf8,
-                &mut Utc,
-                &mut space.begin(1, size),
-            );
-            assert!(datum.is_some(), "{text}");
+            let space = &mut TupleSpace::default();
+            let row = &mut Row {
+                tuple: space.begin(1, text.len() + TupleSpace::OVERHEAD + parser.padding(), 1000),
+                datums: &mut [],
+                nulls: &mut [],
+                has_null: false,
+                encoding: Encoding::Utf8,
+                zone: &mut Utc,
+                scratch: &mut Scratch::default(),
+            };
+            assert!(row.convert::<false>(&parser, text.as_bytes().into()).is_some(), "{text}");
         }
     }
 }

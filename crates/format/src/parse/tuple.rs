@@ -23,13 +23,29 @@ impl TupleSpace {
     /// What any value may take beyond the length of its field, but for a `char(n)`'s padding.
     pub const OVERHEAD: usize = 32;
 
-    /// Starts a row of so many columns, whose values take at most `size` bytes.
+    /// What nearly all documents and arrays take beyond the size of a row's input.
+    pub fn spare_for(size: usize) -> usize {
+        (5 * size).min(2 << 20) + 256
+    }
+
+    /// [Begins](Self::begin) a row of no columns, for code that must not fail.
     #[inline(always)]
-    pub fn begin(&mut self, columns: usize, size: usize) -> TupleBuilder<'_> {
+    pub(super) fn try_begin(&mut self, size: usize, spare: usize) -> Option<TupleBuilder<'_>> {
+        let missing = room_for(0, size + spare).next_power_of_two().saturating_sub(self.0.len());
+        self.0.try_reserve(missing).ok()?;
+        self.0.resize(self.0.len() + missing, 0);
+        Some(self.begin(0, size, spare))
+    }
+
+    /// Starts a row of so many columns, whose values take at most `size` bytes. Documents and arrays may
+    /// take `spare` more.
+    #[inline(always)]
+    pub fn begin(&mut self, columns: usize, size: usize, spare: usize) -> TupleBuilder<'_> {
+        let size = size + spare;
         if self.0.len() < room_for(columns, size) {
             crate::memory::resize(&mut self.0, room_for(columns, size).next_power_of_two(), 0);
         }
-        TupleBuilder::aligned(&mut self.0, columns)
+        TupleBuilder::aligned(&mut self.0, columns, spare)
     }
 }
 
@@ -49,19 +65,24 @@ pub struct TupleBuilder<'a> {
     bytes: &'a mut [u8],
     used: usize,
     flags: u16,
+    /// How far its values may yet outgrow their fields.
+    spare: usize,
 }
 
 impl<'a> TupleBuilder<'a> {
     #[inline(always)]
-    fn aligned(bytes: &'a mut [u8], columns: usize) -> Self {
+    fn aligned(bytes: &'a mut [u8], columns: usize, spare: usize) -> Self {
         let misalignment = bytes.as_ptr().addr().wrapping_neg() % 8;
-        Self { bytes: &mut bytes[misalignment..], used: header_size(columns), flags: 0 }
+        Self { bytes: &mut bytes[misalignment..], used: header_size(columns), flags: 0, spare }
     }
 
     /// Begins a tuple at the start of `bytes`, if they are enough.
     #[inline(always)]
     pub(super) fn within(bytes: &'a mut [u8], columns: usize, size: usize) -> Option<Self> {
-        (bytes.len() >= room_for(columns, size)).then(|| Self::aligned(bytes, columns))
+        bytes
+            .len()
+            .checked_sub(room_for(columns, size))
+            .map(|spare| Self::aligned(bytes, columns, spare))
     }
 
     /// Has `add` add a value of at most 128 bytes, to memory whose size the compiler knows.
@@ -72,6 +93,7 @@ impl<'a> TupleBuilder<'a> {
             bytes: &mut self.bytes[start..start + WINDOW],
             used: self.used & 7,
             flags: self.flags,
+            spare: 0,
         };
         let result = add(&mut window);
         (self.used, self.flags) = (start + window.used, window.flags);
@@ -106,6 +128,43 @@ impl<'a> TupleBuilder<'a> {
         let (datum, place) = self.allocate(16);
         place[..16].copy_from_slice(value);
         datum
+    }
+
+    #[inline(always)]
+    pub(super) fn interval(&mut self, value: &[u8; 16]) -> usize {
+        self.align::<8>();
+        self.uuid(value)
+    }
+
+    /// A varlena of any size, made of a field of `field_size` bytes, if there is room.
+    pub(super) fn grown(
+        &mut self,
+        contents: &[u8],
+        field_size: usize,
+        align: usize,
+    ) -> Option<usize> {
+        self.spare = self.spare.checked_sub(contents.len().saturating_sub(field_size))?;
+        if align == 8 && contents.len() >= MAX_SHORT_VARLENA {
+            self.align::<8>();
+        }
+        let (datum, data) = self.varlena(contents.len());
+        data[..contents.len()].copy_from_slice(contents);
+        Some(datum)
+    }
+
+    /// Appends the only value of a row of no columns, with a long header if it is a varlena.
+    pub(super) fn copy_value(&self, out: &mut Vec<u8>) -> Option<()> {
+        out.try_reserve(self.used).ok()?;
+        match &self.bytes[header_size(0)..self.used] {
+            [short, contents @ ..] if self.flags & HAS_VARWIDTH != 0 && short & 1 == 1 => {
+                out.extend_from_slice(
+                    &(((LONG_HEADER_SIZE + contents.len()) as u32) << 2).to_le_bytes(),
+                );
+                out.extend_from_slice(contents);
+            }
+            value => out.extend_from_slice(value),
+        }
+        Some(())
     }
 
     /// The datum, and where to put its `length` bytes. Twice [`STRIDE`] more may be overwritten.

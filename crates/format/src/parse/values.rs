@@ -1,10 +1,13 @@
 //! The datum that a type's input or receive function would make of a field.
 
 use std::num::FpCategory;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
 
 use super::datetime::{self, Date, TimeZone};
 use super::numeric::{self, Limits};
-use super::{Text, TupleBuilder};
+use super::{Element, Text, TupleBuilder, inet, interval};
 
 /// A type modifier counts a varlena's header in.
 const MODIFIER_BIAS: i32 = 4;
@@ -31,6 +34,13 @@ impl Encoding {
         }
     }
 
+    /// Whether the bytes of a binary field are known to be a valid text.
+    #[inline(always)]
+    pub(super) fn allows(self, field: Text<'_>) -> bool {
+        field.is_plain_ascii()
+            || (!field.bytes().contains(&0) && self.count_any_characters(field.bytes()).is_some())
+    }
+
     #[inline(never)]
     fn count_any_characters(self, text: &[u8]) -> Option<usize> {
         match self {
@@ -43,7 +53,7 @@ impl Encoding {
 }
 
 /// A column's type, with its modifier.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 #[repr(u8)]
 pub enum Parser {
     Bool,
@@ -64,6 +74,17 @@ pub enum Parser {
     Text(u32),
     /// With the characters that it is padded to.
     Char(u32),
+    Time {
+        places: u8,
+    },
+    Interval,
+    Inet,
+    /// An enum's OIDs.
+    Labels(Arc<HashMap<Box<[u8]>, u32>>),
+    // Only [`Row::convert`](super::Row::convert) makes these.
+    Json,
+    Jsonb,
+    Array(Arc<Element>),
 }
 
 fn length_of(modifier: i32) -> Option<u32> {
@@ -82,6 +103,27 @@ impl Parser {
         Self::Timestamp { has_zone, places: modifier.try_into().unwrap_or(6) }
     }
 
+    pub fn time(modifier: i32) -> Self {
+        Self::Time { places: modifier.try_into().unwrap_or(6) }
+    }
+
+    pub fn labels(all: impl IntoIterator<Item = (Vec<u8>, u32)>) -> Self {
+        Self::Labels(Arc::new(all.into_iter().map(|(label, oid)| (label.into(), oid)).collect()))
+    }
+
+    /// For elements of the type `oid`, which a comma separates. With `reads_null`, the word NULL is a null.
+    pub fn array(parser: Self, oid: u32, align: u8, reads_null: bool) -> Option<Self> {
+        let is_nested = matches!(parser, Self::Array(_));
+        (!is_nested).then(|| {
+            Self::Array(Arc::new(Element { parser, oid, align: align.into(), reads_null }))
+        })
+    }
+
+    /// Whether a value can be several times as large as its field.
+    pub fn grows(&self) -> bool {
+        matches!(self, Self::Jsonb | Self::Array(_))
+    }
+
     pub fn varchar(modifier: i32) -> Self {
         Self::Text(length_of(modifier).unwrap_or(u32::MAX))
     }
@@ -94,8 +136,8 @@ impl Parser {
     }
 
     /// What a value may take in a tuple, beyond the usual overhead and the length of its field.
-    pub fn padding(self) -> usize {
-        if let Self::Char(length) = self { length as usize } else { 0 }
+    pub fn padding(&self) -> usize {
+        if let Self::Char(length) = *self { length as usize } else { 0 }
     }
 
     /// For the text and CSV formats, whose encoding the server has checked. Adds the value to
@@ -130,6 +172,15 @@ impl Parser {
             Self::Bytea => parse_bytea(text, tuple)?,
             Self::Text(most) => varchar(text, most, encoding, tuple)?,
             Self::Char(length) => char(text, length, encoding, tuple)?,
+            Self::Time { places } => {
+                tuple.by_value::<8>(
+                    datetime::round(datetime::parse_time_of_day(text)?, places) as usize
+                )
+            }
+            Self::Interval => tuple.interval(&interval::parse(text)?),
+            Self::Inet => inet::parse(text.bytes(), tuple)?,
+            Self::Labels(ref all) => tuple.by_value::<4>(label(all, text.bytes())?),
+            Self::Json | Self::Jsonb | Self::Array(_) => return None,
         })
     }
 
@@ -142,7 +193,7 @@ impl Parser {
         tuple: &mut TupleBuilder<'_>,
     ) -> Option<usize> {
         let bytes = field.bytes();
-        let is_text = || !bytes.contains(&0) && encoding.count_any_characters(bytes).is_some();
+
         Some(match *self {
             Self::Bool => {
                 tuple.by_value::<1>((u8::from_be_bytes(bytes.try_into().ok()?) != 0).into())
@@ -162,11 +213,26 @@ impl Parser {
                 ),
             Self::Uuid => tuple.uuid(bytes.try_into().ok()?),
             Self::Bytea => tuple.text(field, 0),
-            Self::Text(_) | Self::Char(_) if !field.is_plain_ascii() && !is_text() => return None,
+            Self::Text(_) | Self::Char(_) | Self::Labels(_) if !encoding.allows(field) => {
+                return None;
+            }
             Self::Text(most) => varchar(field, most, encoding, tuple)?,
             Self::Char(length) => char(field, length, encoding, tuple)?,
+            Self::Time { places } => tuple
+                .by_value::<8>(
+                    datetime::round(datetime::receive_time_of_day(bytes)?, places) as usize
+                ),
+            Self::Interval => tuple.interval(&interval::receive(bytes)?),
+            Self::Inet => inet::receive(bytes, tuple)?,
+            Self::Labels(ref all) => tuple.by_value::<4>(label(all, bytes)?),
+            Self::Json | Self::Jsonb | Self::Array(_) => return None,
         })
     }
+}
+
+#[inline(never)]
+fn label(all: &HashMap<Box<[u8]>, u32>, text: &[u8]) -> Option<usize> {
+    all.get(text).map(|&oid| oid as usize)
 }
 
 #[inline(always)]

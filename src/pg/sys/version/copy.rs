@@ -75,6 +75,29 @@ pub unsafe fn call_input_function(
     }
 }
 
+/// The same for a value that only needs its domain's constraints checked.
+pub unsafe fn check_domain(
+    copy: *mut CopyFromStateData,
+    value: Datum,
+    domain: Oid,
+    kept: *mut *mut std::ffi::c_void,
+) -> Option<()> {
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { unsafe {
+            domain_check(value, false, domain, kept, (*copy).copycontext);
+            Some(())
+        } }
+        _ => { unsafe {
+            let errors = (*copy).escontext;
+            if domain_check_safe(value, false, domain, kept, (*copy).copycontext, errors.cast()) {
+                return Some(());
+            }
+            (*errors).error_occurred = false;
+            None
+        } }
+    }
+}
+
 /// What `CopyFrom` does about ON_ERROR and REJECT_LIMIT, once `NextCopyFrom` has read a row.
 pub unsafe fn skips_row(_copy: *mut CopyFromStateData) -> bool {
     by_version! {

@@ -27,8 +27,8 @@ mod explain;
 mod modify;
 mod pgstat;
 pub use copy::{
-    RangeTable, call_input_function, default_marker, has_client_data, init_range_table,
-    nth_default, range_table_of_copy, range_table_of_query, skips_row,
+    RangeTable, call_input_function, check_domain, default_marker, has_client_data,
+    init_range_table, nth_default, range_table_of_copy, range_table_of_query, skips_row,
 };
 pub use explain::install_explain_hooks;
 pub use modify::{
@@ -288,11 +288,11 @@ pub fn has_distinct_nulls(_index: &FormData_pg_index) -> bool {
     }
 }
 
-/// A sort of B-tree tuples that checks no uniqueness, and stays in memory.
-pub unsafe fn begin_btree_sort(table: Relation, index: Relation) -> *mut Tuplesortstate {
+/// `_bt_getroot`, for reading. It gives no buffer for an index with no page. Needs a guard.
+pub unsafe fn btree_root(index: Relation, _table: Relation) -> Buffer {
     by_version! {
-        "pg14" => { unsafe { tuplesort_begin_index_btree(table, index, false, i32::MAX, null_mut(), false) } }
-        _ => { unsafe { tuplesort_begin_index_btree(table, index, false, false, i32::MAX, null_mut(), 0) } }
+        "pg14" | "pg15" => { unsafe { raw::_bt_getroot(index, raw::BT_READ as i32) } }
+        _ => { unsafe { raw::_bt_getroot(index, _table, raw::BT_READ as i32) } }
     }
 }
 

@@ -1,0 +1,214 @@
+//! The key columns of an index's tuples, of any type.
+
+use std::cmp::Ordering::{self, Equal, Greater};
+
+use super::tuple::write_plain_header;
+use super::weights::common_prefix;
+use super::{Guess, IndexTuple, KeyColumn, KeyKind, MAX_TUPLE_SIZE};
+use crate::memory;
+use crate::page::MAX_SHORT_VARLENA;
+
+/// How a column's values are stored and ordered.
+#[derive(Clone)]
+pub struct KeyField {
+    /// `attlen`: -1 for a varlena, and -2 for a C string.
+    pub length: i16,
+    pub align: u8,
+    pub is_by_value: bool,
+    /// Whether a short varlena gets a header of one byte.
+    pub is_packable: bool,
+    pub is_descending: bool,
+    pub has_nulls_first: bool,
+    pub guess: Guess,
+}
+
+impl KeyField {
+    /// A stored value without its header. It is empty if it is compressed or elsewhere.
+    #[inline(always)]
+    pub fn contents<'a>(&self, value: &'a [u8]) -> &'a [u8] {
+        match value {
+            _ if self.length != -1 => value,
+            [short @ (2..), rest @ ..] if short & 1 == 1 => rest,
+            [long, _, _, _, rest @ ..] if long & 3 == 0 => rest,
+            _ => &[],
+        }
+    }
+
+    /// `None` unless its values can be packed into integers.
+    pub fn packed(&self) -> Option<KeyColumn> {
+        let kind = match self.guess {
+            Guess::Signed => KeyKind::Signed(self.length as u8),
+            Guess::Unsigned => KeyKind::Unsigned(self.length as u8),
+            Guess::Uuid => KeyKind::Uuid,
+            _ => return None,
+        };
+        Some(KeyColumn {
+            kind,
+            is_descending: self.is_descending,
+            has_nulls_first: self.has_nulls_first,
+        })
+    }
+}
+
+/// In the index's order. A value is its stored bytes, with any header, or `None` for a null.
+#[derive(Clone)]
+pub struct KeyFormat(pub Vec<KeyField>);
+
+impl KeyFormat {
+    /// Whether a guess is any better than none.
+    pub fn is_guessable(&self) -> bool {
+        !self.0.iter().any(|field| matches!(field.guess, Guess::Unknown))
+    }
+
+    /// As `index_form_tuple`, but for the TID. Returns false, having appended nothing, for values with a null, or
+    /// with a varlena that is not short and plain. `out` is a whole number of words long.
+    #[inline(always)]
+    pub fn write_tuple<'a>(
+        &self,
+        values: impl Fn(usize, &KeyField) -> Option<&'a [u8]>,
+        out: &mut Vec<u8>,
+    ) -> bool {
+        let start = out.len();
+        memory::extend(out, &[0; 8]);
+        let pad = |out: &mut Vec<u8>, align: u8| {
+            let end = (out.len() + usize::from(align) - 1) & !(usize::from(align) - 1);
+            memory::extend(out, &[0; 8]);
+            out.truncate(end);
+        };
+        for (column, field) in self.0.iter().enumerate() {
+            match (field.length, values(column, field)) {
+                (1.., Some(value)) => {
+                    pad(out, field.align);
+                    memory::extend(out, value);
+                }
+                (-1, Some(value))
+                    if field.is_packable
+                        && (1..MAX_SHORT_VARLENA).contains(&field.contents(value).len()) =>
+                {
+                    let text = field.contents(value);
+                    memory::push(out, (text.len() as u8 + 1) << 1 | 1);
+                    memory::extend(out, text);
+                }
+                _ => {
+                    out.truncate(start);
+                    return false;
+                }
+            }
+        }
+        pad(out, 8);
+        let is_small = out.len() - start <= MAX_TUPLE_SIZE;
+        match is_small {
+            true => {
+                write_plain_header(&mut out[start..], self.0.iter().any(|field| field.length < 0))
+            }
+            false => out.truncate(start),
+        }
+        is_small
+    }
+
+    /// As `index_deform_tuple`. A pivot has only the first few.
+    #[inline(always)]
+    pub fn values<'t>(&self, tuple: IndexTuple<'t>) -> impl Iterator<Item = Option<&'t [u8]>> {
+        let (bytes, mut at) = (tuple.0, tuple.data_start());
+        self.0.iter().enumerate().map(
+            #[inline(always)]
+            move |(column, field)| {
+                (!tuple.is_null(column)).then_some(())?;
+                // A varlena with a short header is not aligned, and padding is zero.
+                if field.length != -1 || bytes[at] == 0 {
+                    at = (at + usize::from(field.align) - 1) & !(usize::from(field.align) - 1);
+                }
+                let rest = &bytes[at..];
+                let length = match field.length {
+                    -1 if rest[0] & 1 == 1 => usize::from(rest[0] >> 1),
+                    -1 => u32::from_le_bytes(*rest.first_chunk().expect("a header")) as usize >> 2,
+                    -2 => memchr::memchr(0, rest).expect("a C string ends") + 1,
+                    length => length as usize,
+                };
+                at += length;
+                Some(&rest[..length])
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn compare_by<'a>(
+        &self,
+        mut ours: impl Iterator<Item = Option<&'a [u8]>>,
+        other: IndexTuple<'_>,
+        compare: impl Fn(usize, &KeyField, &[u8], &[u8]) -> Ordering,
+    ) -> Ordering {
+        let (kept, mut theirs) = (other.pivot_columns(), self.values(other));
+        for (column, field) in self.0.iter().enumerate() {
+            if kept == Some(column) {
+                return Greater;
+            }
+            let result = match (ours.next().flatten(), theirs.next().flatten()) {
+                (Some(a), Some(b)) if field.is_descending => compare(column, field, a, b).reverse(),
+                (Some(a), Some(b)) => compare(column, field, a, b),
+                (a, b) if field.has_nulls_first => a.is_some().cmp(&b.is_some()),
+                (a, b) => b.is_some().cmp(&a.is_some()),
+            };
+            if result != Equal {
+                return result;
+            }
+        }
+        Equal
+    }
+
+    /// As `_bt_compare`, by the key columns alone. `ask` compares two values of a column where we cannot.
+    /// A pivot is less than any tuple that has the columns it keeps.
+    #[inline(always)]
+    pub fn compare(
+        &self,
+        ours: IndexTuple<'_>,
+        other: IndexTuple<'_>,
+        ask: impl Fn(usize, &[u8], &[u8]) -> Ordering,
+    ) -> Ordering {
+        self.compare_by(
+            self.values(ours),
+            other,
+            #[inline(always)]
+            |column, field, a, b| match () {
+                _ if field.guess.is_exact() => field.guess.compare(a, b),
+                _ if a.len() == b.len() && common_prefix(a, b) == a.len() => Equal,
+                _ => ask(column, a, b),
+            },
+        )
+    }
+
+    /// What [`Self::compare`] probably gives.
+    #[inline(always)]
+    pub fn guess<'a>(
+        &self,
+        ours: impl Iterator<Item = Option<&'a [u8]>>,
+        other: IndexTuple<'_>,
+    ) -> Ordering {
+        self.compare_by(
+            ours,
+            other,
+            #[inline(always)]
+            |_, field, a, b| field.guess.compare(field.contents(a), field.contents(b)),
+        )
+    }
+
+    /// Appends bytes that probably sort as the tuple does. It may stop once `out` has `limit`.
+    #[inline]
+    pub fn write_guess(&self, tuple: IndexTuple<'_>, limit: usize, out: &mut Vec<u8>) {
+        let mut values = self.values(tuple);
+        for field in &self.0 {
+            let value = values.next().flatten();
+            out.push((value.is_none() != field.has_nulls_first).into());
+            if let Some(value) = value {
+                let start = out.len();
+                field.guess.write(field.contents(value), limit, out);
+                if field.is_descending {
+                    out[start..].iter_mut().for_each(|byte| *byte = !*byte);
+                }
+                if out.len() >= limit || matches!(field.guess, Guess::Unknown) {
+                    return;
+                }
+            }
+        }
+    }
+}

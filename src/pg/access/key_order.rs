@@ -1,0 +1,215 @@
+//! How an index's functions order its keys, and what can be guessed of that.
+
+use std::cell::RefCell;
+use std::cmp::Ordering;
+use std::collections::HashMap;
+use std::marker::PhantomData;
+use std::rc::Rc;
+
+use pgrx::pg_sys::{self, Datum, FmgrInfo, Oid};
+
+use crate::btree::{self, Guess, IndexTuple, KeyField, KeyFormat, Weights};
+use crate::memory;
+use crate::pg::sys::raw::{self, guarded};
+use crate::pg::{Function, IndexValues, catalog, session};
+
+type SharedWeights = Rc<RefCell<Weights>>;
+
+thread_local! {
+    /// By function and collation. One that has gone stale only gives worse guesses.
+    static WEIGHTS: RefCell<HashMap<(Oid, Oid), SharedWeights>> = RefCell::default();
+}
+
+/// One of an open index's functions that compare two values, with its collation.
+#[derive(Clone, Copy)]
+pub(super) struct Comparator(pub *mut FmgrInfo, pub Oid);
+
+impl Comparator {
+    /// # Safety
+    /// The function takes values of this type.
+    #[inline]
+    pub unsafe fn call(self, a: Datum, b: Datum) -> Ordering {
+        // SAFETY: the function has been looked up, and takes these values.
+        (unsafe { guarded(|| raw::FunctionCall2Coll(self.0, self.1, a, b)) }.value() as i32).cmp(&0)
+    }
+
+    pub fn function(self) -> Oid {
+        // SAFETY: the index keeps it.
+        unsafe { (*self.0).fn_oid }
+    }
+
+    pub fn guess(self) -> Guess {
+        use pg_sys::*;
+        let (function, collation) = (self.function(), self.1);
+        let text = |is_padded| {
+            let new =
+                || Rc::new(Weights::new(session::encoding() == pg_enc::PG_UTF8 as i32).into());
+            let weights = WEIGHTS.with_borrow_mut(|all| {
+                all.entry((function, collation)).or_insert_with(new).clone()
+            });
+            Guess::Text { weights, is_padded }
+        };
+        let is_citext = || {
+            !catalog::is_built_in(function)
+                && Function::of(function)
+                    .and_then(|it| it.symbol)
+                    .is_some_and(|it| it.0 == b"citext_cmp")
+        };
+        match function.to_u32() {
+            F_BTINT2CMP | F_BTINT4CMP | F_BTINT8CMP | F_CASH_CMP => Guess::Signed,
+            F_DATE_CMP | F_TIME_CMP | F_TIMESTAMP_CMP | F_TIMESTAMPTZ_CMP => Guess::Signed,
+            F_BTBOOLCMP | F_BTCHARCMP | F_BTOIDCMP | F_PG_LSN_CMP | F_XID8CMP => Guess::Unsigned,
+            F_UUID_CMP => Guess::Uuid,
+            F_ENUM_CMP => Guess::Enum,
+            F_BTFLOAT4CMP | F_BTFLOAT8CMP => Guess::Float,
+            F_NUMERIC_CMP => Guess::Numeric,
+            F_INTERVAL_CMP => Guess::Interval,
+            F_NETWORK_CMP => Guess::Inet,
+            F_BYTEACMP | F_BTNAMECMP | F_MACADDR_CMP | F_MACADDR8_CMP => Guess::Bytes,
+            F_BTTEXT_PATTERN_CMP | F_BTBPCHAR_PATTERN_CMP => Guess::Bytes,
+            F_BTTEXTCMP if collation == C_COLLATION_OID => Guess::Bytes,
+            F_BTTEXTCMP => text(false),
+            F_BPCHARCMP => text(true),
+            _ if is_citext() => text(false),
+            _ => Guess::Unknown,
+        }
+    }
+
+    /// Improves its guess for values like this one.
+    ///
+    /// # Safety
+    /// The field has its guess.
+    #[inline(always)]
+    pub unsafe fn learn(self, field: &KeyField, value: &[u8]) {
+        let Guess::Text { weights, .. } = &field.guess else { return };
+        let varlena = |text: &[u8]| [&[(text.len() as u8 + 1) << 1 | 1], text].concat();
+        weights.borrow_mut().learn(field.contents(value), &mut |a, b| {
+            let (a, b) = (varlena(a), varlena(b));
+            // SAFETY: the function compares texts, and these are a few characters with a short header.
+            unsafe { self.call(a.as_ptr().into(), b.as_ptr().into()) }
+        });
+    }
+
+    /// For the values of a column, in ascending order.
+    pub fn field(self, column: &pg_sys::FormData_pg_attribute) -> KeyField {
+        KeyField {
+            length: column.attlen,
+            align: catalog::types::alignment(column.attalign),
+            is_by_value: column.attbyval,
+            is_packable: column.attstorage as u8 != pg_sys::TYPSTORAGE_PLAIN,
+            is_descending: false,
+            has_nulls_first: false,
+            guess: self.guess(),
+        }
+    }
+}
+
+/// A stored value as the server's functions take it.
+#[inline(always)]
+pub(super) fn datum_of(field: &KeyField, value: &[u8]) -> Datum {
+    if field.is_by_value { btree::signed(value).into() } else { value.as_ptr().into() }
+}
+
+/// The reverse of [`datum_of`]. A varlena may be compressed, or point elsewhere.
+///
+/// # Safety
+/// The datum is of the field's type, and its value lasts as long as it is borrowed.
+#[inline(always)]
+pub(super) unsafe fn bytes_of<'a>(field: &KeyField, datum: &'a Datum) -> &'a [u8] {
+    // SAFETY: a datum is little-endian, or points at a value of so many bytes.
+    unsafe {
+        let start: *const u8 =
+            if field.is_by_value { std::ptr::from_ref(datum).cast() } else { datum.cast_mut_ptr() };
+        let length = match field.length {
+            -1 => pgrx::varsize_any(start.cast()),
+            -2 => libc::strlen(start.cast()) + 1,
+            length => length as usize,
+        };
+        std::slice::from_raw_parts(start, length)
+    }
+}
+
+/// The order of a B-tree's tuples.
+pub struct KeyOrder<'q> {
+    pub format: KeyFormat,
+    comparators: Vec<Comparator>,
+    index: pg_sys::Relation,
+    lifetime: PhantomData<&'q ()>,
+}
+
+impl<'q> KeyOrder<'q> {
+    /// # Safety
+    /// It is a B-tree that stays open for `'q`.
+    pub(super) unsafe fn of(index: pg_sys::Relation) -> Self {
+        // SAFETY: the index has a function, a collation and options for each key column, and keeps them.
+        let (fields, comparators) = unsafe {
+            let columns = pgrx::PgTupleDesc::from_pg_unchecked((*index).rd_att);
+            let describe = |(number, column)| {
+                let function =
+                    pg_sys::index_getprocinfo(index, number as i16 + 1, raw::BTORDER_PROC as u16);
+                let comparator = Comparator(function, *(*index).rd_indcollation.add(number));
+                let flags = *(*index).rd_indoption.add(number) as u32;
+                let field = KeyField {
+                    is_descending: flags & pg_sys::INDOPTION_DESC != 0,
+                    has_nulls_first: flags & pg_sys::INDOPTION_NULLS_FIRST != 0,
+                    ..comparator.field(column)
+                };
+                (field, comparator)
+            };
+            columns
+                .iter()
+                .enumerate()
+                .take((*(*index).rd_index).indnkeyatts as usize)
+                .map(describe)
+                .unzip()
+        };
+        Self { format: KeyFormat(fields), comparators, index, lifetime: PhantomData }
+    }
+
+    pub fn functions(&self) -> impl Iterator<Item = Oid> {
+        self.comparators.iter().map(|it| it.function())
+    }
+
+    /// Improves its guesses for tuples like this one.
+    #[inline]
+    fn learn(&self, tuple: IndexTuple<'_>) {
+        let mut values = self.format.values(tuple);
+        for (field, comparator) in self.format.0.iter().zip(&self.comparators) {
+            // SAFETY: it has made the field.
+            values.next().flatten().inspect(|value| unsafe { comparator.learn(field, value) });
+        }
+    }
+
+    /// Appends the tuple of an entry, whose TID is not set, and learns from it.
+    #[inline]
+    pub fn write_tuple(&self, entry: &IndexValues<'_>, out: &mut Vec<u8>) {
+        let ((values, nulls), start) = (entry.as_ptrs(), out.len());
+        assert!(entry.index.relation == self.index);
+        // SAFETY: the values are this index's. A tuple has its size in its header.
+        unsafe {
+            let value = |column, field: &KeyField| {
+                (!*nulls.add(column)).then(|| bytes_of(field, &*values.add(column)))
+            };
+            let has_only_keys =
+                entry.index.definition().indnatts as usize == self.comparators.len();
+            if !(has_only_keys && self.format.write_tuple(value, out)) {
+                let tuple = pg_sys::index_form_tuple((*self.index).rd_att, values, nulls);
+                let size = usize::from((*tuple).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
+                memory::extend(out, std::slice::from_raw_parts(tuple.cast(), size));
+                pg_sys::pfree(tuple.cast());
+            }
+        }
+        self.learn(IndexTuple(&out[start..]));
+    }
+
+    /// For two of the index's tuples, of which `ours` is no pivot.
+    #[inline]
+    pub fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering {
+        assert!((ours.0.as_ptr().addr() | other.0.as_ptr().addr()).is_multiple_of(8));
+        self.format.compare(ours, other, |column, a, b| {
+            let field = &self.format.0[column];
+            // SAFETY: both are values of this column, aligned as they are stored.
+            unsafe { self.comparators[column].call(datum_of(field, a), datum_of(field, b)) }
+        })
+    }
+}
