@@ -71,6 +71,22 @@ macro_rules! children {
     };
 }
 
+/// A table with a unique key of this type and so many earlier rows, and as many to add.
+macro_rules! keys {
+    ($name:literal, $kind:literal, $value:literal) => {
+        plain(
+            $name,
+            concat!(
+                "CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+                 CREATE COLLATION pinyin (provider = icu, locale = 'zh'); CREATE TABLE t (k ", $kind, ");
+                 CREATE TABLE keys AS SELECT n, ", $value, " AS k FROM generate_series(1, 2 * {rows}) AS n, md5(n::text) AS hash;
+                 INSERT INTO t SELECT k FROM keys WHERE n <= {rows}; ALTER TABLE t ADD UNIQUE (k)"
+            ),
+            Work::Once("INSERT INTO t SELECT k FROM keys WHERE n > {rows}"),
+        )
+    };
+}
+
 const fn keyed(name: &'static str, prepare: &'static str, work: Work) -> Workload {
     Workload { name, has_keys: true, prepare, work }
 }
@@ -91,6 +107,12 @@ pub const WORKLOADS: &[Workload] = &[
     plain("gin-jsonb", "CREATE INDEX ON orders USING gin (payload)", INSERT),
     plain("gin-array", "CREATE INDEX ON orders USING gin (tags)", INSERT),
     plain("gin-trigram", "CREATE INDEX ON orders USING gin (email gin_trgm_ops)", INSERT),
+    keys!("keys-mixed-case", "text", "translate(hash, '012345abc', 'ABC-_ .Xy') || n"),
+    keys!("keys-urls", "text", "'https://www.example.com/catalog/products/' || n % 9 || '/' || hash"),
+    keys!("keys-unicode", "text", "translate(left(hash, 12), '0123456789', 'äÄßéжЖюñøç') || n"),
+    keys!("keys-icu", "text COLLATE \"en-x-icu\"", "translate(hash, '012345abc', 'ABC-_ .Xy') || n"),
+    keys!("keys-caseless", "text COLLATE caseless", "translate(hash, '012345abc', 'ABC-_ .Xy') || n"),
+    keys!("keys-pinyin", "text COLLATE pinyin", "translate(left(hash, 8), '0123456789abcdef', '王李张刘陈杨黄赵周吴徐孙马朱胡郭') || n"),
     plain("build-indexes", "INSERT INTO orders ({columns}) SELECT {columns} FROM incoming", Work::Once("CALL add_indexes()")),
     keyed("orders-rewrite", "", Work::Once("ALTER TABLE orders ALTER amount TYPE numeric(14, 3)")),
     keyed("delete-cascade", children!("", "ON DELETE CASCADE"), DELETE),

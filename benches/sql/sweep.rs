@@ -47,6 +47,7 @@ const KINDS: &[Kind] = &[
     Kind { name: "text", key: ("text", "md5(n::text)"), ..INDEXED },
     Kind { name: "five-values", key: ("int", "n % 5"), ..INDEXED },
     Kind { name: "hash-index", prepare: "ALTER TABLE t ADD PRIMARY KEY (id); CREATE INDEX ON t USING hash (k)", ..KEYED },
+    Kind { name: "gin", key: ("int[]", "ARRAY[n % 10, n % 1000, n]"), prepare: "ALTER TABLE t ADD PRIMARY KEY (id); CREATE INDEX ON t USING gin (k)", ..KEYED },
     Kind { name: "foreign-key", prepare: "ALTER TABLE t ADD PRIMARY KEY (id); CREATE TABLE parent (id int PRIMARY KEY);
         INSERT INTO parent SELECT generate_series(0, 9999); ALTER TABLE t ADD FOREIGN KEY (v) REFERENCES parent", ..KEYED },
     Kind { name: "1kB", payload: ("text", "repeat('x', 1000)"), ..KEYED },

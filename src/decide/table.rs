@@ -102,7 +102,7 @@ fn can_wait(decided: &Decided<'_>, result: ResultRelInfo<'_>, role: Role) -> All
 fn can_be_retaken(result: ResultRelInfo<'_>) -> bool {
     let (node, table) = (result.node, result.table());
     let is_upsert = node.operation() == Operation::Upsert;
-    let needs_server = node.has_returning()
+    let needs_server = (node.has_returning() && (node.operation() == Operation::Merge || result.returns_old_row()))
         || node.has_transition_table()
         || result.has_before_update_trigger()
         || (is_upsert && result.has_before_row_trigger())

@@ -13,7 +13,7 @@ use crate::modify::{Change, ChosenLoad, FlushCallback, Resources, WriterId, Writ
 use crate::pg::executor::on_conflict::{Arbiters, Probe};
 use crate::pg::executor::update::{Action, WhenClauses};
 use crate::pg::storage::wal;
-use crate::pg::{ModifyTableState, Operation, Recheck, ResultRelInfo, Slot, Tid, xact};
+use crate::pg::{ModifyTableState, Operation, Recheck, ResultRelInfo, Slot, SlotPlace, Tid, xact};
 use crate::stats::Tracker;
 use crate::{keys, memory};
 
@@ -35,6 +35,8 @@ pub struct Changer<'q> {
     rows: u32,
     /// On the tables that it has met since the caller last took this.
     pub verdict: Option<Verdict>,
+    /// What RETURNING has given for the latest row.
+    pub returned: Option<SlotPlace<'q>>,
 }
 
 struct ChangedTable<'q> {
@@ -55,6 +57,9 @@ struct AfterStoring<'q> {
     result: ResultRelInfo<'q>,
     /// Of the speculative row that has just got its entries.
     claimed: Option<Recheck>,
+    /// With RETURNING: the current row of the input, and then what that gives for it.
+    input: Option<SlotPlace<'q>>,
+    returned: Option<SlotPlace<'q>>,
 }
 
 impl FlushCallback for AfterStoring<'_> {
@@ -81,6 +86,7 @@ impl FlushCallback for AfterStoring<'_> {
             ),
         }
         result.check_view_options(row);
+        self.returned = self.input.take().map(|input| result.project_returning(row, input));
     }
 }
 
@@ -132,6 +138,7 @@ impl<'q> Changer<'q> {
             resources: Resources::new(),
             rows: 0,
             verdict: None,
+            returned: None,
         }
     }
 
@@ -209,7 +216,7 @@ impl<'q> Changer<'q> {
         let (options, resources) = (self.node.options(), self.resources.clone());
         Some(OwnRows {
             load: ChosenLoad::begin(writer, result.table(), options, resources),
-            after: AfterStoring { result, claimed: None },
+            after: AfterStoring { result, claimed: None, input: None, returned: None },
             arbiters,
             when_matched: result.when_matched(),
         })
@@ -219,17 +226,28 @@ impl<'q> Changer<'q> {
     fn take(
         &mut self,
         result: ResultRelInfo<'q>,
-        step: impl FnOnce(&mut OwnRows<'q>) -> bool,
+        input: &mut Slot<'_>,
+        step: impl FnOnce(&mut OwnRows<'q>, &mut Slot<'_>) -> bool,
     ) -> bool {
-        let is_taken = self.table(result).own.as_mut().is_some_and(step);
-        self.node.reset_row_memory();
+        let (node, mut returned) = (self.node, None);
+        let is_taken = self.table(result).own.as_mut().is_some_and(|own| {
+            own.after.input = node.has_returning().then(|| node.input_place(input));
+            let is_taken = step(own, input);
+            returned = own.after.returned.take();
+            is_taken
+        });
+        // What is returned lies in that memory.
+        if returned.is_none() {
+            node.reset_row_memory();
+        }
+        self.returned = returned;
         is_taken
     }
 
     /// Returns false to pass the row on, as the next two do.
     #[inline]
     pub fn update(&mut self, result: ResultRelInfo<'q>, tid: Tid, input: &mut Slot<'_>) -> bool {
-        self.take(result, |own| own.act(result.updated_row(tid, input)))
+        self.take(result, input, |own, input| own.act(result.updated_row(tid, input)))
     }
 
     #[inline]
@@ -239,14 +257,14 @@ impl<'q> Changer<'q> {
         tid: Tid,
         input: &mut Slot<'_>,
     ) -> bool {
-        self.take(result, |own| own.act(own.when_matched.action(tid, input)))
+        self.take(result, input, |own, input| own.act(own.when_matched.action(tid, input)))
     }
 
     /// `input` is a row of the root's type.
     #[inline]
     pub fn upsert(&mut self, input: &mut Slot<'_>) -> bool {
         let result = self.node.route(input);
-        self.take(result, |own| own.upsert(input) == Some(true))
+        self.take(result, input, |own, input| own.upsert(input) == Some(true))
     }
 
     /// Merges the entries that are left.

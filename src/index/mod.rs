@@ -43,6 +43,8 @@ pub trait IndexBatch {
 pub struct Rows<'a, 'q> {
     pub tids: &'a [HeapTid],
     pub lines: &'a Lines<'q>,
+    /// Whether each is a row's new version with the old key of any index. It is empty if none is.
+    pub versions: &'a [bool],
     /// The earliest row that is known to fail. It and all later ones are left out, to be inserted in
     /// input order, so that the error is the one that stock would raise.
     pub first_bad: Position,

@@ -59,6 +59,8 @@ pub struct Spool<'q> {
     indexes: Vec<Spooled<'q>>,
     /// By position.
     tids: Vec<HeapTid>,
+    /// For rows whose entries it is given.
+    versions: Vec<bool>,
     /// The rows that it has been given whole, stored or not.
     taken: Position,
     has_entries_at_once: bool,
@@ -82,7 +84,15 @@ impl<'q> Spool<'q> {
         };
         let indexes: Vec<_> = table.indexes().filter(|it| it.is_ready()).map(spooled).collect();
         let has_entries_at_once = indexes.iter().any(|it| it.timing == Timing::AtOnce);
-        Self { table, indexes, tids: Vec::new(), taken: 0, has_entries_at_once, peak_size: 0 }
+        Self {
+            table,
+            indexes,
+            tids: Vec::new(),
+            versions: Vec::new(),
+            taken: 0,
+            has_entries_at_once,
+            peak_size: 0,
+        }
     }
 
     /// Its indexes, each with whether it is batched. An index's place here is its number.
@@ -161,7 +171,8 @@ impl<'q> Spool<'q> {
     ) {
         let (table, tids) = (self.table, std::mem::take(&mut self.tids));
         assert_eq!(self.taken as usize, tids.len(), "a row was not stored");
-        let mut rows = Rows { tids: &tids, lines, first_bad: Position::MAX, left_out: None };
+        let mut rows =
+            Rows { tids: &tids, lines, versions: &[], first_bad: Position::MAX, left_out: None };
         let is_for_all = due == Due::All || keeps_order || after.is_some();
         let last_check =
             self.indexes.iter().rposition(|it| it.timing != Timing::AtOnce && it.refuses_rows());
@@ -230,7 +241,9 @@ impl<'q> Spool<'q> {
         (position < MAX_ROWS && batch.push(values, position as Position)).then_some(())?;
         if is_new {
             memory::push(&mut self.tids, tid);
+            memory::push(&mut self.versions, false);
         }
+        self.versions[position] |= values.is_unchanged;
         Some((batch.memory() - before + usize::from(is_new) * size_of::<HeapTid>()) * 9 / 8)
     }
 
@@ -238,6 +251,7 @@ impl<'q> Spool<'q> {
     /// another row before the merge.
     pub fn forget(&mut self, killed: Tid) {
         if self.tids.pop_if(|last| *last == HeapTid::new(killed.block, killed.offset)).is_some() {
+            self.versions.pop();
             let batches = self.indexes.iter_mut().flat_map(|it| &mut it.batch);
             batches.for_each(|batch| batch.forget(self.tids.len() as Position));
         }
@@ -247,10 +261,16 @@ impl<'q> Spool<'q> {
     #[inline]
     pub fn merge_entries_of(&mut self, index: usize) -> bool {
         let batch = self.indexes[index].batch.as_mut().filter(|batch| batch.memory() > 0);
-        let (tids, first_bad) = (&self.tids, Position::MAX);
+        let (tids, versions, first_bad) = (&self.tids, &self.versions, Position::MAX);
         batch
             .map(|it| {
-                it.merge(&mut Rows { tids, lines: &Lines::default(), first_bad, left_out: None })
+                it.merge(&mut Rows {
+                    tids,
+                    versions,
+                    lines: &Lines::default(),
+                    first_bad,
+                    left_out: None,
+                })
             })
             .is_some()
     }
@@ -258,7 +278,7 @@ impl<'q> Spool<'q> {
     /// Merges those of every index.
     pub fn merge_entries(&mut self) {
         (0..self.indexes.len()).for_each(|index| _ = self.merge_entries_of(index));
-        self.tids = Vec::new();
+        (self.tids, self.versions) = Default::default();
     }
 }
 

@@ -53,6 +53,7 @@ mod toast;
 mod unique_keys;
 mod update;
 mod upsert;
+mod values;
 mod verify;
 mod views;
 mod writer_api;

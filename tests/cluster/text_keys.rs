@@ -173,6 +173,7 @@ fn an_index_that_refuses_no_row_misses_none_of_the_early_merges() {
         (19_999, "3000\tx\t1\n", "23505"),
     ] {
         assert_eq!(twin.copy("COPY t FROM STDIN", &lines(bad, line)).unwrap_err().code, code);
+        twin.run("TRUNCATE t");
     }
     twin.copy("COPY t FROM STDIN", &lines(0, "")).unwrap();
     assert_eq!(twin.was_batched().batched_indexes, 5);

@@ -1,7 +1,8 @@
 //! The stages of one run of a ModifyTable node, whatever its command.
 //!
 //! The server's node stays in charge, with a receiver in front of it. That only counts the first
-//! `bulkheap.min_rows` rows for each table, since most statements have few. It then makes the statement's
+//! `bulkheap.min_rows` rows for each table, since most statements have few, unless it can count them
+//! beforehand. It then makes the statement's
 //! decision, and offers every further row to the command's [`Batcher`]. Statement triggers, and each row
 //! that is not taken, are handled by the server's own code.
 
@@ -77,6 +78,8 @@ struct Machine<'s, 'q> {
     /// While counting: the rows so far, and how many go by before the decision.
     rows: u64,
     undecided_rows: u64,
+    /// It is known to have enough rows, and is batched from the first.
+    is_sure: bool,
     insert: Option<insert::Early<'q>>,
     stage: Stage<'q>,
 }
@@ -85,14 +88,40 @@ pub fn run<'q>(query: QueryDesc<'q>, statement: Statement<'q>, run: &mut dyn FnM
     pending::scope(|scope| {
         let (node, start, min_rows) = (statement.node, Mark::now(), settings::min_rows());
         let is_large = node.estimated_rows() >= min_rows as f64;
-        let undecided_rows = min_rows.min(UNWATCHED_ROWS);
+        let known_rows = node
+            .known_rows()
+            .filter(|_| statement.has_writer() && settings::ENABLED.get() && is_tracked(node));
+        known_rows.iter().for_each(|_| node.quicken_values());
+        let least = || pace::rows_before_batching(node.root().table().partition_count(), 0.0);
+        let is_sure = known_rows
+            .as_ref()
+            .is_some_and(|rows| *rows.start() > min_rows && *rows.start() > least());
+        // Standing in the way of its rows would cost a tenth of the time of the cheapest, for nothing.
+        let is_left_alone = node.counted_rows().is_some()
+            && (node.operation() == Operation::Delete
+                || known_rows.is_some_and(|rows| *rows.end() <= min_rows));
+        let undecided_rows = if is_sure { 0 } else { min_rows.min(UNWATCHED_ROWS) };
         let stage = Stage::Counting(None);
-        let mut machine =
-            Machine { scope, statement, start, rows: 0, undecided_rows, insert: None, stage };
+        let mut machine = Machine {
+            scope,
+            statement,
+            start,
+            rows: 0,
+            undecided_rows,
+            is_sure,
+            insert: None,
+            stage,
+        };
         if is_large && is_tracked(node) {
-            machine.stage = Stage::Counting(Some(machine.tracker(Tracker::begin)));
+            let begin = if is_left_alone { Tracker::unlisted } else { Tracker::begin };
+            machine.stage = Stage::Counting(Some(machine.tracker(begin)));
         }
-        if node.has_returning() && node.operation() == Operation::Insert {
+        if is_left_alone {
+            scopeguard::defer!(machine.count_passed(node.counted_rows().unwrap_or(0)));
+            run();
+        } else if node.has_returning()
+            && !matches!(node.operation(), Operation::Merge | Operation::Delete)
+        {
             node.run_with_returning(&mut machine, run);
         } else {
             node.run_with_receiver(&mut machine, run);
@@ -123,7 +152,7 @@ impl<'q> Machine<'_, 'q> {
     fn decide(&mut self) {
         let node = self.statement.node;
         self.insert.iter_mut().for_each(|early| early.watch(self.scope, self.statement));
-        if self.rows < settings::min_rows() {
+        if self.rows < settings::min_rows() && !self.is_sure {
             self.undecided_rows = settings::min_rows();
             return;
         }
@@ -133,7 +162,7 @@ impl<'q> Machine<'_, 'q> {
             return;
         }
         let least = pace::rows_before_batching(node.written_tables(), node.estimated_rows());
-        if self.rows < least {
+        if self.rows < least && !self.is_sure {
             self.undecided_rows = least;
             return;
         }

@@ -5,7 +5,7 @@ use crate::decide::Decided;
 use crate::exec::pending::Scope;
 use crate::exec::{Changer, Inserter, Watch};
 use crate::pg::executor::update::{Found, RowFinder, WhenNotMatched};
-use crate::pg::{ModifyTableState, Operation, Slot};
+use crate::pg::{ModifyTableState, Operation, Slot, SlotPlace};
 use crate::stats::{Report, Tracker};
 
 struct Changes<'q> {
@@ -96,6 +96,10 @@ impl Batcher for Changes<'_> {
                 })
             }
         }
+    }
+
+    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+        self.changer.as_mut()?.returned.take()
     }
 
     fn complete(&mut self) {

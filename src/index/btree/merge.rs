@@ -62,26 +62,33 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
         let position = entries.position(next);
         bytes.clear();
         batch.write(next, &mut bytes);
-        let tuple = IndexTuple(&bytes);
+        let (tuple, is_version) =
+            (IndexTuple(&bytes), rows.versions.get(position as usize) == Some(&true));
         if position >= batch.limit || bytes.len() > MAX_TUPLE_SIZE {
             batch.limit = batch.limit.min(position);
             match &mut rows.left_out {
                 Some(left_out) => left_out.set(position as usize, true),
-                None => tree.insert(tuple),
+                None => tree.insert(tuple, is_version),
             }
             next += 1;
             continue;
         }
         rows.lines.blame(position as usize);
         if for_stock > 0 {
-            tree.insert(tuple);
+            tree.insert(tuple, is_version);
             (next, for_stock) = (next + 1, for_stock - 1);
             continue;
         }
 
         let mut leaf = tree.lock_leaf(tuple, is_sparse.then_some((entries, next)), &mut path);
-        let (may_split, is_image_due) = (leaf.may_split(), leaf.is_image_due());
-        let change = planner.plan(&batch, next, leaf.page(), may_split, is_image_due);
+        let facts = leaf.facts();
+        let change = planner.plan(&batch, next, leaf.page(), facts);
+        if matches!(change, Change::None(None)) && !facts.is_proven {
+            leaf.release();
+            path.guesses.note_miss();
+            is_sparse = false;
+            continue;
+        }
         // Stock deletes old versions before it deduplicates or splits.
         let is_unique = tree.options().is_unique;
         let lacks_room = match change {

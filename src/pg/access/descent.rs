@@ -27,7 +27,7 @@ pub(super) const BT_WRITE: c_int = raw::BT_WRITE as c_int;
 pub struct Path {
     /// From the root down, each page and the offset of its downlink.
     steps: Vec<(u32, u16)>,
-    guesses: Backoff,
+    pub guesses: Backoff,
     /// The leaf and the offset of the latest [place](Self::find_place), and whether the one before had that leaf.
     place: Rc<Cell<(u32, usize)>>,
     is_clustered: bool,

@@ -10,7 +10,8 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Buffer};
 
 use crate::btree::{
-    self, HeapTid, IndexTuple, LeafImage, LeafPage, Opaque, Options, SortedEntries, Split,
+    self, HeapTid, IndexTuple, LeafFacts, LeafImage, LeafPage, Opaque, Options, SortedEntries,
+    Split,
 };
 
 use crate::page::PAGE_SIZE;
@@ -111,10 +112,10 @@ impl<'q> Btree<'q> {
 
     /// Has the server insert a tuple. No leaf may be locked. A unique key is a
     /// [late claim](late_claims), which may wait for another transaction.
-    pub fn insert(&self, tuple: IndexTuple<'_>) {
+    pub fn insert(&self, tuple: IndexTuple<'_>, is_version: bool) {
         use pg_sys::IndexUniqueCheck::{UNIQUE_CHECK_NO, UNIQUE_CHECK_YES};
         let (index, item, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
-        let is_unchanged = self.options.has_versions;
+        let is_unchanged = self.options.has_versions && is_version;
         // SAFETY: the tuple is of this index, and its row is in the table.
         let insert = |check| unsafe {
             guarded(|| raw::_bt_doinsert(index, item, check, is_unchanged, table))
@@ -126,7 +127,8 @@ impl<'q> Btree<'q> {
         }
     }
 
-    /// Locks the leaf for a tuple. With its `entry`, it is first looked for near the latest one. For a unique key that is the first one that could
+    /// Locks the leaf for a tuple. With its `entry`, that is a guess near the latest one, if any can be made.
+    /// For a unique key that is the first one that could
     /// have the key, whose lock keeps out every other inserter of it. `path` is only ever for this index.
     #[inline]
     pub fn lock_leaf<'a>(
@@ -138,23 +140,12 @@ impl<'q> Btree<'q> {
         let (index, table) = (self.index.relation, self.table.as_ptr());
         let tid = tuple.heap_tids().next().filter(|_| !self.options.must_be_unique(tuple));
         let guessed = entry.and_then(|(entries, entry)| {
-            let is_below =
-                |other: IndexTuple<'_>| other.precedes(entries.compare(entry, other), tid);
-            let is_its = |page: LeafPage<'_>| {
-                let (opaque, first) = (Opaque::of(page.0), page.offsets().next());
-                !opaque.has_incomplete_split()
-                    && (opaque.previous == 0
-                        || first.is_some_and(|first| is_below(page.tuple(first))))
-                    && !page.high_key().is_some_and(is_below)
-            };
+            let is_whole =
+                |page: LeafPage<'_>| (!Opaque::of(page.0).has_incomplete_split()).then_some(());
             let seems_below =
                 |pivot: IndexTuple<'_>| pivot.precedes(entries.guess(entry, pivot), tid);
             // SAFETY: both are open, and the path is of this index.
-            unsafe {
-                path.guess((index, table), (BT_WRITE, true), seems_below, |page| {
-                    is_its(page).then_some(())
-                })
-            }
+            unsafe { path.guess((index, table), (BT_WRITE, true), seems_below, is_whole) }
         });
         let buffer = guessed.map(|it| it.0).unwrap_or_else(|| {
             let (buffer, stack) = self.search(tuple, tid.is_some());
@@ -162,7 +153,7 @@ impl<'q> Btree<'q> {
             unsafe { path.set(stack) };
             buffer
         });
-        self.locked(buffer, Some(path))
+        LockedLeaf { is_proven: guessed.is_none(), ..self.locked(buffer, Some(path)) }
     }
 
     /// For a unique index: locks the first leaf that could have a tuple's key, and finds its first tuple that is
@@ -224,7 +215,13 @@ impl<'q> Btree<'q> {
                     raw::CheckForSerializableConflictIn(self.index.relation, null_mut(), block)
                 });
             }
-            LockedLeaf { tree: self, buffer, block, path: path.filter(|it| !it.is_empty()) }
+            LockedLeaf {
+                tree: self,
+                buffer,
+                block,
+                is_proven: true,
+                path: path.filter(|it| !it.is_empty()),
+            }
         }
     }
 }
@@ -235,6 +232,7 @@ pub struct LockedLeaf<'a> {
     tree: &'a Btree<'a>,
     buffer: Buffer,
     block: u32,
+    is_proven: bool,
     /// `None` for the root, or where the way here is not known.
     path: Option<&'a Path>,
 }
@@ -270,8 +268,12 @@ impl LockedLeaf<'_> {
     }
 
     /// Splitting a root is left to the server.
-    pub fn may_split(&self) -> bool {
-        self.path.is_some()
+    pub fn facts(&self) -> LeafFacts {
+        LeafFacts {
+            is_proven: self.is_proven,
+            may_split: self.path.is_some(),
+            is_image_due: self.is_image_due(),
+        }
     }
 
     fn needs_wal(&self) -> bool {
@@ -280,7 +282,7 @@ impl LockedLeaf<'_> {
     }
 
     /// Whether its next record will hold an image of it, the first since a checkpoint began.
-    pub fn is_image_due(&self) -> bool {
+    fn is_image_due(&self) -> bool {
         !self.needs_wal() || wal::is_image_due(self.page().0)
     }
 

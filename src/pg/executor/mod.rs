@@ -22,3 +22,4 @@ pub mod slot_pool;
 pub mod test_rows;
 pub mod triggers;
 pub mod update;
+mod values;

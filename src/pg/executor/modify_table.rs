@@ -7,7 +7,7 @@ use pgrx::pg_sys::{self, CmdType, NodeTag};
 use crate::pg::nodes::tree::PlanState;
 use crate::pg::sys::memory;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{Events, InsertOptions, Node, ResultRelInfo, Slot, nodes, version};
+use crate::pg::{Events, InsertOptions, Node, ResultRelInfo, Slot, SlotPlace, nodes, version};
 
 /// The node that writes for a running statement, or for one of its CTEs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -275,6 +275,13 @@ impl<'q> ModifyTableState<'q> {
         let info =
             unsafe { guarded(|| raw::ExecFindPartition(self.0, root.info, routing, row, estate)) };
         ResultRelInfo { info, node: self }
+    }
+
+    /// Names the slot of a row of its input, which lasts as long as the query.
+    #[inline]
+    pub fn input_place(self, input: &Slot<'_>) -> SlotPlace<'q> {
+        // SAFETY: no access is given to it.
+        unsafe { Slot::from_raw(input.as_ptr()) }.place()
     }
 
     /// Counts a row in the command tag.

@@ -312,6 +312,12 @@ impl<'q> ResultRelInfo<'q> {
         self.returned(row, input.0).place()
     }
 
+    /// Whether its RETURNING list names OLD.
+    pub fn returns_old_row(self) -> bool {
+        // SAFETY: the projection is the query's, or null.
+        unsafe { self.info().ri_projectReturning.as_ref() }.is_some_and(version::has_old_row)
+    }
+
     /// `None` if its RETURNING list names a column of the input.
     pub fn late_returning(self) -> Option<LateReturning<'q>> {
         (!self.returning_list()?.all_nodes().any(Node::is_input_column))

@@ -22,7 +22,7 @@ pub trait Receiver {
     /// STATEMENT triggers are queued.
     fn shutdown(&mut self);
 
-    /// For an INSERT with RETURNING: what that gives for the earliest row that was taken and not
+    /// With RETURNING: what that gives for the earliest row that was taken and not
     /// returned, if it is known yet. It must be, once a row is passed on and after the shutdown. The
     /// server also takes some rows unasked then, which are counted as passed.
     fn next_returned(&mut self) -> Option<SlotPlace<'_>> {

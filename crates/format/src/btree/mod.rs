@@ -21,7 +21,7 @@ pub use guess::{Guess, signed};
 pub use keys::{KeyField, KeyFormat};
 pub use leaf::{LeafImage, LeafPage, MAX_TUPLE_SIZE, Opaque, SPLIT_END};
 pub use packed::{KeyColumn, KeyKind, PackedKeys};
-pub use plan::{Batch, Change, Options, Planner, Split};
+pub use plan::{Batch, Change, LeafFacts, Options, Planner, Split};
 pub use tuple::{HeapTid, IndexTuple};
 pub use weights::Weights;
 

@@ -9,7 +9,9 @@ use std::ops::Range;
 use super::halving::Halving;
 use super::items::{Cursor, Items};
 use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
-use super::{HeapTid, IndexTuple, LeafImage, LeafPage, MAX_TUPLE_SIZE, Position, SortedEntries};
+use super::{
+    HeapTid, IndexTuple, LeafImage, LeafPage, MAX_TUPLE_SIZE, Opaque, Position, SortedEntries,
+};
 use crate::sort::{partition_point, partition_point_near};
 
 /// What an `XLOG_BTREE_INSERT_LEAF` record takes besides its tuple.
@@ -69,9 +71,19 @@ impl<E: SortedEntries> Batch<'_, E> {
     }
 }
 
+/// What is known of a leaf, besides its contents.
+#[derive(Clone, Copy)]
+pub struct LeafFacts {
+    /// Otherwise it is only a guess that the next entry belongs there.
+    pub is_proven: bool,
+    pub may_split: bool,
+    /// Its next record will hold an image of it anyway.
+    pub is_image_due: bool,
+}
+
 /// A change that stores so many entries.
 pub enum Change<'a> {
-    /// The first entry is stock's to insert. It has the key of this tuple, if any.
+    /// The first entry is stock's to insert, or may belong on another leaf. It has the key of this tuple, if any.
     None(Option<usize>),
     /// The first entry is stock's to insert, and does not fit.
     Full,
@@ -156,6 +168,9 @@ struct Run<'a, E> {
     equal: Option<usize>,
     /// The entries before the first of these are known to precede the old tuple at the second.
     together: (usize, usize),
+    /// Whether the first entry is known not to belong on an earlier leaf, and the last not on a later one.
+    is_start_proven: bool,
+    is_end_proven: bool,
 }
 
 impl<E: SortedEntries> Run<'_, E> {
@@ -254,13 +269,25 @@ impl<E: SortedEntries> Run<'_, E> {
         Some(Place { offset: before as u16, tids: tids as u16 })
     }
 
+    /// Whether a place on this leaf is the entry's place in the tree.
+    #[inline(always)]
+    fn is_inside(&self, entry: usize, place: Place) -> bool {
+        let is_below = |high_key| self.batch.entries.compare(entry, high_key) == Less;
+        (self.is_start_proven || usize::from(place.offset) > self.page.offsets().start)
+            && (self.is_end_proven
+                || usize::from(place.offset) < self.later.end
+                || self.page.high_key().is_some_and(is_below))
+    }
+
     /// Returns false once the run has ended.
     #[inline(always)]
     fn place_next(&mut self) -> bool {
         let (entry, start) = (self.first + self.placed.places.len(), self.placed.tuples.len());
         if entry < self.end && self.batch.entries.position(entry) < self.batch.limit {
             self.batch.write(entry, &mut self.placed.tuples);
-            if let Some(place) = self.find_place(entry, start) {
+            if let Some(place) =
+                self.find_place(entry, start).filter(|&place| self.is_inside(entry, place))
+            {
                 self.placed.places.push((start as u32, place));
                 self.later.start = place.offset.into();
                 return true;
@@ -313,21 +340,28 @@ pub struct Planner {
 }
 
 impl Planner {
-    /// `page` is the first leaf on which the entry `first` could be. With `is_image_due`, its next
-    /// record will hold an image of it anyway.
+    /// `page` is the first leaf on which the entry `first` could be.
     pub fn plan<E: SortedEntries>(
         &mut self,
         batch: &Batch<'_, E>,
         first: usize,
         page: LeafPage<'_>,
-        may_split: bool,
-        is_image_due: bool,
+        LeafFacts { is_proven, may_split, is_image_due }: LeafFacts,
     ) -> Change<'_> {
         let Self { placed, part, items, images, halving } = self;
         placed.tuples.clear();
         placed.places.clear();
         let (entries, count) = (batch.entries, batch.entries.len());
+        // Ending a run too early does no harm, and a tuple that follows an entry proves that it is not too late.
+        let guessed_end = page.high_key().filter(|_| entries.has_guesses()).and_then(|high_key| {
+            let end = partition_point(first..count, 1, |n| entries.guess(n, high_key) == Less);
+            let is_clear = end == count || entries.guess(end, high_key) == Greater;
+            (is_clear && (1..=MOST_NEAR).contains(&(end - first))).then_some(end)
+        });
         let (below_high_key, end) = page.high_key().map_or((count, count), |high_key| {
+            if let Some(end) = guessed_end {
+                return (end, end);
+            }
             let mut has_equal = false;
             let below = partition_point(first..count, 1, |n| {
                 let order = entries.compare(n, high_key);
@@ -358,6 +392,8 @@ impl Planner {
             spacing,
             equal: None,
             together: (0, 0),
+            is_start_proven: is_proven || Opaque::of(page.0).previous == 0,
+            is_end_proven: guessed_end.is_none(),
         };
 
         let mut fitting = 0;

@@ -107,7 +107,12 @@ fn merge(leaves: &mut Vec<Page>, batch: &Batch<'_, impl SortedEntries>) -> Vec<P
         };
         let at = leaves.iter().position(is_its).unwrap();
         let (page, sibling) = (LeafPage(&leaves[at]), Opaque::of(&leaves[at]).next);
-        let (count, pages) = match planner.plan(batch, next, page, true, true) {
+        let (count, pages) = match planner.plan(
+            batch,
+            next,
+            page,
+            LeafFacts { is_proven: true, may_split: true, is_image_due: true },
+        ) {
             Change::None(_) | Change::Full => {
                 refused.push(batch.entries.position(next));
                 (1, vec![leaves[at].clone()])

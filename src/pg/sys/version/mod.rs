@@ -32,9 +32,9 @@ pub use copy::{
 };
 pub use explain::install_explain_hooks;
 pub use modify::{
-    Match, WhenClause, count_merged, evaluate_projection, insert_index_tuples, is_merge,
-    merge_expressions, queue_update_triggers, set_inserted_row, trigger_table, update_row,
-    when_clauses,
+    Match, WhenClause, count_merged, evaluate_projection, has_old_row, insert_index_tuples,
+    is_merge, merge_expressions, queue_update_triggers, set_inserted_row, trigger_table,
+    update_row, when_clauses,
 };
 pub use pgstat::{count_extension, count_index_scan, counted_table};
 

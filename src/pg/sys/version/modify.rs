@@ -107,6 +107,13 @@ pub unsafe fn set_inserted_row(
     }
 }
 
+pub fn has_old_row(_returning: &ProjectionInfo) -> bool {
+    by_version! {
+        "pg18" => { _returning.pi_state.flags & EEO_FLAG_HAS_OLD as u8 != 0 }
+        _ => { false }
+    }
+}
+
 /// One WHEN clause of a MERGE.
 #[derive(Clone, Copy)]
 pub struct WhenClause {
