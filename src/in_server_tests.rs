@@ -68,7 +68,7 @@ mod tests {
                     table.insert_one(row, InsertOptions::current_command(), None);
                     spool.row_stored(row.tid());
                 });
-                spool.merge_rows(1 << 20, &Default::default(), false, None);
+                spool.merge_rows(crate::index::Due::All, 1 << 20, &Default::default(), false, None);
                 Vec::from_iter(spool.indexes().map(|(_, is_batched)| is_batched))
             })
         });

@@ -5,6 +5,7 @@
 
 use pgrx::pg_sys::{self, Datum, ExprContext, ExprState, NodeTag};
 
+use crate::pg::executor::expression;
 use crate::pg::sys::raw;
 use crate::pg::{OpenIndex, nodes};
 
@@ -45,10 +46,9 @@ impl OpenIndex<'_> {
                         size_of::<Mapping>(),
                     );
                     let base = ExprState {
-                        type_: NodeTag::T_ExprState,
                         expr: (*inner).expr,
                         evalfunc: EVALUATE,
-                        ..Default::default()
+                        ..expression::blank_state()
                     };
                     place.cast::<Mapping>().write(Mapping { base, inner, column, map });
                     (*cell).ptr_value = place;

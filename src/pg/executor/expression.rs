@@ -6,6 +6,14 @@ use crate::pg::sys::memory;
 use crate::pg::sys::raw::guarded;
 use crate::pg::{Slot, version};
 
+/// For an expression that a function of ours evaluates.
+pub fn blank_state() -> ExprState {
+    let mut state = ExprState::default();
+    // SAFETY: every node begins with its tag.
+    unsafe { (&raw mut state).cast::<pg_sys::NodeTag>().write(pg_sys::NodeTag::T_ExprState) };
+    state
+}
+
 /// `ExecEvalExpr`: the value, and whether it is null.
 ///
 /// # Safety

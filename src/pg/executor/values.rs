@@ -9,6 +9,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, Expr, ExprContext, ExprState, NodeTag};
 
+use crate::pg::executor::expression;
 use crate::pg::sys::raw;
 use crate::pg::{ModifyTableState, nodes};
 
@@ -86,11 +87,7 @@ impl ModifyTableState<'_> {
                 return;
             };
             let column = |number| {
-                let base = ExprState {
-                    type_: NodeTag::T_ExprState,
-                    evalfunc: Some(evaluate),
-                    ..Default::default()
-                };
+                let base = ExprState { evalfunc: Some(evaluate), ..expression::blank_state() };
                 nodes::allocate(Column {
                     base,
                     scan,
