@@ -209,6 +209,18 @@ use_psycopg() {
     export PSYCOPG_PYTHON PYTHONPATH=$debian/usr/lib/python3/dist-packages
 }
 
+# Prints the directory of programs of a Python environment that has the packages in file $1.
+python_with() {
+    local prefix
+    prefix=$cache/python/$(cksum <"$1" | cut -d ' ' -f 1)
+    if [[ ! -e $prefix/complete ]]; then
+        say "Fetching the Python packages in $1"
+        python3 -m venv "$prefix" && "$prefix/bin/pip" install --quiet --requirement "$1" >&2 || return
+        touch "$prefix/complete"
+    fi
+    echo "$prefix/bin"
+}
+
 # Gives the servers the locale en_US.UTF-8, if the system lacks it.
 use_locale() {
     locale -a | grep -qix en_US.utf8 && return

@@ -11,6 +11,7 @@ use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::intercept::hooks::{Hooks, TransactionEvent};
 use crate::pg::intercept::relcache;
 use crate::pg::intercept::tableam::AccessMethod;
+use crate::pg::intercept::values_list::ValuesList;
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::nodes::utility::{self, AnyUtilityStmt, Firing};
 use crate::pg::{InsertOptions, Oid, QueryDesc, Relation, Slot, UtilityCall, UtilityStmt, session};
@@ -57,6 +58,10 @@ impl Hooks for Bulkheap {
     #[inline]
     fn watches_cost(cost: f64) -> bool {
         decide::workers::could_pay(cost)
+    }
+
+    fn before_planning(values: ValuesList) {
+        modify::before_planning(values);
     }
 
     fn load_planned(load: PlannedLoad<'_>) {

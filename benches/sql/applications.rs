@@ -1,6 +1,7 @@
 //! What applications send, to tables like theirs, under a real collation.
 
 use std::error::Error;
+use std::time::{Duration, Instant};
 
 use harness::Session;
 use postgres::types::private::BytesMut;
@@ -19,6 +20,8 @@ pub struct Workload {
     has_keys: bool,
     prepare: &'static str,
     work: Work,
+    /// They share the statements out.
+    clients: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -88,11 +91,15 @@ macro_rules! keys {
 }
 
 const fn keyed(name: &'static str, prepare: &'static str, work: Work) -> Workload {
-    Workload { name, has_keys: true, prepare, work }
+    Workload { name, has_keys: true, prepare, work, clients: 1 }
+}
+
+const fn crowded(name: &'static str, work: Work) -> Workload {
+    Workload { clients: 8, ..keyed(name, "", work) }
 }
 
 const fn plain(name: &'static str, prepare: &'static str, work: Work) -> Workload {
-    Workload { name, has_keys: false, prepare, work }
+    Workload { name, has_keys: false, prepare, work, clients: 1 }
 }
 
 #[rustfmt::skip]
@@ -135,6 +142,10 @@ pub const WORKLOADS: &[Workload] = &[
     keyed("django-1000", DEFERRED, Work::Batches(1000, Form::Unnest)),
     keyed("bulk-update-1000", "", Work::Batches(1000, Form::Cases)),
     keyed("copy-5000", "", Work::Batches(5000, Form::Copy)),
+    crowded("values-100-8-clients", Work::Batches(100, RETURNING)),
+    crowded("bound-1000-8-clients", Work::Batches(1000, Form::Bound)),
+    crowded("upsert-1000-8-clients", Work::Batches(1000, Form::Upsert)),
+    crowded("copy-5000-8-clients", Work::Batches(5000, Form::Copy)),
     keyed("single-rows", "", Work::Batches(1, Form::Single)),
     keyed("copy-10", "ALTER TABLE orders DROP CONSTRAINT orders_reference_key",
         Work::Repeated(5000, "COPY orders ({columns}) FROM '{files}/ten.csv' (FORMAT csv)")),
@@ -240,7 +251,7 @@ impl Form {
 
 pub struct Applications<'a> {
     pub bench: Bench<'a>,
-    rows: u32,
+    pub rows: u32,
 }
 
 impl<'a> Applications<'a> {
@@ -293,6 +304,28 @@ impl<'a> Applications<'a> {
         steps
     }
 
+    fn copy_database(&self, name: &str, template: &str) {
+        let mut session = self.bench.cluster.connect();
+        session.run(&format!("DROP DATABASE IF EXISTS {name} (FORCE)"));
+        let strategy = if session.major_version() > 14 { "STRATEGY file_copy" } else { "" };
+        session.run(&format!("CREATE DATABASE {name} TEMPLATE {template} {strategy}"));
+    }
+
+    /// Makes what each run starts from.
+    pub fn prepare(&self, has_keys: bool, sql: &str) {
+        self.copy_database("prepared", if has_keys { "keyed" } else { "plain" });
+        self.bench.cluster.connect_to("prepared").run(sql);
+        self.bench.cluster.connect_to("prepared").run("VACUUM (FREEZE, ANALYZE)");
+    }
+
+    /// Makes the database `run` a cached copy of that.
+    pub fn reset(&self) {
+        self.copy_database("run", "prepared");
+        self.bench.cluster.connect_to("run").run(
+            "SELECT pg_prewarm(oid) FROM pg_class WHERE relkind IN ('r', 'i') AND relnamespace = 'public'::regnamespace; CHECKPOINT",
+        );
+    }
+
     pub fn run(&mut self, workload: &Workload) {
         let (steps, prepare) = (self.steps(workload.work), self.fill_in(workload.prepare));
         let (rows, prepared) = match workload.work {
@@ -300,38 +333,41 @@ impl<'a> Applications<'a> {
             _ => (self.rows, None),
         };
         let cluster = &self.bench.cluster;
-        let copy = |name: &str, template: &str| {
-            let mut session = cluster.connect();
-            session.run(&format!("DROP DATABASE IF EXISTS {name} (FORCE)"));
-            let strategy = if session.major_version() > 14 { "STRATEGY file_copy" } else { "" };
-            session.run(&format!("CREATE DATABASE {name} TEMPLATE {template} {strategy}"));
-        };
-        copy("prepared", if workload.has_keys { "keyed" } else { "plain" });
-        cluster.connect_to("prepared").run(&prepare);
-        cluster.connect_to("prepared").run("VACUUM (FREEZE, ANALYZE)");
+        self.prepare(workload.has_keys, &prepare);
         let variants = [
             Variant::stock("stock", ""),
             Variant::stock("bulkheap", "LOAD 'bulkheap'; SET bulkheap.tables = 'all'"),
         ];
         let samples = self.bench.sample(&variants, |_, variant| {
-            copy("run", "prepared");
-            cluster.connect_to("run").run(
-                "SELECT pg_prewarm(oid) FROM pg_class WHERE relkind IN ('r', 'i') AND relnamespace = 'public'::regnamespace; CHECKPOINT",
-            );
-            let session = &mut cluster.connect_to("run");
-            session.run(&variant.settings);
-            let mut sample = Sample::of(session, |session| send(session, &steps, prepared.as_deref()));
+            self.reset();
+let mut others = Vec::from_iter((0..workload.clients).map(|_| cluster.connect_to("run")));
+            others.iter_mut().for_each(|it| _ = it.run(&variant.settings));
+            let (session, mut slowest) = (&mut others.remove(0), Duration::ZERO);
+            let mut sample = Sample::of(session, |session| {
+                let clients = std::iter::once(session).chain(&mut others).enumerate();
+                let (steps, prepared) = (|first| steps.iter().skip(first).step_by(workload.clients), prepared.as_deref());
+                slowest = std::thread::scope(|scope| {
+                    let threads = Vec::from_iter(clients.map(|(n, it)| scope.spawn(move || send(it, steps(n), prepared))));
+                    threads.into_iter().map(|it| it.join().unwrap()).max().unwrap()
+                });
+            });
             let indexes = session.number("SELECT coalesce(sum(pg_relation_size(oid)), 0) FROM pg_class WHERE relkind = 'i' AND relname ~ '^(t|orders|lines)_'") ;
-            sample.note = format!("{:.1} MB of indexes, busy {:.2} s, {:.0} MB of memory when idle", indexes as f64 / 1e6, sample.busy, measure::memory_of(session.pid()) as f64 / 1e3);
+            sample.note = format!("{:.1} MB of indexes, busy {:.2} s, {:.0} MB of memory when idle, slowest {slowest:.0?}", indexes as f64 / 1e6, sample.busy, measure::memory_of(session.pid()) as f64 / 1e3);
             sample
         });
         self.bench.print(workload.name.to_owned(), rows, samples);
     }
 }
 
-fn send(session: &mut Session, steps: &[Step], prepared: Option<&str>) {
+/// Returns the time of the slowest.
+fn send<'a>(
+    session: &mut Session,
+    steps: impl Iterator<Item = &'a Step>,
+    prepared: Option<&str>,
+) -> Duration {
     let statement = prepared.map(|sql| session.client.prepare(sql).unwrap());
-    for step in steps {
+    let time = |step: &Step| {
+        let start = Instant::now();
         match step {
             Step::Sql(sql) => session.client.batch_execute(sql).unwrap(),
             Step::Bind(values) => {
@@ -349,5 +385,7 @@ fn send(session: &mut Session, steps: &[Step], prepared: Option<&str>) {
                     .unwrap()
             }
         }
-    }
+        start.elapsed()
+    };
+    steps.map(time).max().unwrap_or_default()
 }

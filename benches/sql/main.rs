@@ -4,6 +4,7 @@ mod applications;
 mod apply;
 mod chart;
 mod citus;
+mod clients;
 mod datasets;
 mod everyday;
 mod footprint;
@@ -93,7 +94,7 @@ pub struct Options {
     /// Runs of each variant; the median is shown
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     runs: u32,
-    /// Run only the variants with these labels, such as stock,pages, or a sweep's tables and commands
+    /// Run only the variants with these labels, such as stock,pages, a sweep's tables and commands, or clients
     #[arg(long, value_delimiter = ',')]
     only: Vec<String>,
     /// A line for postgresql.conf; may be repeated
@@ -135,8 +136,15 @@ fn scenario_names() -> PossibleValuesParser {
     let group = PossibleValue::new("applications")
         .help("Every workload from here to merge-delete-partitions");
     let applications = applications::WORKLOADS.iter().map(|it| PossibleValue::new(it.name));
+    let clients = PossibleValue::new("clients").help("Real clients; run it with scripts/clients");
     PossibleValuesParser::new(
-        [all].into_iter().chain(everyday).chain([group]).chain(applications).chain(narrow),
+        [all]
+            .into_iter()
+            .chain(everyday)
+            .chain([group])
+            .chain(applications)
+            .chain([clients])
+            .chain(narrow),
     )
 }
 
@@ -180,6 +188,9 @@ fn run_narrow(options: &Options) -> Vec<(String, f64)> {
 
 fn main() {
     let options = Options::parse();
+    if options.scenarios.iter().any(|it| it == "clients") {
+        clients::run(&options);
+    }
     let speedups =
         [run_everyday(&options), run_applications(&options), run_narrow(&options)].concat();
     if let Some(path) = &options.chart {

@@ -64,6 +64,30 @@ fn each_value_is_what_its_own_expression_gives() {
 }
 
 #[test]
+fn casts_are_folded_just_where_the_planner_would() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut start(&cluster);
+    let rows =
+        list(60, |n| format!("({n}::int2, '{}'::text::varchar(9))", "x".repeat(n as usize / 10)));
+    twin.fails(&format!("EXPLAIN INSERT INTO t (n, v) VALUES {rows}"), "22001");
+
+    let rows = list(60, |n| format!("(({n} * 1000)::int2, {}::int2)", n * 1000));
+    let sorted = format!(
+        "INSERT INTO t (n) SELECT a FROM (SELECT * FROM (VALUES {rows}) AS v (a, b) ORDER BY b LIMIT 1) AS first"
+    );
+    twin.fails(&sorted, "22003");
+    twin.run(&format!("{sorted} WHERE false"));
+
+    // These depend on a setting, so a cached plan must keep them.
+    let rows = list(60, |n| {
+        format!("(timestamp '2020-01-01 0:{}', timestamptz '2020-01-01 UTC'::text, {n})", n - 1)
+    });
+    twin.run(&format!("CREATE TABLE times (at timestamptz, spelt text, n numeric(4, 1)); PREPARE load AS INSERT INTO times VALUES {rows}"));
+    twin.run("EXECUTE load; SET timezone = 'Asia/Tokyo'; EXECUTE load; EXECUTE load");
+    twin.same_pages("times");
+}
+
+#[test]
 fn rows_that_can_be_counted_are_batched_from_the_first() {
     let cluster = Cluster::start(&[]);
     let twin = &mut start(&cluster);

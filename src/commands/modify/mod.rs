@@ -11,9 +11,22 @@ use super::{unpublished, utility};
 use crate::decide::{Kind, Statement};
 use crate::modify::WriterId;
 use crate::pg::executor::query_desc::CustomWrite;
-use crate::pg::{Format, ModifyTableState, Operation, QueryDesc, Relation};
+use crate::pg::intercept::values_list::ValuesList;
+use crate::pg::{Format, ModifyTableState, Operation, QueryDesc, Relation, open};
 use crate::settings;
 use crate::stats::{self, Command, Tracker};
+
+/// Compiling a cast takes as long as the planner takes to fold this many.
+const LEAST_ROWS_TO_FOLD: u64 = 4;
+
+pub fn before_planning(values: ValuesList) {
+    if values.rows() >= LEAST_ROWS_TO_FOLD
+        && settings::ENABLED.get()
+        && (settings::covers(Format::Heap) || open::locked(values.target(), is_covered))
+    {
+        values.fold_casts();
+    }
+}
 
 #[inline]
 pub fn run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {

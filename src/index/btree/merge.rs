@@ -80,7 +80,7 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
             continue;
         }
 
-        let mut leaf = tree.lock_leaf(tuple, is_sparse.then_some((entries, next)), &mut path);
+        let mut leaf = tree.lock_leaf(tuple, is_sparse.then_some((&batch, next)), &mut path);
         let facts = leaf.facts();
         let change = planner.plan(&batch, next, leaf.page(), facts);
         if matches!(change, Change::None(None)) && !facts.is_proven {

@@ -9,12 +9,14 @@
 use std::cell::Cell;
 use std::cmp::Ordering;
 use std::ffi::c_int;
+use std::ops::Range;
 use std::rc::Rc;
 
 use pgrx::pg_sys::{self, Buffer};
 
 use crate::backoff::Backoff;
 use crate::btree::{IndexTuple, LeafPage, Opaque};
+use crate::pg::access::leaves_ahead::LeavesAhead;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::version;
 use crate::sort::{partition_point, partition_point_near};
@@ -27,6 +29,7 @@ pub(super) const BT_WRITE: c_int = raw::BT_WRITE as c_int;
 pub struct Path {
     /// From the root down, each page and the offset of its downlink.
     steps: Vec<(u32, u16)>,
+    ahead: LeavesAhead,
     pub guesses: Backoff,
     /// The leaf and the offset of the latest [place](Self::find_place), and whether the one before had that leaf.
     place: Rc<Cell<(u32, usize)>>,
@@ -123,9 +126,13 @@ impl Path {
             });
             let (leaf, first) = (again.flatten())
                 .or_else(|| {
-                    self.guess((index, table), (access, false), seems_below.as_ref()?, |it| {
-                        prove(it, None)
-                    })
+                    let seems_below = seems_below.as_ref()?;
+                    self.guess(
+                        (index, table),
+                        (access, 0..1),
+                        |_, pivot| seems_below(pivot),
+                        |it| prove(it, None),
+                    )
                 })
                 .or_else(|| {
                     Some(search())
@@ -174,7 +181,8 @@ impl Path {
     }
 
     /// Locks a live leaf as `access` asks, and returns it if `prove` accepts it. `is_below` guesses whether a
-    /// pivot is below the key. With `is_near`, it starts at the latest leaf's parent if that seems right.
+    /// pivot is below one of these keys, which ascend. The leaf is for the first. If there are more, it starts at
+    /// the latest leaf's parent where that seems right, and looks ahead for their leaves.
     ///
     /// # Safety
     /// The relations are a B-tree and its table, both open, and the path is of that index.
@@ -182,18 +190,51 @@ impl Path {
     pub(super) unsafe fn guess<T>(
         &mut self,
         (index, table): (pg_sys::Relation, pg_sys::Relation),
-        (access, is_near): (c_int, bool),
-        is_below: impl Fn(IndexTuple<'_>) -> bool,
+        (access, keys): (c_int, Range<usize>),
+        is_below: impl Fn(usize, IndexTuple<'_>) -> bool,
         prove: impl FnOnce(LeafPage<'_>) -> Option<T>,
     ) -> Option<(Buffer, T)> {
         self.guesses.allows_try().then_some(())?;
         // SAFETY: each page is read under its lock, and each block is from a link in this index.
         unsafe {
+            let foreseen = self.ahead.take(keys.start, index).zip(self.steps.last_mut());
+            let leaf = match foreseen {
+                Some(((block, downlink), last_step)) => {
+                    *last_step = downlink;
+                    Some(guarded(|| raw::_bt_getbuf(index, block, access)))
+                }
+                None => self.descend((index, table), (access, keys), is_below),
+            };
+            if let Some(leaf) = leaf {
+                if page_of(leaf).level() == Some(0)
+                    && let Some(proof) = prove(page_of(leaf))
+                {
+                    return Some((leaf, proof));
+                }
+                guarded(|| raw::_bt_relbuf(index, leaf));
+            }
+        }
+        self.steps.clear();
+        self.guesses.note_miss();
+        None
+    }
+
+    /// Locks the page that a parent of leaves links to.
+    #[inline]
+    unsafe fn descend(
+        &mut self,
+        (index, table): (pg_sys::Relation, pg_sys::Relation),
+        (access, keys): (c_int, Range<usize>),
+        is_below: impl Fn(usize, IndexTuple<'_>) -> bool,
+    ) -> Option<Buffer> {
+        let is_below_first = |pivot: IndexTuple<'_>| is_below(keys.start, pivot);
+        // SAFETY: each page is read under its lock, and each block is from a link in this index.
+        unsafe {
             let release = |buffer| guarded(|| raw::_bt_relbuf(index, buffer));
-            let parent = self.steps.pop().filter(|_| is_near).and_then(|(block, _)| {
+            let parent = self.steps.pop().filter(|_| keys.start > 0).and_then(|(block, _)| {
                 let buffer = guarded(|| raw::_bt_getbuf(index, block, BT_READ));
                 let covers = page_of(buffer).level() == Some(1)
-                    && !page_of(buffer).high_key().is_some_and(&is_below);
+                    && !page_of(buffer).high_key().is_some_and(is_below_first);
                 if !covers {
                     release(buffer);
                 }
@@ -203,31 +244,31 @@ impl Path {
                 self.steps.clear();
                 guarded(|| version::btree_root(index, table))
             });
-            let mut is_leaf = false;
             while buffer != 0
                 && let Some(level @ 1..) = page_of(buffer).level()
             {
                 let (page, offsets) = (page_of(buffer), page_of(buffer).offsets());
                 // The first downlink has no key.
-                let offset = page.search(offsets.start + 1..offsets.end, &is_below) - 1;
+                let offset = page.search(offsets.start + 1..offsets.end, is_below_first) - 1;
+                let child = page.tuple(offset).downlink();
                 self.steps.push((raw::BufferGetBlockNumber(buffer), offset as u16));
-                is_leaf = level == 1;
-                let (child, access) =
-                    (page.tuple(offset).downlink(), if is_leaf { access } else { BT_READ });
-                buffer = guarded(|| raw::_bt_relandgetbuf(index, buffer, child, access));
-            }
-            if is_leaf
-                && page_of(buffer).level() == Some(0)
-                && let Some(proof) = prove(page_of(buffer))
-            {
-                return Some((buffer, proof));
+                if level == 1 {
+                    self.ahead.fill(
+                        (raw::BufferGetBlockNumber(buffer), page),
+                        offset,
+                        keys,
+                        is_below,
+                    );
+                    release(buffer);
+                    self.ahead.fetch(index);
+                    return Some(guarded(|| raw::_bt_getbuf(index, child, access)));
+                }
+                buffer = guarded(|| raw::_bt_relandgetbuf(index, buffer, child, BT_READ));
             }
             if buffer != 0 {
                 release(buffer);
             }
-            self.steps.clear();
         }
-        self.guesses.note_miss();
         None
     }
 }

@@ -9,6 +9,7 @@ mod insert_triggers;
 pub mod key_order;
 pub mod key_search;
 pub mod late_claims;
+mod leaves_ahead;
 pub mod nbtree;
 pub mod options;
 mod partition_bounds;

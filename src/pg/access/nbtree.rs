@@ -10,8 +10,8 @@ use std::ptr::null_mut;
 use pgrx::pg_sys::{self, Buffer};
 
 use crate::btree::{
-    self, HeapTid, IndexTuple, LeafFacts, LeafImage, LeafPage, Opaque, Options, SortedEntries,
-    Split,
+    self, Batch, HeapTid, IndexTuple, LeafFacts, LeafImage, LeafPage, Opaque, Options,
+    SortedEntries, Split,
 };
 
 use crate::page::PAGE_SIZE;
@@ -134,21 +134,23 @@ impl<'q> Btree<'q> {
     pub fn lock_leaf<'a>(
         &'a self,
         tuple: IndexTuple<'_>,
-        entry: Option<(&impl SortedEntries, usize)>,
+        entry: Option<(&Batch<'_, impl SortedEntries>, usize)>,
         path: &'a mut Path,
     ) -> LockedLeaf<'a> {
         let (index, table) = (self.index.relation, self.table.as_ptr());
-        let tid = tuple.heap_tids().next().filter(|_| !self.options.must_be_unique(tuple));
-        let guessed = entry.and_then(|(entries, entry)| {
+
+        let guessed = entry.and_then(|(batch, entry)| {
             let is_whole =
                 |page: LeafPage<'_>| (!Opaque::of(page.0).has_incomplete_split()).then_some(());
-            let seems_below =
-                |pivot: IndexTuple<'_>| pivot.precedes(entries.guess(entry, pivot), tid);
+            let (keys, seems_below) =
+                (entry..batch.entries.len(), |entry, pivot: IndexTuple<'_>| {
+                    batch.seems_after(entry, pivot)
+                });
             // SAFETY: both are open, and the path is of this index.
-            unsafe { path.guess((index, table), (BT_WRITE, true), seems_below, is_whole) }
+            unsafe { path.guess((index, table), (BT_WRITE, keys), seems_below, is_whole) }
         });
         let buffer = guessed.map(|it| it.0).unwrap_or_else(|| {
-            let (buffer, stack) = self.search(tuple, tid.is_some());
+            let (buffer, stack) = self.search(tuple, !self.options.must_be_unique(tuple));
             // SAFETY: the server has just made it.
             unsafe { path.set(stack) };
             buffer

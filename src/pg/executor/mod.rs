@@ -2,6 +2,7 @@
 
 pub mod caller;
 mod case_mapping;
+pub(in crate::pg) mod casts;
 pub mod crew;
 pub mod expression;
 pub mod handover;

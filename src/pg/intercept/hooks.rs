@@ -10,6 +10,7 @@ use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::intercept::key_triggers::{self, Screen};
+use crate::pg::intercept::values_list::ValuesList;
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::intercept::{outer_hook, plpgsql, relcache};
 use crate::pg::nodes::utility::{AnyUtilityStmt, Firing};
@@ -67,6 +68,8 @@ pub trait Hooks {
     /// Whether to call [`Self::load_planned`] for a plan of this cost. Must not fail.
     fn watches_cost(cost: f64) -> bool;
 
+    /// Before an INSERT of such a list is planned.
+    fn before_planning(values: ValuesList);
     /// Before a load's query starts.
     fn load_planned(load: PlannedLoad<'_>);
     /// Around the run of a query that writes, and of any query in an apply worker. With `is_limited`
@@ -100,6 +103,7 @@ pub trait Hooks {
 }
 
 struct Previous {
+    planner: pg_sys::planner_hook_type,
     executor_start: pg_sys::ExecutorStart_hook_type,
     executor_run: pg_sys::ExecutorRun_hook_type,
     executor_finish: pg_sys::ExecutorFinish_hook_type,
@@ -135,6 +139,7 @@ pub fn install<H: Hooks>() {
         pg_sys::ResetPlanCache();
         outer_hook::install::<H>(Some(utility::<H, false>));
         Previous {
+            planner: replace!(planner_hook, planner),
             executor_start: replace!(ExecutorStart_hook, executor_start),
             executor_run: replace!(ExecutorRun_hook, executor_run),
             executor_finish: replace!(ExecutorFinish_hook, executor_finish),
@@ -155,6 +160,21 @@ pub fn install<H: Hooks>() {
 pub(super) unsafe fn around_server<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: the server has called us.
     unsafe { called_by_server(|| reserve::around(work)) }
+}
+
+unsafe extern "C-unwind" fn planner<H: Hooks>(
+    query: *mut pg_sys::Query,
+    source: *const c_char,
+    options: c_int,
+    parameters: pg_sys::ParamListInfo,
+) -> *mut pg_sys::PlannedStmt {
+    // SAFETY: the server passes a query to be planned, which we pass on with its arguments.
+    unsafe {
+        if let Some(values) = ValuesList::of(query, parameters) {
+            called_by_server(|| H::before_planning(values));
+        }
+        previous().planner.unwrap_or(raw::standard_planner)(query, source, options, parameters)
+    }
 }
 
 unsafe extern "C-unwind" fn executor_start<H: Hooks>(

@@ -26,5 +26,6 @@ pub mod plpgsql;
 pub mod receiver;
 pub mod relcache;
 pub mod tableam;
+pub mod values_list;
 pub mod write_node;
 pub mod write_plan;

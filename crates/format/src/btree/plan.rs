@@ -62,6 +62,15 @@ impl<E: SortedEntries> Batch<'_, E> {
         self.tids[self.entries.position(entry) as usize]
     }
 
+    /// Guesses whether an entry's leaf lies after a pivot.
+    #[inline(always)]
+    pub fn seems_after(&self, entry: usize, pivot: IndexTuple<'_>) -> bool {
+        pivot.precedes(
+            self.entries.guess(entry, pivot),
+            (!self.options.is_unique).then(|| self.tid(entry)),
+        )
+    }
+
     /// Appends an entry's finished tuple.
     #[inline(always)]
     pub fn write(&self, entry: usize, out: &mut Vec<u8>) {
