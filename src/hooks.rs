@@ -4,7 +4,9 @@ use std::rc::Rc;
 
 use crate::am::held::{self, Held};
 
-use crate::commands::{self, apply, copy, create_as, explain, modify, rewrite, unpublished};
+use crate::commands::{
+    self, apply, cascades, copy, create_as, explain, modify, rewrite, unpublished,
+};
 use crate::exec::pending;
 use crate::keys::{self, lent};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
@@ -22,15 +24,21 @@ pub struct Bulkheap;
 
 impl Hooks for Bulkheap {
     type Screen = keys::Check;
+    type ActionScreen = keys::Action;
 
     #[inline]
     fn watches_readers() -> bool {
-        pending::is_watching() || lent::exists() || on_commit::has_missed_tables()
+        pending::is_watching()
+            || lent::exists()
+            || on_commit::has_missed_tables()
+            || keys::Cascade::exists()
+            || keys::action::is_listening()
     }
 
     fn before_query(query: QueryDesc<'_>) {
         on_commit::truncate_missed_tables();
         pending::before_query(query);
+        keys::action::before_query(query);
     }
 
     fn updater_start(start: &mut dyn FnMut()) {
@@ -40,6 +48,7 @@ impl Hooks for Bulkheap {
     fn before_utility(statement: AnyUtilityStmt<'_>) {
         on_commit::truncate_missed_tables();
         pending::before_utility(statement);
+        keys::Cascade::close_targets();
         lent::renew();
     }
 
@@ -90,11 +99,13 @@ impl Hooks for Bulkheap {
     }
 
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
-        if query.has_modifying_cte() {
-            around_writer(query, &mut || modify::finish(query, run));
-        } else {
-            run();
-        }
+        cascades::around_finish(query, &mut || {
+            if query.has_modifying_cte() {
+                around_writer(query, &mut || modify::finish(query, run));
+            } else {
+                run();
+            }
+        });
         unpublished::publish(query);
         lent::renew();
         deferred_checks::statement_ended(Firing::None);

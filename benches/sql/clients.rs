@@ -2,7 +2,7 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use harness::{Cluster, digest_query, succeed, wait_until};
 
@@ -51,8 +51,8 @@ const TURN_ON: &str = "ALTER DATABASE run SET session_preload_libraries = bulkhe
 
 struct Run {
     seconds: f64,
-    /// That the server has spent on its statements.
-    server_seconds: f64,
+    /// The processor time of its backends.
+    server_ticks: f64,
     digest: Vec<String>,
     batched_rows: i64,
 }
@@ -84,22 +84,29 @@ impl Client {
     fn run(&self, server: &Applications<'_>, is_ours: bool) -> Run {
         let cluster = &server.bench.cluster;
         let admin = &mut cluster.connect();
-        let mut active_time = || {
-            // A backend reports its time when it ends.
+        let postmaster = std::fs::read_to_string(cluster.data().join("postmaster.pid")).unwrap();
+        let postmaster = postmaster.lines().next().unwrap();
+        let mut backend_time = || {
+            // A backend's time goes to the postmaster's account once that has seen it end.
             wait_until("the clients have gone", || {
                 admin.number("SELECT count(*) FROM pg_stat_activity WHERE datname = 'run'") == 0
             });
-            admin.number("SELECT active_time::int8 FROM pg_stat_database WHERE datname = 'run'")
-                as f64
-                / 1e3
+            std::thread::sleep(Duration::from_millis(200));
+            let fields = std::fs::read_to_string(format!("/proc/{postmaster}/stat")).unwrap();
+            fields
+                .split(' ')
+                .skip(15)
+                .take(2)
+                .map(|ticks| ticks.parse::<f64>().unwrap())
+                .sum::<f64>()
         };
         server.reset();
         if is_ours {
             cluster.connect().run(TURN_ON);
         }
-        let (logged, before) = (cluster.log().len(), active_time());
+        let (logged, before) = (cluster.log().len(), backend_time());
         let seconds = self.execute(cluster, server.rows / 10);
-        let (server_seconds, session) = (active_time() - before, &mut cluster.connect_to("run"));
+        let (server_ticks, session) = (backend_time() - before, &mut cluster.connect_to("run"));
         let (log, table) = (cluster.log(), format!("table=\"public.{}", self.table));
         let loads = log[logged..]
             .lines()
@@ -107,12 +114,7 @@ impl Client {
         let batched_rows = loads
             .flat_map(|it| it.split_once(" rows=")?.1.split(' ').next()?.parse::<i64>().ok())
             .sum();
-        Run {
-            seconds,
-            server_seconds,
-            digest: session.run(&digest_query(self.table)),
-            batched_rows,
-        }
+        Run { seconds, server_ticks, digest: session.run(&digest_query(self.table)), batched_rows }
     }
 }
 
@@ -145,7 +147,7 @@ pub fn run(options: &Options) {
             stock.seconds,
             ours.seconds,
             stock.seconds / ours.seconds,
-            stock.server_seconds / ours.server_seconds,
+            stock.server_ticks / ours.server_ticks,
             ours.batched_rows
         );
     }

@@ -36,7 +36,7 @@ pub fn query_started(query: QueryDesc<'_>, will_run: bool) {
         return;
     }
     let is_large = |rows: f64| rows >= settings::min_rows() as f64;
-    for node in query.modifying_ctes().chain(query.top_writer()) {
+    for node in query.writers() {
         if modify::is_ours(node)
             && is_large(node.estimated_rows())
             && let Some(forecast) = node.enter(|| {
@@ -68,7 +68,7 @@ pub fn query_started(query: QueryDesc<'_>, will_run: bool) {
 
 pub(super) fn load_ended(query: QueryDesc<'_>, stats: &LoadStats) {
     let is_large =
-        stats.totals.rows >= settings::min_rows() || stats.verdict.writer() != WriterId::SINGLE;
+        stats.all_rows() >= settings::min_rows() || stats.verdict.writer() != WriterId::SINGLE;
     if query.is_instrumented() && settings::EXPLAIN.get() && is_large {
         let forecast = Forecast { verdict: stats.verdict.clone(), ..Forecast::default() };
         add(query, stats.table.table.clone(), forecast, Some(stats.clone()));
@@ -126,6 +126,7 @@ impl Finding {
 fn print_figures(stats: &LoadStats, output: &ExplainState) {
     for (label, count) in [
         (c"Rows", stats.totals.rows),
+        (c"Cascaded Rows", stats.cascaded_rows),
         (c"Pages", stats.totals.pages),
         (c"Workers", stats.workers as u64),
         (c"Batched Indexes", stats.batched_indexes as u64),

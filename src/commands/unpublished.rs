@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::explain;
 use crate::backend;
 use crate::pg::QueryDesc;
-use crate::stats::Report;
+use crate::stats::{Command, LoadStats, Report};
 
 struct Unpublished {
     query: usize,
@@ -44,6 +44,27 @@ pub fn add(query: QueryDesc<'_>, node: Option<usize>, load: Report, least: u64) 
     }
 }
 
+/// Works on a node's load, which is made if it has none.
+pub fn with_load<T>(
+    query: QueryDesc<'_>,
+    node: usize,
+    new: impl FnOnce() -> Report,
+    work: impl FnOnce(&mut Report) -> T,
+) -> T {
+    if !has(query, node) {
+        add(query, Some(node), new(), 0);
+    }
+    work(&mut find(query, Some(node)).expect("it was added").load.borrow_mut())
+}
+
+/// Changes the figures of a query's first load that is not an INSERT's, or else of its first.
+pub fn amend(query: QueryDesc<'_>, change: impl FnOnce(&mut LoadStats)) {
+    let own = backend::all::<Unpublished>().into_iter().filter(|it| it.query == query.id());
+    if let Some(first) = own.min_by_key(|it| it.load.borrow().stats.command == Command::Insert) {
+        change(&mut first.load.borrow_mut().stats);
+    }
+}
+
 #[inline]
 pub fn exists() -> bool {
     backend::has::<Unpublished>()
@@ -56,7 +77,8 @@ pub fn publish(query: QueryDesc<'_>) {
         let Unpublished { load, least, .. } =
             Rc::into_inner(unpublished).expect("it was not shared");
         let load = load.into_inner();
-        if load.stats.totals.rows >= least.get() {
+        // A cascade belongs to the statement that has caused it.
+        if load.stats.all_rows() >= least.get() && !query.is_cascade() {
             explain::load_ended(query, &load.stats);
             load.publish();
         }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use super::code::search::Search;
 use super::code::{inert, volatile};
 use super::other_writers::OtherWriters;
-use super::{Kind, Reason, Role, Statement, TableDecision};
+use super::{Kind, Reason, Role, Statement, TableDecision, deletes};
 use crate::pg::catalog::partitions;
 use crate::pg::{Oid, Operation, QueryDesc, ResultRelInfo};
 
@@ -29,6 +29,8 @@ pub enum Returning {
 pub struct Decision {
     /// For the rows that an INSERT, a COPY or a MERGE inserts. `None` if it inserts none that way.
     pub inserts: Option<Result<Returning, Reason>>,
+    /// Its rows wait to be deleted a page at a time.
+    pub only_deletes: bool,
     pub(super) others: OtherWriters,
     may_change_settings: OnceCell<bool>,
     /// A partition is known only once a row has come for it. A table can be in the range table twice.
@@ -63,10 +65,14 @@ impl<'q> Decided<'q> {
         }
         let mut decision = Decision {
             inserts: None,
+            only_deletes: form.only_deletes(),
             others: query.map(|query| OtherWriters::of(query, node)).unwrap_or_default(),
             may_change_settings: if has_volatile_default { true.into() } else { OnceCell::new() },
             tables: RefCell::default(),
         };
+        if let Some(query) = query.filter(|_| decision.only_deletes) {
+            deletes::can_wait(query, node, &decision.others)?;
+        }
         decision.inserts =
             form.may_insert.then(|| form.inserts().and_then(|()| decision.returning(statement)));
         match decision.inserts {

@@ -4,8 +4,8 @@ use super::code::reads_no_table::reads_no_table;
 use super::code::search::{Part, Search};
 use super::code::volatile;
 use super::{
-    Allowed, Decided, Kind, Role, Statement, Verdict, may_use_tables_in_subtransaction, new_table,
-    pace, subtransaction_in,
+    Allowed, Decided, Kind, Role, Statement, Verdict, actions, may_use_tables_in_subtransaction,
+    new_table, pace, subtransaction_in,
 };
 use crate::modify::WriterId;
 use crate::pg::catalog::partitions;
@@ -77,7 +77,8 @@ impl Forecast {
             Some(Err(reason)) => self.verdict.add(reason.into()),
             None => {}
         }
-        let mut add = |result: ResultRelInfo<'_>| self.add_table(decided, result, Role::Change);
+        let role = if decided.only_deletes { Role::Delete } else { Role::Change };
+        let mut add = |result: ResultRelInfo<'_>| self.add_table(decided, result, role);
         match node.operation() {
             Operation::Insert => {}
             Operation::Upsert => node.preview_targets(add),
@@ -91,6 +92,8 @@ impl Forecast {
     fn add_table(&mut self, decided: &Decided<'_>, result: ResultRelInfo<'_>, role: Role) {
         let table = decided.table(result, role);
         let mut verdict = table.verdict();
+        let foreign_key_reason = actions::of_table(result).into_iter().find_map(|it| it.1.err());
+        verdict.add(Verdict { foreign_key_reason, ..Verdict::default() });
         if verdict.writer.is_some() {
             let calls = Search::functions(result.before_row_functions())
                 .chain(volatile::parts_of(result.table()));

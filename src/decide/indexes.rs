@@ -5,7 +5,8 @@ use super::code::search::Search;
 use super::{Allowed, Kind, Reason, Role, TableDecision, why_no_writer};
 use crate::index::{self, Spool, Timing, Unfit};
 use crate::pg::{
-    Format, Oid, OpenIndex, Relation, ResultRelInfo, ServerText, Slot, VarlenaColumns, catalog,
+    Events, Format, Oid, OpenIndex, Relation, ResultRelInfo, ServerText, Slot, VarlenaColumns,
+    catalog,
 };
 use crate::settings;
 
@@ -219,7 +220,7 @@ impl TableDecision {
         built(
             &self.indexes,
             is_candidate,
-            result.has_check_options() || !result.when_clauses().is_empty(),
+            result.has_check_options() || !result.when_clauses(Events::INSERT).is_empty(),
         )
     }
 }

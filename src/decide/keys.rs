@@ -61,7 +61,7 @@ pub(super) fn of_table(result: ResultRelInfo<'_>) -> Vec<Result<Oid, Reason>> {
         }
         Some(can_be_screened(table).and(fit).map(|_| constraint))
     };
-    result.key_checks().iter().filter_map(decide).collect()
+    result.key_checks(result.node.events()).iter().filter_map(decide).collect()
 }
 
 /// The trigger would run such code as the parent's owner.

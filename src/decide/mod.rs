@@ -5,9 +5,11 @@
 //! answers with a [`Reason`] if it refuses. What can only be seen as a load runs is in `order` and
 //! `pace`, and in [`pending`](crate::exec::pending) for code that no plan shows.
 
+pub mod actions;
 mod code;
 pub mod copy;
 mod decision;
+mod deletes;
 pub mod forecast;
 pub mod held;
 mod indexes;

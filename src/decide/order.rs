@@ -3,7 +3,7 @@
 //! Logical decoding shows their order, and so does a key that other writers wait for.
 
 use super::{Kind, Reason};
-use crate::pg::{OpenIndex, Relation, ResultRelInfo};
+use crate::pg::{Events, OpenIndex, Relation, ResultRelInfo};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
@@ -46,7 +46,7 @@ impl RowSteps {
             is_interleaved,
             has_keys: result.indexes().any(OpenIndex::claims_keys),
             has_triggers: result.queues_triggers(),
-            triggers_follow_entries: !result.when_clauses().is_empty()
+            triggers_follow_entries: !result.when_clauses(Events::INSERT).is_empty()
                 || result.indexes().any(OpenIndex::is_deferrable),
         }
     }

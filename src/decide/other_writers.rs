@@ -19,7 +19,7 @@ pub(super) struct OtherWriters {
 impl OtherWriters {
     pub fn of(query: QueryDesc<'_>, node: ModifyTableState<'_>) -> Self {
         let mut others = Self::default();
-        for other in query.modifying_ctes().chain(query.top_writer()).filter(|&it| it != node) {
+        for other in query.writers().filter(|&it| it != node) {
             let (root, adds_rows) = (other.root().table(), other.operation() != Operation::Delete);
             if adds_rows && root.is_partitioned() {
                 others.roots.push(root.oid());

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::{Allowed, Kind, Reason};
 use crate::modify::{Totals, WriterId};
-use crate::pg::{Relation, ServerText};
+use crate::pg::{ModifyTableState, Operation, Relation, ServerText};
 use crate::settings;
 
 /// If forced flushes average fewer rows than this, batching is slower than not.
@@ -60,6 +60,19 @@ pub fn rows_before_batching(tables: usize, estimated_rows: f64) -> u64 {
         estimate if estimate >= rows * SURE_ESTIMATE => settings::min_rows(),
         _ => rows,
     }
+}
+
+/// Whether the query of a foreign key's action is worth batching by itself.
+#[inline]
+pub fn is_large_cascade(node: ModifyTableState<'_>) -> bool {
+    node.estimated_rows() > (SURE_ESTIMATE * settings::min_rows().max(1)) as f64
+}
+
+/// Even counting the rows of a small DELETE would cost it a tenth of its time.
+#[inline]
+pub fn expects_few_deletions(node: ModifyTableState<'_>) -> bool {
+    node.operation() == Operation::Delete
+        && node.estimated_rows() < (settings::min_rows() / 4) as f64
 }
 
 /// Call for each statement that could be batched, whether it was or not.

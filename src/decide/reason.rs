@@ -72,7 +72,13 @@ kinds! {
         => "Have it only compare values, and move the rest into a trigger",
     MergeOrder: "a key or a trigger needs a MERGE's inserts and changes in order"
         => "Insert the new rows in a statement of their own",
-    Delete: "DELETE is not batched",
+    MergeClauses: "a MERGE has a clause, a policy or a trigger that only the server can run",
+    DeleteEstimate: "the planner expected the DELETE to have few rows"
+        => "Analyze the tables that it reads",
+    DeleteFunction: "a function could notice that rows wait to be deleted"
+        => "Call it in a statement of its own, and delete by the result",
+    DeleteOrder: "the statement locks or writes between the rows that it deletes",
+    DeleteTrigger: "the table or a partition has a BEFORE ROW trigger for DELETE",
 
     // COPY
     CopySetting: "bulkheap.copy is off",
@@ -122,6 +128,15 @@ kinds! {
     KeyLookup: "a foreign key needs a cast, a period or another collation"
         => "Give the columns of both tables the same type and collation",
     KeyParent: "another extension keeps the rows of a foreign key's parent",
+    ChildElsewhere: "a foreign key's child has heirs, or another extension keeps its rows",
+    ChildStatement: "a foreign key's child has a rule or a statement trigger, which runs for each parent",
+    ChildTrigger: "a foreign key's child has a BEFORE ROW trigger, or a WHEN clause or transition table that could tell",
+    ChildIndex: "a foreign key's child has no B-tree that starts with the key"
+        => "Create one on the key's columns",
+    ChildOrder: "most parents had children that only the foreign key's own trigger could handle",
+    ChildValues: "a foreign key's action must compute or convert values of its child",
+    UncoveredChild: "a foreign key's child is not covered by bulkheap.tables"
+        => "Set bulkheap.tables to 'all'",
 }
 
 /// Why rows took a slower path, with the name of the object at fault where that helps.

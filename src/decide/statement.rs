@@ -30,18 +30,27 @@ pub(super) struct Form {
 impl Form {
     /// Whether anything of the statement can be batched.
     pub fn allowed(&self) -> Allowed {
-        Kind::Delete.unless(self.operation != Operation::Delete)?;
         self.target.clone()?;
         match self.operation {
             Operation::Insert => self.inserts(),
-            _ => Kind::Delete.unless(self.may_insert || self.may_update),
+            _ if self.only_deletes() => self.returns_later(),
+            _ => Ok(()),
         }
+    }
+
+    /// True also for a MERGE that does nothing at all.
+    pub fn only_deletes(&self) -> bool {
+        !self.may_insert && !self.may_update
+    }
+
+    fn returns_later(&self) -> Allowed {
+        let is_returned_at_once = self.ends_early || self.operation == Operation::Merge;
+        Kind::Returning.unless(!(self.has_returning && is_returned_at_once))
     }
 
     /// Whether the rows that it inserts can be stored later.
     pub fn inserts(&self) -> Allowed {
-        let is_returned_at_once = self.ends_early || self.operation == Operation::Merge;
-        Kind::Returning.unless(!(self.has_returning && is_returned_at_once))?;
+        self.returns_later()?;
         self.transition_table.clone()
     }
 }
@@ -51,8 +60,7 @@ impl Statement<'_> {
     #[inline]
     pub fn has_writer(self) -> bool {
         let table = self.node.root().table();
-        self.node.operation() != Operation::Delete
-            && (table.is_partitioned() || WriterId::for_table(table).is_some())
+        table.is_partitioned() || WriterId::for_table(table).is_some()
     }
 
     pub(super) fn is_at_top(self) -> bool {
@@ -62,7 +70,7 @@ impl Statement<'_> {
     pub(super) fn form(self) -> Form {
         let (node, operation) = (self.node, self.node.operation());
         let is_merge = operation == Operation::Merge;
-        let mut clauses = node.tables().flat_map(ResultRelInfo::when_changing);
+        let mut clauses = node.tables().map(ResultRelInfo::when_changing);
         // Its rows would be out of order.
         let transition_table = match node.routes_rows() && node.has_transition_table() {
             true => Err(Kind::RoutedTransitionTable.because_of(node.root().transition_trigger())),
@@ -80,7 +88,7 @@ impl Statement<'_> {
             transition_table,
             may_insert: operation == Operation::Insert
                 || (is_merge && WhenNotMatched::of(node).may_insert()),
-            may_update: operation != Operation::Insert
+            may_update: !matches!(operation, Operation::Insert | Operation::Delete)
                 && (!is_merge || clauses.any(|it| it.may_update())),
         }
     }

@@ -5,7 +5,7 @@ use super::code::search::Search;
 use super::code::volatile;
 use super::indexes::{self, IndexFacts};
 use super::order::RowSteps;
-use super::{Allowed, Decided, Kind, Reason, Verdict, keys, storable, why_no_writer};
+use super::{Allowed, Decided, Kind, Reason, Verdict, deletes, keys, storable, why_no_writer};
 use crate::modify::WriterId;
 use crate::pg::{Format, Oid, OpenIndex, Operation, ResultRelInfo};
 
@@ -16,6 +16,8 @@ pub enum Role {
     Insert,
     /// Those of an UPDATE or an upsert, and those that a MERGE changes. Only their entries wait.
     Change,
+    /// Those of a statement that only deletes. They wait for the rest of their page.
+    Delete,
 }
 
 pub struct TableDecision {
@@ -43,16 +45,22 @@ impl TableDecision {
         let is_other = table.format() == Format::Other;
         let writer = match (role, own.clone()) {
             (Role::Insert, Err(_)) if !is_other => Ok(WriterId::SINGLE),
-            (Role::Change, Ok(_)) if is_other => Err(match result.node.operation() {
-                Operation::Upsert => Kind::OnConflict.into(),
-                _ => why_no_writer(table),
-            }),
+            (Role::Change | Role::Delete, Ok(_)) if is_other => {
+                Err(match result.node.operation() {
+                    Operation::Upsert => Kind::OnConflict.into(),
+                    _ => why_no_writer(table),
+                })
+            }
             (_, own) => own,
         };
         let writer = writer.and_then(|writer| can_wait(decided, result, role).map(|()| writer));
         let is_batched = writer.is_ok() && own.is_ok();
         Self {
-            indexes: if is_batched { IndexFacts::of_all(result, role) } else { Vec::new() },
+            indexes: if is_batched && role != Role::Delete {
+                IndexFacts::of_all(result, role)
+            } else {
+                Vec::new()
+            },
             keys: if own.is_ok() { keys::of_table(result) } else { Vec::new() },
             screens_keys: own.is_ok() && keys::can_be_screened(table).is_ok(),
             steps: RowSteps::of(result, decided.others.is_interleaved),
@@ -69,7 +77,7 @@ impl TableDecision {
             (Ok(writer), None) => Verdict {
                 index_reason: match self.role {
                     Role::Insert => indexes::timings(&Vec::from_iter(&self.indexes), None).1,
-                    Role::Change => self.indexes.iter().find_map(|it| it.obstacle.clone().err()),
+                    _ => self.indexes.iter().find_map(|it| it.obstacle.clone().err()),
                 },
                 foreign_key_reason: self.key_reason(),
                 ..writer.into()
@@ -90,6 +98,11 @@ fn can_wait(decided: &Decided<'_>, result: ResultRelInfo<'_>, role: Role) -> All
         decided.others.spare_triggers(result)?;
     }
     storable(table, result.node.options())?;
+    if role == Role::Delete {
+        deletes::of_table(result)?;
+        return Kind::MergeClauses
+            .unless(result.node.operation() == Operation::Delete || can_be_retaken(result));
+    }
     volatile::beyond_the_net(volatile::parts_of(table))?;
     result.open_indexes();
     if role == Role::Insert {
@@ -107,15 +120,14 @@ fn can_be_retaken(result: ResultRelInfo<'_>) -> bool {
         || result.has_before_update_trigger()
         || (is_upsert && result.has_before_row_trigger())
         // Minor releases differ in how they check a conflicting row.
-        || (node.operation() != Operation::Update && result.has_check_options())
-        || !result.when_not_matched_by_source().is_empty();
-    let when_matched = result.when_matched();
+        || (node.operation() != Operation::Update && result.has_check_options());
+    let clauses = result.when_changing();
     let parts = || {
         let stored = [table.check_constraints(), table.generation_expressions()].concat();
         let planned = (result.all_check_options().into_iter())
             .chain(result.arbiters().flat_map(OpenIndex::expressions))
             .chain(node.on_conflict_expressions())
-            .chain(when_matched.expressions());
+            .chain(clauses.expressions());
         Search::stored(stored.into_iter().chain(table.partition_bounds()))
             .chain(Search::expressions(planned))
     };

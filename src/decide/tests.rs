@@ -14,7 +14,8 @@ fn refusal(allowed: Allowed) -> Option<Kind> {
 }
 
 fn form(operation: Operation) -> Form {
-    let (may_insert, may_update) = (matches!(operation, Insert | Merge), operation != Insert);
+    let (may_insert, may_update) =
+        (matches!(operation, Insert | Merge), !matches!(operation, Insert | Delete));
     Form {
         operation,
         target: Ok(()),
@@ -27,17 +28,12 @@ fn form(operation: Operation) -> Form {
 }
 
 #[test]
-fn a_statement_needs_a_writer_and_something_other_than_deletes() {
-    for operation in [Insert, Upsert, Update, Merge] {
+fn a_statement_needs_a_writer() {
+    for operation in [Insert, Upsert, Update, Merge, Delete] {
         assert_eq!(refusal(form(operation).allowed()), None);
         let disabled = Form { target: Err(Kind::Disabled.into()), ..form(operation) };
         assert_eq!(refusal(disabled.allowed()), Some(Kind::Disabled));
     }
-    let only_deletes = Form { may_insert: false, may_update: false, ..form(Merge) };
-    assert_eq!(
-        [form(Delete), only_deletes].map(|it| refusal(it.allowed())),
-        [Some(Kind::Delete); 2]
-    );
 }
 
 #[test]
@@ -46,6 +42,10 @@ fn rows_that_must_be_returned_at_once_do_not_wait_though_a_merges_entries_do() {
         |operation, ends_early| Form { has_returning: true, ends_early, ..form(operation) };
     assert_eq!(refusal(returning(Insert, false).allowed()), None);
     assert_eq!(refusal(returning(Insert, true).allowed()), Some(Kind::Returning));
+    assert_eq!(
+        [false, true].map(|it| refusal(returning(Delete, it).allowed())),
+        [None, Some(Kind::Returning)]
+    );
     let merge = returning(Merge, false);
     assert_eq!([merge.allowed(), merge.inserts()].map(refusal), [None, Some(Kind::Returning)]);
 }

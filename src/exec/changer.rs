@@ -49,7 +49,7 @@ struct OwnRows<'q> {
     load: ChosenLoad,
     after: AfterStoring<'q>,
     arbiters: Option<Arbiters<'q>>,
-    when_matched: WhenClauses<'q>,
+    clauses: WhenClauses<'q>,
 }
 
 /// The steps that follow a row's storing, in the server's order.
@@ -70,10 +70,14 @@ impl FlushCallback for AfterStoring<'_> {
 
     fn row_written(&mut self, written: &mut WrittenRow<'_>) {
         let (result, change) = (self.result, written.change());
+        if written.is_deleted() {
+            result.node.count_changed_row(true);
+            return result.queue_after_delete_triggers(written.tid());
+        }
         let row = &mut written.slot();
         match (change, self.claimed.take()) {
             (Change::Updated(old, entries), _) => {
-                result.node.count_updated_row();
+                result.node.count_changed_row(false);
                 let recheck = result.indexed().update_entries(row, entries);
                 result.queue_after_update_triggers(old, row, recheck);
             }
@@ -99,6 +103,9 @@ impl OwnRows<'_> {
             Action::Update(old, mut row) => {
                 result.check_new_version(&mut row)
                     && self.load.update(result.table(), old, &mut row, &mut self.after)
+            }
+            Action::Delete(old) => {
+                self.load.delete_all(result.table(), [old].into_iter(), &mut self.after) == 1
             }
             Action::Nothing => true,
             Action::Other => false,
@@ -218,7 +225,7 @@ impl<'q> Changer<'q> {
             load: ChosenLoad::begin(writer, result.table(), options, resources),
             after: AfterStoring { result, claimed: None, input: None, returned: None },
             arbiters,
-            when_matched: result.when_matched(),
+            clauses: result.when_changing(),
         })
     }
 
@@ -257,7 +264,7 @@ impl<'q> Changer<'q> {
         tid: Tid,
         input: &mut Slot<'_>,
     ) -> bool {
-        self.take(result, input, |own, input| own.act(own.when_matched.action(tid, input)))
+        self.take(result, input, |own, input| own.act(own.clauses.action(tid, input)))
     }
 
     /// `input` is a row of the root's type.

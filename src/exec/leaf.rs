@@ -13,7 +13,9 @@ use crate::memory;
 use crate::modify::{ChosenLoad, FlushCallback, WrittenRow};
 use crate::pg::executor::result_rel_info::LateReturning;
 use crate::pg::executor::triggers::TriggersByPlace;
-use crate::pg::{ErrorContext, Lines, Recheck, Relation, ResultRelInfo, Slot, Tid, open, xact};
+use crate::pg::{
+    ErrorContext, Events, Lines, Recheck, Relation, ResultRelInfo, Slot, Tid, open, xact,
+};
 use crate::stats::{Phase, PhaseCell};
 
 pub struct Leaf<'q> {
@@ -146,7 +148,9 @@ impl<'q> Leaf<'q> {
                 has_any: decision.steps.has_triggers,
                 by_place,
                 waiting: is_ordered.then(VecDeque::new),
-                lines: Lines::new(errors.clone().filter(|_| !table.when_clauses().is_empty())),
+                lines: Lines::new(
+                    errors.clone().filter(|_| !table.when_clauses(Events::INSERT).is_empty()),
+                ),
             },
             lines: Lines::new(errors),
             spool: None,

@@ -11,6 +11,7 @@ mod buffers;
 mod changer;
 pub mod checks;
 mod copy_order;
+mod deleter;
 mod inserter;
 mod leaf;
 pub mod pending;
@@ -20,4 +21,5 @@ mod schedule;
 mod waiting_entries;
 
 pub use changer::Changer;
+pub use deleter::Deleter;
 pub use inserter::{Batching, Inserter, Watch};

@@ -1,7 +1,7 @@
 //! The tables whose key checks have the [stand-in](key_triggers), and when.
 //!
-//! A check for UPDATE has it only between updates. While the server queues triggers, it goes by their
-//! function to leave out the rows that keep their key.
+//! A trigger for UPDATE or DELETE has it only between such statements. While the server queues triggers, it goes by
+//! their function to leave out the rows that keep their key, or have a null in it.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -24,6 +24,8 @@ struct Lent {
 
 /// Lending it to more tables again after each UPDATE would slow the small ones down.
 const MOST_LENT_AGAIN: usize = 8;
+
+const CHANGES: Events = Events::UPDATE.and(Events::DELETE);
 
 type Tables = RefCell<BTreeMap<u32, Loan>>;
 
@@ -65,7 +67,7 @@ fn before_updater() {
     if let Some(lent) = backend::find::<Lent>()
         && lent.updates_lent.forget()
     {
-        lend_all(&lent.updates, Events::UPDATE, false);
+        lend_all(&lent.updates, CHANGES, false);
         if lent.updates.borrow().len() > MOST_LENT_AGAIN {
             lent.updates.take();
         }
@@ -89,13 +91,13 @@ pub fn renew() {
         lend_all(&lent.inserts, Events::INSERT, true);
     }
     if UPDATERS.get() == 0 && lent.updates_lent.catch_up() {
-        lend_all(&lent.updates, Events::UPDATE, true);
+        lend_all(&lent.updates, CHANGES, true);
     }
 }
 
 fn end_where(is_ended: impl Fn(Loan) -> bool, end: impl Fn(Oid, Events)) {
     let Some(lent) = backend::find::<Lent>() else { return };
-    for (tables, event) in [(&lent.inserts, Events::INSERT), (&lent.updates, Events::UPDATE)] {
+    for (tables, event) in [(&lent.inserts, Events::INSERT), (&lent.updates, CHANGES)] {
         let (ended, kept) = tables.take().into_iter().partition(|&(_, loan)| is_ended(loan));
         tables.replace(kept);
         BTreeMap::into_keys(ended).for_each(|table| end(table.into(), event));

@@ -4,12 +4,18 @@
 //! transaction ends. A [`Check`] stands before each trigger, and excuses a row by finding and
 //! locking its parent. So parents are locked in stock's order, among any other triggers, and
 //! every wait and every error is the trigger's own. If we lose our place there, the trigger checks
-//! every row.
+//! every row. An [`Action`] does the same on the parent's side, by finding and changing its children.
 
+pub mod action;
 mod answers;
+mod cascade;
 mod check;
+mod children;
 pub mod lent;
+mod scans;
 
+pub use action::Action;
+pub use cascade::Cascade;
 pub use check::Check;
 
 use crate::backend;
@@ -26,9 +32,11 @@ pub fn screen(result: ResultRelInfo<'_>, decision: &TableDecision, tracker: &mut
         .iter()
         .flatten()
         .for_each(|&constraint| tracker.count_batched_foreign_key(constraint));
-    for trigger in result.key_checks().into_iter().filter(|_| decision.screens_keys) {
+    for trigger in
+        result.key_checks(result.node.events()).into_iter().filter(|_| decision.screens_keys)
+    {
         if result.node.fires_own_triggers() {
-            result.as_fired().screen_trigger::<Check>(&trigger);
+            result.node.as_fired(result.table().oid()).screen_check::<Check>(&trigger);
         }
         if trigger.is_deferrable || !result.node.fires_own_triggers() {
             lent::add(result.table().oid(), trigger.events, trigger.is_deferrable);

@@ -102,6 +102,25 @@ impl ChosenLoad {
         })
     }
 
+    /// Deletes rows until one has changed meanwhile, and returns how many.
+    #[inline]
+    pub fn delete_all<'a, 'r>(
+        &'a mut self,
+        table: Relation<'a>,
+        rows: impl Iterator<Item = OldRow<'r>>,
+        on_flush: &'a mut dyn FlushCallback,
+    ) -> usize {
+        let target = &mut self.state.target(table, Some(on_flush));
+        match &mut self.writer {
+            Chosen::Pages(pages) => rows.for_each(|old| pages.delete(target, old)),
+            Chosen::Other(writer) => rows.for_each(|old| writer.delete(target, old)),
+        }
+        self.writer.any().flush(target);
+        target.load.has_refused = false;
+        let before = std::mem::replace(&mut self.taken, target.load.totals.rows);
+        (self.taken - before) as usize
+    }
+
     /// Returns whether the row is stored, and stays.
     #[inline]
     pub fn insert_speculative<'a>(

@@ -60,12 +60,14 @@ pub(super) struct State {
     pub options: InsertOptions,
     pub resources: Rc<Resources>,
     pub totals: Totals,
+    /// A row could not be deleted, and no flush has ended since.
+    pub has_refused: bool,
 }
 
 impl State {
     pub fn new(table: Relation<'_>, options: InsertOptions, resources: Rc<Resources>) -> Self {
         let binding = Rc::new(Binding::new(table, options));
-        Self { binding, options, resources, totals: Totals::default() }
+        Self { binding, options, resources, totals: Totals::default(), has_refused: false }
     }
 
     #[inline]
@@ -146,6 +148,16 @@ impl<W: Writer + ?Sized> Load<W> {
         self.writer.update(&mut self.state.checked_target(table, on_flush), old, row);
     }
 
+    /// Takes a row of the table, which is deleted now or later. See [`Writer::delete`].
+    pub fn delete<'a>(
+        &'a mut self,
+        table: Relation<'a>,
+        old: OldRow<'_>,
+        on_flush: Option<&'a mut dyn FlushCallback>,
+    ) {
+        self.writer.delete(&mut self.state.checked_target(table, on_flush), old);
+    }
+
     /// Stores a row at once, and kills it again unless the callback claims its keys.
     pub fn insert_speculative<'a>(
         &'a mut self,
@@ -163,7 +175,9 @@ impl<W: Writer + ?Sized> Load<W> {
         table: Relation<'a>,
         on_flush: Option<&'a mut dyn FlushCallback>,
     ) {
-        self.writer.flush(&mut self.state.checked_target(table, on_flush));
+        let target = &mut self.state.checked_target(table, on_flush);
+        self.writer.flush(target);
+        target.load.has_refused = false;
     }
 
     /// Bytes of memory that the writer holds.

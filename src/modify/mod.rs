@@ -2,8 +2,8 @@
 //!
 //! A [`Writer`] decides when and how rows reach a table. A [`Load`] drives one writer for one
 //! table. Whatever must follow a row's storage, such as its index entries and AFTER ROW
-//! triggers, hangs on the [`FlushCallback`]. UPDATE, MERGE and ON CONFLICT use the same two traits,
-//! through [`Writer::update`] and [`Writer::insert_speculative`].
+//! triggers, hangs on the [`FlushCallback`]. UPDATE, DELETE, MERGE and ON CONFLICT use the same two
+//! traits, through [`Writer::update`], [`Writer::delete`] and [`Writer::insert_speculative`].
 //!
 //! Rows may be written only in the subtransaction that made them, because their WAL record takes
 //! the current transaction id. Using a load in any other is an error. Dropping it discards the
@@ -66,6 +66,7 @@ mod binding;
 
 mod chosen;
 mod chunks;
+mod deletions;
 mod load;
 mod multi;
 mod pages;
@@ -74,6 +75,7 @@ mod registry;
 mod target;
 
 pub(crate) use chosen::ChosenLoad;
+pub use deletions::Deletions;
 pub use load::Load;
 pub(crate) use load::Resources;
 pub use multi::Multi;
@@ -105,12 +107,19 @@ pub trait Writer {
         target.update_row(old, row);
     }
 
+    /// Takes a row, and deletes it now or later, in the order taken. A row that has changed meanwhile is not
+    /// deleted, and nor is any later one until the next flush has ended. The command then has the server look at
+    /// that row, and offers the rest again. Such a load gets no `insert`.
+    fn delete(&mut self, target: &mut Target<'_>, old: OldRow<'_>) {
+        target.delete_row(old);
+    }
+
     /// Stores a row of ON CONFLICT, whose keys were free a moment ago, before it returns.
     fn insert_speculative(&mut self, target: &mut Target<'_>, row: &mut Slot<'_>) {
         target.write_speculative_row(row);
     }
 
-    /// Stores every row taken so far, and frees the memory that held them.
+    /// Stores or deletes every row taken so far, and frees the memory that held them.
     fn flush(&mut self, _target: &mut Target<'_>) {}
 
     /// Bytes of memory held, so that a caller with many writers can flush the largest.

@@ -7,12 +7,12 @@ use pgrx::PgSqlErrorCode::ERRCODE_WRONG_OBJECT_TYPE;
 use super::appending::{Appender, Placed};
 use super::binding::{self, Binding};
 use super::chunks::Chunks;
-use super::{Target, Writer};
+use super::{Deletions, Target, Writer};
 use crate::page::{FillFactor, RowBuffer, Rows, TOAST_THRESHOLD, TUPLE_FIELDS_SIZE};
-use crate::pg::{Format, RowLayout, Slot, SlotPool};
+use crate::pg::{Format, OldRow, RowLayout, Slot, SlotPool};
 
 /// The writer that forms tuples itself and appends them as whole pages, one WAL record for each.
-/// The table must be stored as heap, and must not be a catalog.
+/// It deletes the rows of a page together. The table must be stored as heap, and must not be a catalog.
 pub struct Pages {
     /// Known from the first row after each flush.
     layout: Option<RowLayout>,
@@ -24,6 +24,7 @@ pub struct Pages {
     has_toasted_rows: bool,
     /// The size of the latest such row.
     toasted_size: Option<usize>,
+    deletions: Option<Deletions>,
 }
 
 /// How much of the buffer to store.
@@ -48,6 +49,7 @@ impl Writer for Pages {
             chunks: None,
             has_toasted_rows: false,
             toasted_size: None,
+            deletions: None,
         }
     }
 
@@ -61,7 +63,13 @@ impl Writer for Pages {
         self.take(target, row);
     }
 
+    #[inline]
+    fn delete(&mut self, target: &mut Target<'_>, old: OldRow<'_>) {
+        self.deletions.get_or_insert_with(|| Deletions::new(target)).push(target, old);
+    }
+
     fn flush(&mut self, target: &mut Target<'_>) {
+        self.deletions.iter_mut().for_each(|it| it.flush(target));
         self.binding.check_same(&target.load.binding);
         self.store(target, Extent::Everything);
         self.buffer.release();
@@ -70,7 +78,9 @@ impl Writer for Pages {
 
     #[inline]
     fn memory(&self) -> usize {
-        self.buffer.memory() + self.chunks.as_ref().map_or(0, |chunks| chunks.memory())
+        self.buffer.memory()
+            + self.chunks.as_ref().map_or(0, |chunks| chunks.memory())
+            + self.deletions.as_ref().map_or(0, Deletions::memory)
     }
 }
 

@@ -108,6 +108,7 @@ enum Step<'a> {
     Insert,
     InsertSpeculative,
     Update(OldRow<'a>),
+    Delete(OldRow<'a>),
     Flush,
     End,
 }
@@ -116,7 +117,7 @@ enum Step<'a> {
 struct Call<'a> {
     step: Step<'a>,
     table: pg_sys::Relation,
-    /// Null for a flush, and at the end.
+    /// Null for a deletion, for a flush, and at the end.
     row: *mut pg_sys::TupleTableSlot,
     on_flush: *const Callback,
 }
@@ -205,6 +206,7 @@ unsafe extern "C-unwind" fn run(load: *mut c_void, call: *const Call<'_>) -> Rep
                 Step::Insert => load.insert(table, &mut row(), on_flush),
                 Step::InsertSpeculative => load.insert_speculative(table, &mut row(), on_flush),
                 Step::Update(old) => load.update(table, old, &mut row(), on_flush),
+                Step::Delete(old) => load.delete(table, old, on_flush),
                 Step::Flush => load.flush(table, on_flush),
                 Step::End => return Reply { totals: load.end(table, on_flush), memory: 0 },
             }
@@ -278,6 +280,10 @@ impl Writer for Plugged {
 
     fn update(&mut self, target: &mut Target<'_>, old: OldRow<'_>, row: &mut Slot<'_>) {
         self.call(Step::Update(old), target, row.as_ptr());
+    }
+
+    fn delete(&mut self, target: &mut Target<'_>, old: OldRow<'_>) {
+        self.call(Step::Delete(old), target, null_mut());
     }
 
     fn flush(&mut self, target: &mut Target<'_>) {

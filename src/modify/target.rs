@@ -98,6 +98,27 @@ impl<'a> Target<'a> {
         true
     }
 
+    /// Deletes a row through the table's access method, after any wait for its lock. Returns false, having
+    /// deleted nothing, if it has been updated or deleted meanwhile, or if an earlier row has since the last flush.
+    pub fn delete_row(&mut self, old: OldRow<'_>) -> bool {
+        self.load.binding.check_subtransaction();
+        if !self.load.has_refused && self.table.delete_one(old, self.options()) {
+            self.row_deleted(old.tid());
+        } else {
+            self.load.has_refused = true;
+        }
+        !self.load.has_refused
+    }
+
+    #[inline]
+    pub(super) fn row_deleted(&mut self, tid: Tid) {
+        self.load.totals.rows += 1;
+        if let Some(on_flush) = &mut self.on_flush {
+            let source = Source::Deleted { table: self.table, pool: &mut None };
+            on_flush.row_written(&mut WrittenRow { tid, change: Change::Deleted, source });
+        }
+    }
+
     /// Stores a row that stays only if the flush callback can claim its keys. Returns whether it does.
     pub fn write_speculative_row(&mut self, row: &mut Slot<'_>) -> bool {
         self.load.binding.check_row(row);
@@ -219,7 +240,7 @@ impl Batch {
     }
 }
 
-/// A row that has been stored.
+/// A row that has been stored, or deleted.
 pub struct WrittenRow<'a> {
     tid: Tid,
     change: Change,
@@ -234,10 +255,15 @@ pub(crate) enum Change {
     Speculative,
     /// With the old row's place.
     Updated(Tid, NewEntries),
+    Deleted,
 }
 
 enum Source<'a> {
     Slot(Slot<'a>),
+    Deleted {
+        table: Relation<'a>,
+        pool: &'a mut Option<SlotPool>,
+    },
     Encoded {
         row: page::Row<'a>,
         table: Relation<'a>,
@@ -269,6 +295,11 @@ impl<'a> WrittenRow<'a> {
         }
     }
 
+    /// Whether it has been deleted.
+    pub fn is_deleted(&self) -> bool {
+        matches!(self.change, Change::Deleted)
+    }
+
     /// Where it is.
     pub fn tid(&self) -> Tid {
         self.tid
@@ -278,6 +309,9 @@ impl<'a> WrittenRow<'a> {
     pub fn slot(&mut self) -> Slot<'_> {
         match &mut self.source {
             Source::Slot(slot) => slot.reborrow(),
+            Source::Deleted { table, pool } => {
+                pool.insert(SlotPool::new(*table)).fetch(*table, self.tid)
+            }
             Source::Encoded { row, table, fields, pool } => {
                 let pool = pool.get_or_insert_with(|| SlotPool::new(*table));
                 pool.decode(*row, *fields, *table, self.tid)

@@ -78,6 +78,7 @@ table_function! {
         batched_foreign_keys: i32 = it.batched_foreign_keys as i32,
         foreign_key_reason: Option<ServerText> = it.verdict.foreign_key_reason.map(|it| it.describe()),
         parsed_rows: i64 = it.parsed_rows as i64,
+        cascaded_rows: i64 = it.cascaded_rows as i64,
     }
 }
 
@@ -116,6 +117,7 @@ table_function! {
         bytes: i64 = it.bytes as i64,
         estimated_rows: i64 = it.estimated_rows?.try_into().unwrap_or(i64::MAX),
         workers: i32 = it.workers as i32,
+        cascaded_rows: i64 = it.cascaded_rows as i64,
     }
 }
 
@@ -147,6 +149,7 @@ table_function! {
         batched_foreign_keys: i32 = it.batched_foreign_keys as i32,
         foreign_key_reason: ServerText = it.foreign_key_reason?.describe(),
         parsed_rows: i64 = it.parsed_rows as i64,
+        cascaded_rows: i64 = it.cascaded_rows as i64,
     }
 }
 

@@ -154,7 +154,7 @@ impl Account {
             memory::give_back();
             backend::of_session::<Ledger>().may_hold_memory.set(true);
         }
-        if stats.totals.rows >= settings::min_rows()
+        if stats.all_rows() >= settings::min_rows()
             && let Some(id) = history::add(stats, cost, query_id, Outcome::InProgress)
         {
             let ledger = backend::of_session::<Ledger>();

@@ -60,6 +60,7 @@ pub struct PastLoad {
     pub batched_foreign_keys: usize,
     pub foreign_key_reason: Option<PastReason>,
     pub parsed_rows: u64,
+    pub cascaded_rows: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -106,6 +107,7 @@ pub(super) fn add(stats: &LoadStats, cost: Cost, query_id: i64, outcome: Outcome
         batched_foreign_keys: stats.batched_foreign_keys,
         foreign_key_reason: stats.verdict.foreign_key_reason.as_ref().map(PastReason::of),
         parsed_rows: stats.parsed_rows,
+        cascaded_rows: stats.cascaded_rows,
     })?;
     RING.change(|ring| {
         ring.count += 1;

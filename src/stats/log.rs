@@ -8,7 +8,7 @@ use crate::settings;
 
 /// Text is written as JSON strings, so that no name can end its field or the line.
 pub(super) fn write(stats: &LoadStats, cost: Cost) {
-    if settings::log_min_rows().is_none_or(|least| stats.totals.rows < least) {
+    if settings::log_min_rows().is_none_or(|least| stats.all_rows() < least) {
         return;
     }
     let text = |text: &[u8]| ServerText(text.into()).to_json().0;
@@ -28,8 +28,10 @@ pub(super) fn write(stats: &LoadStats, cost: Cost) {
     ];
     let reasons = (reasons.into_iter())
         .filter_map(|(name, reason)| Some((name, reason.as_ref()?.describe().to_json().0)));
+    let cascaded = (stats.cascaded_rows > 0)
+        .then(|| ("cascaded_rows", stats.cascaded_rows.to_string().into()));
     let mut line = b"bulkheap:".to_vec();
-    for (name, value) in figures.into_iter().chain(reasons) {
+    for (name, value) in figures.into_iter().chain(cascaded).chain(reasons) {
         line.extend(format!(" {name}=").bytes().chain(value));
     }
     elog::log(&line);

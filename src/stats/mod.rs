@@ -16,7 +16,7 @@ use std::rc::Rc;
 use account::Account;
 pub use account::{Mark, after_transaction, around_command, count_refreshed_rows, settle};
 pub use cumulative::{count_single_row, forget_database, reset_totals, totals};
-pub use progress::{Phase, PhaseCell, running_loads};
+pub use progress::{CascadeCell, Phase, PhaseCell, running_loads};
 pub use tracker::Tracker;
 
 use crate::backend;
@@ -94,6 +94,8 @@ pub struct LoadStats {
     pub batched_foreign_keys: usize,
     /// The rows of a COPY that our own code split into fields.
     pub parsed_rows: u64,
+    /// Those that foreign keys' actions have deleted or updated.
+    pub cascaded_rows: u64,
     /// Its table has a deferrable trigger.
     pub may_defer_checks: bool,
 }
@@ -105,7 +107,7 @@ pub struct Report {
     account: Option<Account>,
 
     /// Its entry in the progress view, while the statement's triggers check its foreign keys.
-    _progress: Option<progress::Progress>,
+    progress: Option<progress::Progress>,
 }
 
 #[derive(Default)]
@@ -137,9 +139,15 @@ impl LoadStats {
             batched_indexes: 0,
             batched_foreign_keys: 0,
             parsed_rows: 0,
+            cascaded_rows: 0,
             may_defer_checks: false,
         }
     }
+    /// What `bulkheap.min_rows` and `bulkheap.log_min_rows` are compared with.
+    pub fn all_rows(&self) -> u64 {
+        self.totals.rows + self.cascaded_rows
+    }
+
     /// Adds the rest of the same load.
     pub fn add(&mut self, later: Self) {
         let earlier = std::mem::replace(self, later);
@@ -157,7 +165,21 @@ impl Report {
     pub fn small(table: Oid, command: Command, rows: u64, reason: Reason) -> Self {
         let mut stats = LoadStats::new(table, command);
         (stats.totals.rows, stats.verdict.reason) = (rows, Some(reason));
-        Self { stats, account: None, _progress: None }
+        Self { stats, account: None, progress: None }
+    }
+
+    /// For a write whose foreign keys' actions may make it large, however few its own rows are.
+    pub fn follow_cascades(&mut self, since: Mark) -> CascadeCell {
+        if self.account.is_none() {
+            self.account.insert(Account::open(&self.stats, None)).0.since.set(since);
+        }
+        let progress = self.progress.take().filter(|it| it.index().is_some());
+        let progress = progress.unwrap_or_else(|| {
+            progress::Progress::claim(&self.stats.table, self.stats.command, None)
+        });
+        progress.set_rows(self.stats.totals.rows);
+        progress.phase().set(Phase::CheckingForeignKeys);
+        self.progress.insert(progress).cascades()
     }
     /// Makes it this connection's last load, and adds it to the totals, the history and the log.
     pub fn publish(self) {

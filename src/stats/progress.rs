@@ -34,6 +34,7 @@ const SHARED_PAGES: usize = 11;
 const WORKERS: usize = 12;
 /// Of the names.
 const ENCODING: usize = 13;
+const CASCADED_ROWS: usize = 14;
 const SCHEMA_NAME: usize = 16;
 const TABLE_NAME: usize = SCHEMA_NAME + NAME_WORDS;
 const ENTRY_WORDS: usize = TABLE_NAME + NAME_WORDS;
@@ -59,6 +60,17 @@ pub struct PhaseCell(Option<&'static AtomicU64>);
 impl PhaseCell {
     pub fn set(self, phase: Phase) {
         self.0.inspect(|word| word.store(phase as u64, Relaxed));
+    }
+}
+
+/// Where a running load shows the rows that foreign keys' actions have changed.
+#[derive(Clone, Copy, Default)]
+pub struct CascadeCell(Option<&'static AtomicU64>);
+
+impl CascadeCell {
+    #[inline]
+    pub fn set(self, rows: u64) {
+        self.0.inspect(|word| word.store(rows, Relaxed));
     }
 }
 
@@ -148,6 +160,10 @@ impl Progress {
         self.entry.inspect(|(_, entry)| entry[WORKERS].store(count as u64, Relaxed));
     }
 
+    pub(super) fn cascades(&self) -> CascadeCell {
+        CascadeCell(self.entry.map(|(_, entry)| &entry[CASCADED_ROWS]))
+    }
+
     pub fn phase(&self) -> PhaseCell {
         PhaseCell(self.entry.map(|(_, entry)| &entry[PHASE]))
     }
@@ -177,6 +193,7 @@ pub struct RunningLoad {
     pub bytes: u64,
     pub estimated_rows: Option<u64>,
     pub workers: u64,
+    pub cascaded_rows: u64,
 }
 
 /// `None` without preloading.
@@ -206,5 +223,6 @@ fn read(entry: &Entry) -> Option<RunningLoad> {
         bytes: (words[PAGES] + words[SHARED_PAGES]) * PAGE_SIZE as u64,
         estimated_rows: words[ESTIMATE].checked_sub(1),
         workers: words[WORKERS],
+        cascaded_rows: words[CASCADED_ROWS],
     })
 }

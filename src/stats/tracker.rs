@@ -142,7 +142,7 @@ impl Tracker {
             stats: self.stats,
             account: self.account,
 
-            _progress: checks_keys.then_some(self.progress),
+            progress: checks_keys.then_some(self.progress),
         }
     }
 }

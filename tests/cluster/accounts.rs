@@ -18,24 +18,32 @@ fn writes_that_are_not_batched_are_reported_too() {
     ));
     let off = "SET LOCAL bulkheap.enabled = off";
     for (sql, expected, reason) in [
-        ("DELETE FROM t WHERE id > 4000", "t|DELETE|1000", "DELETE is not batched"),
-        ("DELETE FROM t WHERE id > 3950", "t|DELETE|50", "DELETE is not batched"),
-        ("WITH gone AS (DELETE FROM t WHERE id > 3000) SELECT", "t|DELETE|950", "DELETE is not"),
+        (&format!("{off}; DELETE FROM t WHERE id > 4000")[..], "t|DELETE|1000", "is off"),
+        ("DELETE FROM t WHERE id > 3950", "t|DELETE|50", "min_rows"),
         (
-            "BEGIN; WITH gone AS (DELETE FROM t RETURNING id) TABLE gone LIMIT 2980; ROLLBACK",
-            "t|DELETE|3000",
-            "DELETE is not",
+            &format!("{off}; WITH gone AS (DELETE FROM t WHERE id > 3000) SELECT"),
+            "t|DELETE|950",
+            "is off",
         ),
         (
-            "BEGIN; WITH gone AS (DELETE FROM t WHERE id <= 80 RETURNING id) TABLE gone LIMIT 40; ROLLBACK",
+            &format!(
+                "BEGIN; {off}; WITH gone AS (DELETE FROM t RETURNING id) TABLE gone LIMIT 2980; ROLLBACK"
+            ),
+            "t|DELETE|3000",
+            "is off",
+        ),
+        (
+            &format!(
+                "BEGIN; {off}; WITH gone AS (DELETE FROM t WHERE id <= 80 RETURNING id) TABLE gone LIMIT 40; ROLLBACK"
+            ),
             "t|DELETE|80",
-            "DELETE is not",
+            "is off",
         ),
         ("INSERT INTO v TABLE t", "v|INSERT|3000", "a view or a foreign table: v"),
         ("UPDATE v SET id = 0", "v|UPDATE|3000", "a view or a foreign table: v"),
         ("INSERT INTO remote TABLE t", "remote|INSERT|3000", "foreign table: remote"),
         ("UPDATE remote SET v = ''", "remote|UPDATE|6000", "foreign table: remote"),
-        ("DELETE FROM remote WHERE id > 100", "remote|DELETE|5800", "DELETE is not"),
+        ("DELETE FROM remote WHERE id > 100", "remote|DELETE|5800", "foreign table: remote"),
         ("INSERT INTO parted TABLE t", "parted|INSERT|200", "a partition is foreign"),
         (
             "COPY remote FROM PROGRAM 'seq -f %g,v 70' CSV",
@@ -77,7 +85,7 @@ fn writes_that_are_not_batched_are_reported_too() {
             .text(&format!("{shown}.history WHERE id > {before} AND pid = pg_backend_pid()"));
         assert_eq!(past, expected, "{sql}");
     }
-    session.run("INSERT INTO t VALUES (-1), (-1); DELETE FROM t WHERE id = -1");
+    session.run("INSERT INTO t VALUES (-1), (-2); DELETE FROM t WHERE id = -1");
     assert_eq!(session.last_load().command, "INSERT");
 }
 
@@ -113,7 +121,7 @@ fn the_log_has_one_line_for_each_large_write_whatever_its_names() {
     let expected = [
         ("CREATE TABLE AS", 5000, r#"writer="pages""#),
         ("UPDATE", 5000, r#"index_reason="an index is not a B-tree"#),
-        ("DELETE", 20, r#"writer="single" reason="DELETE is not batched"#),
+        ("DELETE", 20, r#"writer="single" reason="no more rows"#),
     ];
     assert_eq!(lines.len(), expected.len(), "{log}");
     for (line, (command, rows, rest)) in lines.iter().zip(expected) {
@@ -148,8 +156,7 @@ fn a_reason_is_the_one_that_decided() {
         (copy.to_owned(), "from ours: one."),
         (format!("SET LOCAL bulkheap.copy = off; {copy}"), "bulkheap.copy is off"),
         ("UPDATE parent SET id = id".into(), "not covered by bulkheap.tables: parent."),
-        ("DELETE FROM parent".into(), "DELETE is not batched"),
-        (merge("DELETE".to_owned()), "DELETE is not batched"),
+        ("DELETE FROM parent".into(), "not covered by bulkheap.tables: parent."),
         (merge(format!("DELETE {insert}")), "short runs"),
         (format!("{trigger}; {}", merge(format!("UPDATE SET k = 2 {insert}"))), "short runs"),
     ] {

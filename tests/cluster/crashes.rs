@@ -40,6 +40,8 @@ enum Loader {
     /// Each of these two first inserts half the rows, with another value.
     Upsert,
     Merge,
+    /// It first inserts twice as many rows, and gives half of them to parents that it then deletes.
+    Delete,
     Create {
         workers: u32,
     },
@@ -57,6 +59,10 @@ impl Ledger {
                 Loader::Upsert => format!(
                     "{half}; INSERT INTO shared {rows} ON CONFLICT (load, id) DO UPDATE SET v = 'stale';
                      UPDATE shared SET v = source.v FROM source WHERE (load, shared.id, shared.v) = ({load}, source.id, 'stale')"
+                ),
+                Loader::Delete => format!(
+                    "INSERT INTO shared SELECT {load}, id, v FROM source UNION ALL SELECT -{load} - 2, id, '' FROM source;
+                     INSERT INTO notes SELECT -{load} - 2, id FROM source WHERE id % 4 = 0; DELETE FROM shared WHERE load BETWEEN -{load} - 2 AND -{load} - 2 OR id % 7 > 8"
                 ),
                 Loader::Merge => format!(
                     "{half}; MERGE INTO shared USING source ON (load, shared.id) = ({load}, source.id)
@@ -135,7 +141,8 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
              FROM generate_series(1, {ROWS_PER_LOAD}) AS n LEFT JOIN mixed ON id = n AND n < 1000;
          {SHARED}; CREATE INDEX ON shared (id);
          CREATE INDEX ON shared (md5(v)); CREATE INDEX ON shared USING gin ((ARRAY[id % 9, id % 500])) WITH (gin_pending_list_limit = 64); ALTER TABLE source ADD PRIMARY KEY (id);
-         ALTER TABLE shared ADD FOREIGN KEY (id) REFERENCES source; CREATE PUBLICATION p FOR TABLE shared"
+         ALTER TABLE shared ADD FOREIGN KEY (id) REFERENCES source; CREATE PUBLICATION p FOR TABLE shared;
+         CREATE TABLE notes (load int8, id int, FOREIGN KEY (load, id) REFERENCES shared ON DELETE CASCADE) USING bulkheap; CREATE INDEX ON notes (load, id)"
     ));
     let has_merge = session.major_version() >= 15;
     let whole = session.text("SELECT count(*), sum(hashtext(concat(id, v))) FROM source");
@@ -154,6 +161,7 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
             Loader::Upsert,
             if has_merge { Loader::Merge } else { Loader::Insert { workers: 0 } },
             Loader::Copy,
+            Loader::Delete,
             Loader::Create { workers: 0 },
             Loader::Create { workers: 2 },
         ];
@@ -200,6 +208,11 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
             "round {round}: an old load is back"
         );
         session.check_integrity("shared");
+        assert_eq!(
+            session.number("SELECT count(*) FROM notes"),
+            0,
+            "round {round}: a child is left"
+        );
         let sum = |condition| format!("SELECT count(*), sum(id) FROM shared WHERE {condition}");
         let by_index = session.text(&format!(
             "SET enable_seqscan = off; {}",
@@ -228,7 +241,7 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
         present
             .keys()
             .for_each(|load| drop(session.run(&format!("DROP TABLE IF EXISTS load_{load}"))));
-        session.run("TRUNCATE shared");
+        session.run("TRUNCATE shared, notes");
         follower.wait_for("NOT EXISTS (TABLE shared)");
     }
     println!("{rounds} rounds: {} loads, {acknowledged} acknowledged", ledger.next.into_inner());

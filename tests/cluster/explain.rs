@@ -54,7 +54,7 @@ fn the_forecast_is_what_then_happens() {
                 "WITH new AS (INSERT INTO t TABLE s RETURNING id) SELECT count(*) FROM new",
                 "t: batched",
             ),
-            ("", "DELETE FROM t", "DELETE is not batched"),
+            ("", "DELETE FROM t", "t: batched"),
             ("SET bulkheap.enabled = off", update, "bulkheap.enabled is off"),
             ("SET bulkheap.writer = multi", insert, "Writer: multi\n  Reason: bulkheap.writer"),
             ("CREATE INDEX ON t USING hash (id)", insert, "Index Reason: an index is not a B-tree"),

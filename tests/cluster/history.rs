@@ -58,7 +58,7 @@ fn each_load_has_its_outcome() {
         ("COPY t (id) FROM PROGRAM 'seq 700; echo x'", "COPY|700|failed"),
         ("ALTER TABLE keyed ALTER id TYPE bigint USING 1", "ALTER TABLE|100|failed"),
         (
-            "WITH gone AS (DELETE FROM t RETURNING 1 / (id - 900)) TABLE gone LIMIT 100",
+            "WITH gone AS (DELETE FROM t RETURNING 1 / (id - 900), random()) TABLE gone LIMIT 100",
             "DELETE|900|failed",
         ),
         (orphans, "INSERT|100|failed"),

@@ -58,6 +58,14 @@ fn the_setting_offers_it_whichever_library_loads_first() {
             assert!(load.writer == "tens" && load.flushes > 100, "{load:?}");
             assert_eq!(session.digest("t"), session.digest("mixed"));
         }
+        session.run(
+            "BEGIN; ANALYZE t; DELETE FROM t USING generate_series(1, 9000) AS n WHERE id = n / 3",
+        );
+        assert_eq!(
+            (session.last_load().writer, session.number("SELECT min(id) FROM t")),
+            ("tens".to_owned(), 3001)
+        );
+        session.run("ROLLBACK");
         assert_eq!(session.failure("SET bulkheap.writer = twenties").code, "22023");
         session.load("RESET bulkheap.writer; INSERT INTO t TABLE mixed");
     }

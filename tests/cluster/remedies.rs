@@ -13,6 +13,9 @@ const MERGE: &str =
     "SET LOCAL enable_hashjoin = off; MERGE INTO t USING generate_series(1, 20000) AS n ON id = n
     WHEN MATCHED THEN UPDATE SET v = '' WHEN NOT MATCHED THEN INSERT VALUES (n)";
 
+const FAMILY: &str = "{table}; {load}; ALTER TABLE t ADD PRIMARY KEY (id);
+    CREATE TABLE new (id int REFERENCES t ON DELETE CASCADE); INSERT INTO new SELECT id FROM t";
+
 const SCHEMA: &str = "
     CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
     CREATE FUNCTION peek() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM FROM t LIMIT 1; RETURN NEW; END';
@@ -60,6 +63,13 @@ const CASES: &[Case] = &[
         "MERGE INTO t USING generate_series(1, 20000) AS n ON id = n WHEN NOT MATCHED THEN INSERT VALUES (n)"),
     ("IndexReader", "{table}; CREATE INDEX ON t (rated(id))", LOAD,
         "CREATE OR REPLACE FUNCTION rated(int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN 1; END'; {load}"),
+    ("DeleteEstimate", "{table}; {load}; ANALYZE t; INSERT INTO t SELECT 0 FROM generate_series(1, 9000)", "DELETE FROM t WHERE id = 0",
+        "INSERT INTO t SELECT 0 FROM generate_series(1, 9000); ANALYZE t; DELETE FROM t WHERE id = 0"),
+    ("DeleteFunction", "{table}; {load}", "DELETE FROM t WHERE id > 4000 * rated(id)",
+        "CREATE TABLE new AS SELECT id FROM t WHERE id > rated(id); DELETE FROM t USING new WHERE t.id = new.id"),
+    ("ChildIndex", "{family}; CREATE INDEX ON new USING hash (id)", "DELETE FROM t WHERE id > 4000", "CREATE INDEX ON new (id); DELETE FROM t"),
+    ("UncoveredChild", "{family}; CREATE INDEX ON new (id); SELECT bulkheap.adopt('t'); SET bulkheap.tables = bulkheap",
+        "DELETE FROM t WHERE id > 4000", "SET bulkheap.tables = 'all'; DELETE FROM t"),
     ("KeyLookup", "{table}; ALTER TABLE t ADD FOREIGN KEY (id) REFERENCES priced", LOAD, "ALTER TABLE t ALTER id TYPE numeric; {load}"),
 ];
 
@@ -109,6 +119,7 @@ fn advice_about_a_statement_or_its_table_lifts_its_reason() {
     let has_merge = session.major_version() > 14;
     let fill_in = |sql: &str| {
         let sql = sql
+            .replace("{family}", FAMILY)
             .replace("{table}", TABLE)
             .replace("{load}", LOAD)
             .replace("{partitions}", &hash_partitions(40));

@@ -74,6 +74,7 @@ pub struct LastLoad {
     pub batched_foreign_keys: i32,
     pub foreign_key_reason: String,
     pub parsed_rows: i64,
+    pub cascaded_rows: i64,
 }
 
 impl Session {
@@ -178,6 +179,7 @@ impl Session {
             batched_foreign_keys: row.get("batched_foreign_keys"),
             foreign_key_reason: text("foreign_key_reason"),
             parsed_rows: row.get("parsed_rows"),
+            cascaded_rows: row.get("cascaded_rows"),
         }
     }
 

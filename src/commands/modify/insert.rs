@@ -5,8 +5,9 @@ use crate::decide::{self, Decided, Statement};
 use crate::exec::pending::Scope;
 use crate::exec::{Inserter, Watch};
 use crate::parallel::Host;
+use crate::pg::intercept::receiver::Next;
 use crate::pg::intercept::write_node::WriteNode;
-use crate::pg::{Relation, Slot, SlotPlace};
+use crate::pg::{Relation, Slot};
 use crate::stats::{LoadStats, Report, Tracker};
 
 /// What must begin before the first row, though batching may never start.
@@ -88,8 +89,8 @@ impl Batcher for Inserts<'_> {
         is_taken
     }
 
-    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
-        self.inserter.next_returned()
+    fn next(&mut self) -> Next<'_> {
+        self.inserter.next_returned().into()
     }
 
     fn complete(&mut self) {

@@ -7,11 +7,12 @@
 //! that is not taken, are handled by the server's own code.
 
 use super::{insert, is_tracked, update};
-use crate::commands::unpublished;
+use crate::commands::{cascades, unpublished};
 use crate::decide::{Decided, Kind, Statement, pace};
+use crate::exec::Deleter;
 use crate::exec::pending::{self, Scope};
 use crate::modify::Totals;
-use crate::pg::intercept::receiver::Receiver;
+use crate::pg::intercept::receiver::{Next, Receiver};
 use crate::pg::{Oid, Operation, QueryDesc, Slot, SlotPlace};
 use crate::settings;
 use crate::stats::{self, Command, Mark, Report, Tracker};
@@ -27,8 +28,12 @@ pub trait Batcher {
     /// Returns false to leave the row to the server.
     fn take(&mut self, row: &mut Slot<'_>) -> bool;
 
-    /// What RETURNING gives for the earliest row that it has taken and not returned, once that is known.
-    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+    /// This and the next are as for a [`Receiver`].
+    fn next(&mut self) -> Next<'_> {
+        Next::Input
+    }
+
+    fn give_up(&mut self) -> Option<SlotPlace<'_>> {
         None
     }
 
@@ -80,6 +85,8 @@ struct Machine<'s, 'q> {
     undecided_rows: u64,
     /// It is known to have enough rows, and is batched from the first.
     is_sure: bool,
+    /// Its batcher has to be asked what is next.
+    has_more_steps: bool,
     insert: Option<insert::Early<'q>>,
     stage: Stage<'q>,
 }
@@ -98,7 +105,7 @@ pub fn run<'q>(query: QueryDesc<'q>, statement: Statement<'q>, run: &mut dyn FnM
             .is_some_and(|rows| *rows.start() > min_rows && *rows.start() > least());
         // Standing in the way of its rows would cost a tenth of the time of the cheapest, for nothing.
         let is_left_alone = node.counted_rows().is_some()
-            && (node.operation() == Operation::Delete
+            && (pace::expects_few_deletions(node)
                 || known_rows.is_some_and(|rows| *rows.end() <= min_rows));
         let undecided_rows = if is_sure { 0 } else { min_rows.min(UNWATCHED_ROWS) };
         let stage = Stage::Counting(None);
@@ -109,19 +116,18 @@ pub fn run<'q>(query: QueryDesc<'q>, statement: Statement<'q>, run: &mut dyn FnM
             rows: 0,
             undecided_rows,
             is_sure,
+            has_more_steps: node.has_returning(),
             insert: None,
             stage,
         };
-        if is_large && is_tracked(node) {
+        if is_large && is_tracked(node) && !query.is_cascade() {
             let begin = if is_left_alone { Tracker::unlisted } else { Tracker::begin };
             machine.stage = Stage::Counting(Some(machine.tracker(begin)));
         }
         if is_left_alone {
             scopeguard::defer!(machine.count_passed(node.counted_rows().unwrap_or(0)));
             run();
-        } else if node.has_returning()
-            && !matches!(node.operation(), Operation::Merge | Operation::Delete)
-        {
+        } else if node.has_returning() && node.operation() != Operation::Merge {
             node.run_with_returning(&mut machine, run);
         } else {
             node.run_with_receiver(&mut machine, run);
@@ -169,6 +175,10 @@ impl<'q> Machine<'_, 'q> {
         let mut tracker = self.tracker(Tracker::begin);
         self.stage = Stage::Decided(match (Decided::of(self.statement, false), &mut self.insert) {
             (Ok(decided), Some(early)) => insert::begin(decided, tracker, early),
+            (Ok(decided), None) if decided.only_deletes => {
+                self.has_more_steps = true;
+                Box::new(Deleter::new(decided, tracker))
+            }
             (Ok(decided), None) if decided.statement.node.operation() != Operation::Insert => {
                 update::begin(self.scope, decided, tracker)
             }
@@ -191,7 +201,7 @@ impl<'q> Machine<'_, 'q> {
             let is_small = rows < settings::least_reported();
             // Only with the rest of a CTE could it be large.
             let is_whole = node.is_done() && !unpublished::has(query, node.id());
-            if !is_tracked(node) {
+            if !is_tracked(node) || query.is_cascade() {
                 return;
             }
             if is_small && !(is_of_interest && self.statement.has_writer()) {
@@ -206,9 +216,12 @@ impl<'q> Machine<'_, 'q> {
                 return self.report_small(query, rows);
             }
             let mut tracker = self.tracker(Tracker::unlisted);
-            tracker.note(
-                (rows > settings::min_rows()).then(|| pace::few_rows(node.written_tables(), rows)),
-            );
+            tracker.note((rows > settings::min_rows()).then(|| match pace::expects_few_deletions(
+                node,
+            ) {
+                true => Kind::DeleteEstimate.into(),
+                false => pace::few_rows(node.written_tables(), rows),
+            }));
             self.stage = Stage::Decided(tracker);
         }
         // The input may not have come to its end.
@@ -221,14 +234,16 @@ impl<'q> Machine<'_, 'q> {
                 .chain(node.partitions_since(0))
                 .any(|it| it.table().has_deferrable_trigger());
             report.stats.totals.rows = node.counted_rows().unwrap_or(report.stats.totals.rows);
-            if node.operation() != Operation::Delete {
-                pace::statement_ended(
-                    node.root().table(),
-                    node.written_tables(),
-                    report.stats.totals.rows,
-                );
-            }
+            pace::statement_ended(
+                node.root().table(),
+                node.written_tables(),
+                report.stats.totals.rows,
+            );
+            let is_large = report.stats.totals.rows > settings::min_rows();
             unpublished::add(query, Some(node.id()), report, least);
+            if is_large && node.operation() != Operation::Insert && !query.is_cascade() {
+                cascades::screen(query, node);
+            }
         }
     }
 
@@ -300,9 +315,16 @@ impl Receiver for Machine<'_, '_> {
     }
 
     #[inline]
-    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+    fn next(&mut self) -> Next<'_> {
         match &mut self.stage {
-            Stage::Decided(batcher) => batcher.next_returned(),
+            Stage::Decided(batcher) if self.has_more_steps => batcher.next(),
+            _ => Next::Input,
+        }
+    }
+
+    fn give_up(&mut self) -> Option<SlotPlace<'_>> {
+        match &mut self.stage {
+            Stage::Decided(batcher) => batcher.give_up(),
             Stage::Counting(_) => None,
         }
     }

@@ -3,12 +3,13 @@
 //! A CTE runs as the query reads it, and what is left of it when the query finishes. Each of those
 //! is a load, and they are reported as one.
 
+mod delete;
 mod insert;
 mod machine;
 mod update;
 
-use super::{unpublished, utility};
-use crate::decide::{Kind, Statement};
+use super::{cascades, unpublished, utility};
+use crate::decide::{Kind, Statement, pace};
 use crate::modify::WriterId;
 use crate::pg::executor::query_desc::CustomWrite;
 use crate::pg::intercept::values_list::ValuesList;
@@ -31,13 +32,18 @@ pub fn before_planning(values: ValuesList) {
 #[inline]
 pub fn run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
     if query.is_cascade() {
-        // It belongs to the statement that has caused it.
-        return run();
+        match query.top_writer().filter(|&it| pace::is_large_cascade(it) && is_ours(it)) {
+            Some(node) => {
+                machine::run(query, Statement { query: Some(query), node, is_limited }, run)
+            }
+            None => run(),
+        }
+        return cascades::action_ran(query);
     }
     if let Some(node) = query.top_writer().filter(|_| !query.has_modifying_cte()) {
         return run_alone(Statement { query: Some(query), node, is_limited }, query, run);
     }
-    let nodes = query.modifying_ctes().chain(query.top_writer());
+    let nodes = query.writers();
     around(query, nodes, is_limited, &mut || match query.custom_write() {
         Some(write) if settings::covers(Format::Heap) => count_custom(query, write, run),
         _ => run(),
@@ -62,7 +68,7 @@ fn run_alone<'q>(statement: Statement<'q>, query: QueryDesc<'q>, run: &mut dyn F
 
 /// Whether the settings cover any table that it has opened so far.
 #[inline]
-fn is_tracked(node: ModifyTableState<'_>) -> bool {
+pub(super) fn is_tracked(node: ModifyTableState<'_>) -> bool {
     settings::covers(Format::Heap)
         || node.tables().chain(node.partitions_since(0)).any(|result| is_covered(result.table()))
 }

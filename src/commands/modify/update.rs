@@ -5,7 +5,8 @@ use crate::decide::Decided;
 use crate::exec::pending::Scope;
 use crate::exec::{Changer, Inserter, Watch};
 use crate::pg::executor::update::{Found, RowFinder, WhenNotMatched};
-use crate::pg::{ModifyTableState, Operation, Slot, SlotPlace};
+use crate::pg::intercept::receiver::Next;
+use crate::pg::{ModifyTableState, Operation, Slot};
 use crate::stats::{Report, Tracker};
 
 struct Changes<'q> {
@@ -41,8 +42,8 @@ pub fn begin<'q>(
             clauses: WhenNotMatched::of(node),
             may_change_rows: node
                 .tables()
-                .flat_map(|it| it.when_changing())
-                .any(|it| it.may_write()),
+                .map(|it| it.when_changing())
+                .any(|it| it.may_update() || it.may_delete()),
         })),
         refused => {
             tracker.note(refused.and_then(Result::err));
@@ -98,8 +99,8 @@ impl Batcher for Changes<'_> {
         }
     }
 
-    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
-        self.changer.as_mut()?.returned.take()
+    fn next(&mut self) -> Next<'_> {
+        self.changer.as_mut().and_then(|it| it.returned.take()).into()
     }
 
     fn complete(&mut self) {

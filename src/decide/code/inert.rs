@@ -8,7 +8,7 @@ use pgrx::pg_sys::{self, NodeTag, WCOKind};
 use super::search::{Part, Search};
 use crate::decide::{Allowed, Kind, Reason, Returning};
 use crate::pg::catalog::{Volatility, types};
-use crate::pg::{Function, OpenIndex, QueryDesc, ResultRelInfo, ServerText, StoredTree};
+use crate::pg::{Events, Function, OpenIndex, QueryDesc, ResultRelInfo, ServerText, StoredTree};
 
 pub fn is_inert(part: &Part) -> bool {
     use NodeTag::*;
@@ -83,7 +83,7 @@ pub fn may_run_user_code(query: QueryDesc<'_>) -> bool {
     !Search::query(query).all(|part| is_inert(&part) || is_subquery(&part))
 }
 
-fn is_subquery(part: &Part) -> bool {
+pub fn is_subquery(part: &Part) -> bool {
     matches!(part, Part::Node(NodeTag::T_SubPlan | NodeTag::T_Param))
 }
 
@@ -141,7 +141,7 @@ pub fn after_storing(
         .flat_map(|query| Search::plans(query.subplans()));
     let (view, is_routed) = (|| table.checked_view(), table.is_routed());
     in_late_parts(view, options().chain(subqueries), is_routed, &may_change_settings)?;
-    when_clauses(&table.when_clauses(), is_routed, may_change_settings)
+    when_clauses(&table.when_clauses(Events::INSERT), is_routed, may_change_settings)
 }
 
 /// Each comes with its trigger's name. None can have a subquery.
@@ -190,7 +190,7 @@ pub fn needs_formed_rows(table: ResultRelInfo<'_>) -> bool {
         .chain(table.indexes().flat_map(OpenIndex::expressions));
     let stored = (table.table().check_constraints().into_iter())
         .chain(table.must_check_bounds().then(|| table.table().partition_bounds()).flatten())
-        .chain(table.when_clauses().into_iter().map(|(_, clause)| clause));
+        .chain(table.when_clauses(Events::INSERT).into_iter().map(|(_, clause)| clause));
     table.has_before_row_trigger()
         || table.has_stored_generated_columns()
         || !Search::expressions(planned).chain(Search::stored(stored)).all(|part| is_inert(&part))

@@ -17,12 +17,16 @@ use pgrx::pg_sys::{self, Buffer};
 use crate::backoff::Backoff;
 use crate::btree::{IndexTuple, LeafPage, Opaque};
 use crate::pg::access::leaves_ahead::LeavesAhead;
+use crate::pg::storage::buffer;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::version;
 use crate::sort::{partition_point, partition_point_near};
 
 pub(super) const BT_READ: c_int = raw::BT_READ as c_int;
 pub(super) const BT_WRITE: c_int = raw::BT_WRITE as c_int;
+
+/// Keys that follow each other so closely are found with fewer comparisons from the last than from a guess.
+const MOST_STEP: usize = 3;
 
 /// The way to the latest leaf, in one index.
 #[derive(Default)]
@@ -34,6 +38,8 @@ pub struct Path {
     /// The leaf and the offset of the latest [place](Self::find_place), and whether the one before had that leaf.
     place: Rc<Cell<(u32, usize)>>,
     is_clustered: bool,
+    /// And whether it was only a few tuples before.
+    is_stepping: bool,
     /// Another search has just set the place, most likely for the same key.
     is_following: bool,
 }
@@ -114,8 +120,17 @@ impl Path {
         unsafe {
             let (block, offset) = self.place.get();
             let again = (block != 0 && (self.is_clustered || self.is_following)).then(|| {
-                let leaf = guarded(|| raw::_bt_getbuf(index, block, access));
-                let (page, offset) = (page_of(leaf), self.is_following.then_some(offset));
+                let leaf = guarded(|| {
+                    let leaf = buffer::read_again(index, block);
+                    raw::_bt_lockbuf(index, leaf, access);
+                    leaf
+                });
+                let near = if self.is_following {
+                    Some(offset)
+                } else {
+                    self.is_stepping.then_some(offset + 1)
+                };
+                let (page, offset) = (page_of(leaf), near);
                 // Keys that ascend belong at the end.
                 let known = offset.or(page.high_key().is_none().then_some(page.offsets().end));
                 let first = (page.level() == Some(0)).then(|| prove(page, known)).flatten();
@@ -140,6 +155,7 @@ impl Path {
                         .map(|leaf| (leaf, first_on(page_of(leaf), None)))
                 })?;
             self.is_clustered = raw::BufferGetBlockNumber(leaf) == block;
+            self.is_stepping = self.is_clustered && first.wrapping_sub(offset) <= MOST_STEP;
             self.place.set((raw::BufferGetBlockNumber(leaf), first));
             Some(Place {
                 leaf,

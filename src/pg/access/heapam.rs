@@ -12,14 +12,14 @@ use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{BulkInsertState, Format, InsertOptions, Relation, Slot, SlotPool, Tid, version};
 
-/// The row that an UPDATE is about to replace.
+/// The row that a statement is about to replace or to delete.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct OldRow<'a> {
-    table: pg_sys::Oid,
+    pub(super) table: pg_sys::Oid,
     tid: Tid,
     /// The query's, and the one that a foreign key's action must also see the row in.
-    snapshots: [pg_sys::Snapshot; 2],
+    pub(super) snapshots: [pg_sys::Snapshot; 2],
     lifetime: PhantomData<&'a ()>,
 }
 
@@ -32,6 +32,12 @@ impl OldRow<'_> {
         snapshots: [pg_sys::Snapshot; 2],
     ) -> Self {
         Self { table: table.oid(), tid, snapshots, lifetime: PhantomData }
+    }
+
+    /// Whether it is a row of this table that needs no look with a second snapshot.
+    #[inline]
+    pub(crate) fn is_plain_row_of(self, table: Relation<'_>) -> bool {
+        self.table == table.oid() && self.snapshots[1].is_null()
     }
 
     /// Where it is.
@@ -129,6 +135,25 @@ impl Relation<'_> {
         let sees = self.storing_routine().tuple_satisfies_snapshot.expect("a required callback");
         // SAFETY: the row is of this table, whose routine is asked.
         unsafe { guarded(|| sees(self.as_ptr(), slot, snapshot)) }
+    }
+
+    /// Returns whether there is a row at `tid`, visible or not.
+    ///
+    /// # Safety
+    /// `slot` is the table's kind, and its row is not in use.
+    #[inline]
+    pub(in crate::pg) unsafe fn fetch_into(
+        self,
+        slot: *mut pg_sys::TupleTableSlot,
+        tid: Tid,
+    ) -> bool {
+        let (table, tid) = (self.as_ptr(), &mut tid.to_raw());
+        // SAFETY: the slot is the table's kind, and its row is not in use.
+        unsafe {
+            let routine = (*table).rd_tableam.as_ref().expect("the table has storage");
+            let fetch = routine.tuple_fetch_row_version.unwrap_unchecked();
+            guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot))
+        }
     }
 
     /// `table_finish_bulk_insert`, for which heap has no use.
@@ -303,14 +328,24 @@ impl Relation<'_> {
     }
 
     /// Visits the rows that are committed or this transaction's own, in physical order.
-    pub(crate) fn scan(self, mut visit: impl FnMut(&mut Slot<'_>)) {
-        use pg_sys::ScanOptions::{SO_ALLOW_STRAT, SO_TYPE_SEQSCAN};
+    pub(crate) fn scan(self, visit: impl FnMut(&mut Slot<'_>)) {
+        // SAFETY: that snapshot is a constant.
+        unsafe { self.scan_under(&raw mut pg_sys::SnapshotSelfData, visit) }
+    }
+
+    /// # Safety
+    /// The snapshot is valid throughout.
+    pub(super) unsafe fn scan_under(
+        self,
+        snapshot: pg_sys::Snapshot,
+        mut visit: impl FnMut(&mut Slot<'_>),
+    ) {
+        use pg_sys::ScanOptions::{SO_ALLOW_PAGEMODE, SO_ALLOW_STRAT, SO_TYPE_SEQSCAN};
         assert!(self.format() != Format::Other);
-        let (table, flags) = (self.as_ptr(), SO_TYPE_SEQSCAN | SO_ALLOW_STRAT);
+        let (table, flags) = (self.as_ptr(), SO_TYPE_SEQSCAN | SO_ALLOW_STRAT | SO_ALLOW_PAGEMODE);
         // SAFETY: the table is stored as heap, and the slot is of its kind.
         unsafe {
             let slot = pg_sys::table_slot_create(table, null_mut());
-            let snapshot = &raw mut pg_sys::SnapshotSelfData;
             let scan = pg_sys::heap_beginscan(table, snapshot, 0, null_mut(), null_mut(), flags);
             while pg_sys::heap_getnextslot(scan, pg_sys::ScanDirection::ForwardScanDirection, slot)
             {

@@ -3,8 +3,8 @@
 //! This stands in for `_bt_first` and `_bt_readpage` on an equality key. It keeps their skipping of entries
 //! that are marked dead. It starts on the last key's leaf for as long as keys keep falling there, since
 //! input is often clustered. Otherwise it guesses its way down, and the index's own comparisons prove the
-//! place. It needs no preprocessing of keys, as each column has just one. It takes no predicate lock, marks
-//! no entry dead, and does not step to the next leaf: the caller scans where any of those matters.
+//! place. It needs no preprocessing of keys, as each column has just one. It takes no predicate lock, and
+//! marks no entry dead: the caller scans where either matters.
 
 use std::cmp::Ordering::{self, Equal, Less};
 use std::ffi::c_int;
@@ -12,7 +12,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, Oid};
 
-use crate::btree::{Guess, IndexTuple, KeyFormat, LeafPage};
+use crate::btree::{Guess, IndexTuple, KeyFormat, LeafPage, Opaque};
 use crate::pg::access::descent::{BT_READ, Path, Place, Questions, page_of};
 use crate::pg::access::key_order::{Comparator, KeyOrder, bytes_of};
 use crate::pg::access::nbtree;
@@ -38,7 +38,8 @@ pub struct KeySearch {
 }
 
 impl KeySearch {
-    /// Each key column is compared by the function given for it, or else by the index's own.
+    /// It looks for as many of the first key columns as there are comparisons. Each is compared by the function
+    /// given for it, or else by the index's own.
     ///
     /// # Safety
     /// `index` is an open B-tree whose last key is the TID. The current memory context outlasts the
@@ -51,11 +52,14 @@ impl KeySearch {
         unsafe {
             let key = guarded(|| raw::_bt_mkscankey(index, null_mut()));
             ((*key).heapkeyspace, (*key).allequalimage) = nbtree::version_of(index);
-            (*key).keysz = (*(*index).rd_index).indnkeyatts.into();
+            (*key).keysz = 0;
 
             let format = Some(KeyOrder::of(index).format).filter(KeyFormat::is_guessable);
             let mut search = Self { key, format, path: Path::default() };
-            for (column, function) in (0..(*key).keysz as usize).zip(comparisons) {
+            for (column, function) in
+                (0..(*(*index).rd_index).indnkeyatts as usize).zip(comparisons)
+            {
+                (*key).keysz += 1;
                 let own = &raw mut (*search.column(column)).sk_func;
                 if let Some(function) = function.filter(|&it| it != (*own).fn_oid) {
                     pg_sys::fmgr_info(function, own);
@@ -77,7 +81,7 @@ impl KeySearch {
     /// locked meanwhile, so VACUUM cannot free their places. It is released on return.
     ///
     /// # Safety
-    /// The relations are the search's, and open. There is a value for each key column, and none is
+    /// The relations are the search's, and open. There is a value for each comparison, and none is
     /// null.
     #[inline]
     pub unsafe fn find(
@@ -90,15 +94,6 @@ impl KeySearch {
     ) -> Found {
         // SAFETY: the key has an entry for each column, and the leaf is read under its lock.
         unsafe {
-            for (column, &value) in values.iter().enumerate() {
-                let key = &mut *self.column(column);
-                (key.sk_argument, key.sk_flags) =
-                    (value, key.sk_flags & !(pg_sys::SK_ISNULL as c_int));
-                if let Some(field) = self.format.as_ref().map(|it| &it.0[column]) {
-                    Comparator(&raw mut key.sk_func, key.sk_collation)
-                        .learn(field, bytes_of(field, &value));
-                }
-            }
             let Some(Place { leaf, first, may_have_key }) = self.lock_leaf(index, table, values)
             else {
                 return Found::Refused(0);
@@ -130,11 +125,61 @@ impl KeySearch {
         }
     }
 
+    /// Visits the rows that have the key, in the index's order, until `visit` returns false. Their leaf is locked
+    /// meanwhile. Returns how many it has visited.
+    ///
+    /// # Safety
+    /// As for [`Self::find`].
+    #[inline]
+    pub unsafe fn find_all(
+        &mut self,
+        index: pg_sys::Relation,
+        table: pg_sys::Relation,
+        values: &[Datum],
+        mut visit: impl FnMut(Tid) -> bool,
+    ) -> usize {
+        // SAFETY: each leaf is read under its lock. Entries only ever move right, and a deleted page keeps its link.
+        unsafe {
+            let Some(Place { mut leaf, first, may_have_key }) =
+                self.lock_leaf(index, table, values)
+            else {
+                return 0;
+            };
+            let (mut first, mut count) = (Some(first), 0);
+            loop {
+                let page = page_of(leaf);
+                let order = |offset| compare(self.key, index, page, offset);
+                let is_complete = !may_have_key
+                    || (page.level().is_some() && {
+                        let start = first.take().unwrap_or(page.offsets().start);
+                        let has_ended =
+                            (start..page.offsets().end).any(|offset| match order(offset) {
+                                Equal if !page.is_dead(offset) => {
+                                    !page.tuple(offset).heap_tids().all(|row| {
+                                        count += 1;
+                                        visit(Tid { block: row.block(), offset: row.offset() })
+                                    })
+                                }
+                                order => order == Less,
+                            });
+                        has_ended || page.high_key().is_none() || order(1) == Less
+                    });
+                let next = Opaque::of(page.0).next;
+                guarded(|| raw::_bt_relbuf(index, leaf));
+                if is_complete || next == 0 {
+                    return count;
+                }
+                pgrx::check_for_interrupts!();
+                leaf = guarded(|| raw::_bt_getbuf(index, next, BT_READ));
+            }
+        }
+    }
+
     /// Pins and locks the first leaf that could have the key, and finds its first entry that is not below
     /// that. `None` for an index with no page.
     ///
     /// # Safety
-    /// The key has these values.
+    /// As for [`Self::find`].
     #[inline]
     unsafe fn lock_leaf(
         &mut self,
@@ -145,6 +190,16 @@ impl KeySearch {
         let key = self.key;
         // SAFETY: each page is read under its lock, and each value is of its field's kind.
         unsafe {
+            assert!(values.len() == (*key).keysz as usize);
+            for (column, &value) in values.iter().enumerate() {
+                let key = &mut *self.column(column);
+                (key.sk_argument, key.sk_flags) =
+                    (value, key.sk_flags & !(pg_sys::SK_ISNULL as c_int));
+                if let Some(field) = self.format.as_ref().map(|it| &it.0[column]) {
+                    Comparator(&raw mut key.sk_func, key.sk_collation)
+                        .learn(field, bytes_of(field, &value));
+                }
+            }
             let seems_below = self.format.as_ref().map(|format| {
                 move |other: IndexTuple<'_>| {
                     let ours = format

@@ -3,9 +3,9 @@
 pub mod amcheck;
 pub mod descent;
 pub mod gin;
+pub mod heap_delete;
 pub mod heapam;
 pub mod index;
-mod insert_triggers;
 pub mod key_order;
 pub mod key_search;
 pub mod late_claims;
@@ -15,10 +15,12 @@ pub mod options;
 mod partition_bounds;
 pub mod pgstat;
 pub mod referenced;
+pub mod referencing;
 pub mod relation;
 pub mod stored_rows;
 pub mod table;
 pub mod toast;
 pub mod totals;
+mod triggers;
 
 pub mod xact;

@@ -19,6 +19,32 @@ impl Relation<'_> {
         let count = || unsafe { (*pg_sys::RelationGetPartitionDesc(self.as_ptr(), true)).nparts };
         if self.is_partitioned() { count() as usize } else { 0 }
     }
+    /// Those directly below a partitioned table, in a query's order. `None` while any is being detached.
+    pub(super) fn partitions(self, visit: impl FnMut(Oid)) -> Option<()> {
+        assert!(self.is_partitioned());
+        // SAFETY: it has a description, which is read before any invalidation can be.
+        unsafe {
+            let all = Some(&*pg_sys::RelationGetPartitionDesc(self.as_ptr(), false))
+                .filter(|it| !it.detached_exist)?;
+            (0..all.nparts as usize).map(|number| *all.oids.add(number)).for_each(visit);
+        }
+        Some(())
+    }
+
+    /// Whether `is_fit` accepts each part of a partitioned table's key, given its attribute number, its operator
+    /// family and its collation. An expression's number is 0.
+    pub(super) fn has_partition_key(self, is_fit: impl Fn(i16, Oid, Oid) -> bool) -> bool {
+        assert!(self.is_partitioned());
+        // SAFETY: its key has an entry in each array for each part, and lasts while the table is open.
+        unsafe {
+            let key = &*guarded(|| raw::RelationGetPartitionKey(self.as_ptr()))
+                .cast::<raw::PartitionKeyData>();
+            (0..key.partnatts as usize).all(|n| {
+                is_fit(*key.partattrs.add(n), *key.partopfamily.add(n), *key.partcollation.add(n))
+            })
+        }
+    }
+
     /// The column of its partition key, from 0, if that is one column, which is passed by value and
     /// compared by a built-in function.
     pub(crate) fn partition_key_by_value(self) -> Option<usize> {

@@ -20,6 +20,7 @@ use std::rc::Rc;
 use crate::pg::access::key_search::{Found, KeySearch};
 use crate::pg::access::nbtree;
 use crate::pg::catalog::foreign_key::ForeignKey;
+use crate::pg::storage::buffer;
 use crate::pg::storage::lmgr::{LockMode, try_lock};
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
@@ -44,16 +45,25 @@ struct ParentTable {
 
 /// Opens two relations that are locked, for no longer than `work` takes.
 #[inline]
-fn with_both<T>(
+pub(super) fn with_both<T>(
     table: Oid,
     index: Oid,
     work: impl FnOnce(Relation<'_>, Relation<'_>) -> T,
 ) -> Option<T> {
-    open::if_present(table, |table| open::if_present(index, |index| work(table, index)))?
+    // SAFETY: it accepts any OIDs, and each stays open until `work` has returned. Closing one keeps its lock.
+    unsafe {
+        let both = guarded(|| [table, index].map(|it| raw::RelationIdGetRelation(it)));
+        let value = (!both.contains(&std::ptr::null_mut()))
+            .then(|| work(Relation::from_raw(both[0]), Relation::from_raw(both[1])));
+        guarded(|| {
+            both.into_iter().filter(|it| !it.is_null()).for_each(|it| raw::RelationClose(it))
+        });
+        value
+    }
 }
 
 /// The planner's rule. An index that was built over broken HOT chains misleads an old snapshot.
-fn is_usable(index: Relation<'_>) -> bool {
+pub(super) fn is_usable(index: Relation<'_>) -> bool {
     // SAFETY: an open index has its catalog row.
     unsafe {
         let (row, definition) = (&*index.data().rd_indextuple, &*index.data().rd_index);
@@ -166,7 +176,10 @@ unsafe fn lock_row(
         let is_visible = |tid: Tid| {
             let tid = &mut tid.to_raw();
             guarded(|| {
-                page = raw::ReleaseAndReadBuffer(page, table, Tid::from_raw(*tid).block);
+                if page != 0 {
+                    raw::ReleaseBuffer(page);
+                }
+                page = buffer::read_again(table, Tid::from_raw(*tid).block);
                 raw::LockBuffer(page, pg_sys::BUFFER_LOCK_SHARE as i32);
                 let is_found = raw::heap_hot_search_buffer(
                     tid,

@@ -165,6 +165,10 @@ impl Relation<'_> {
         Some(self.class().relrewrite).filter(|&oid| oid != Oid::INVALID)
     }
 
+    pub(crate) fn owner(self) -> Oid {
+        self.class().relowner
+    }
+
     pub(crate) fn is_stored_table(self) -> bool {
         matches!(self.class().relkind as u8, pg_sys::RELKIND_RELATION | pg_sys::RELKIND_MATVIEW)
     }

@@ -1,11 +1,12 @@
-//! Reading back rows that this transaction has stored in a heap.
+//! Reading back rows that this transaction has stored in a heap, or deleted there.
 
 use std::ptr::null_mut;
 
 use pgrx::pg_sys;
 
 use crate::btree::HeapTid;
-use crate::page::{self, PAGE_HEADER_SIZE};
+use crate::page;
+use crate::pg::access::heap_delete::row_at;
 use crate::pg::{Format, Relation, Slot, Tid};
 
 impl Relation<'_> {
@@ -23,7 +24,7 @@ impl Relation<'_> {
         // SAFETY: the slot is heap's kind, holds a pin of its own, and is dropped before `tuple`.
         unsafe {
             let slot = pg_sys::table_slot_create(table, null_mut());
-            let mut tuple = pg_sys::HeapTupleData { t_tableOid: self.oid(), ..Default::default() };
+            let mut tuple = pg_sys::HeapTupleData::default();
             let tuple = &raw mut tuple;
             for (tid, value) in rows {
                 let (block, offset) = (tid.block(), tid.offset());
@@ -39,21 +40,8 @@ impl Relation<'_> {
                         pinned.insert((block, buffer)).1
                     }
                 };
-                let page = pg_sys::BufferGetPage(buffer);
-                let header = page.cast::<pg_sys::PageHeaderData>();
-                let lines = (usize::from((*header).pd_lower) - PAGE_HEADER_SIZE)
-                    / size_of::<pg_sys::ItemIdData>();
-                assert!((1..=lines).contains(&offset.into()));
-                let line = *(&raw const (*header).pd_linp)
-                    .cast::<pg_sys::ItemIdData>()
-                    .add(usize::from(offset) - 1);
-                assert!(
-                    line.lp_flags() == pg_sys::LP_NORMAL,
-                    "a row that was just stored is missing"
-                );
-                (*tuple).t_len = line.lp_len();
-                (*tuple).t_data = page.add(line.lp_off() as usize).cast();
-                (*tuple).t_self = Tid { block, offset }.to_raw();
+                *tuple =
+                    row_at(pg_sys::BufferGetPage(buffer).cast(), Tid { block, offset }, self.oid());
                 if !visit(
                     &mut Slot::from_raw(pg_sys::ExecStoreBufferHeapTuple(tuple, slot, buffer)),
                     value,

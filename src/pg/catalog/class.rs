@@ -33,6 +33,15 @@ impl PgClass {
         (self.0.relam != Oid::INVALID).then(|| catalog::format_of(&self.0))
     }
 
+    pub fn has_rules(&self) -> bool {
+        self.0.relhasrules
+    }
+
+    /// Partitions do not count. True also once its last is dropped, until it is analyzed.
+    pub fn has_heirs(&self) -> bool {
+        self.0.relhassubclass && self.kind() != pg_sys::RELKIND_PARTITIONED_TABLE
+    }
+
     pub fn is_of_other_session(&self) -> bool {
         // SAFETY: it accepts any OID.
         unsafe { pg_sys::isOtherTempNamespace(self.0.relnamespace) }

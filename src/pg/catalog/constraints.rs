@@ -30,3 +30,18 @@ pub fn name_of(constraint: Oid) -> ServerText {
     // SAFETY: returns a fresh string, or null.
     unsafe { ServerText::from_allocated(pg_sys::get_constraint_name(constraint)) }
 }
+
+/// Those of a foreign key's parent, from 0.
+pub fn referenced_columns(constraint: Oid) -> Vec<usize> {
+    let (cache, column) =
+        (pg_sys::SysCacheIdentifier::CONSTROID, raw::Anum_pg_constraint_confkey as i16);
+    // SAFETY: the column is an array of attribute numbers, or null.
+    let numbers = super::read_row(cache, constraint, |row| unsafe {
+        let mut is_null = false;
+        <Vec<i16> as pgrx::FromDatum>::from_datum(
+            pg_sys::SysCacheGetAttr(cache as i32, row, column, &mut is_null),
+            is_null,
+        )
+    });
+    numbers.flatten().into_iter().flatten().map(|number| number as usize - 1).collect()
+}

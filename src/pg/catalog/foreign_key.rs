@@ -32,8 +32,12 @@ pub struct KeyColumn {
     pub comparison: Option<Oid>,
 }
 
-/// The B-tree function that agrees with `operator` on a value of `child_type`, if there is one.
-fn comparison_for(column: &indexes::KeyColumn, operator: Oid, child_type: Oid) -> Option<Oid> {
+/// The B-tree function that agrees with `operator` on a value of this type, if there is one.
+pub(in crate::pg) fn comparison_for(
+    column: &indexes::KeyColumn,
+    operator: Oid,
+    value_type: Oid,
+) -> Option<Oid> {
     let (mut left, mut right) = (Oid::INVALID, Oid::INVALID);
     // SAFETY: catalog lookups, for objects that the constraint depends on.
     unsafe {
@@ -42,7 +46,7 @@ fn comparison_for(column: &indexes::KeyColumn, operator: Oid, child_type: Oid) -
         let is_fit = pg_sys::get_op_opfamily_strategy(operator, family)
             == pg_sys::BTEqualStrategyNumber as i32
             && left == pg_sys::get_opclass_input_type(column.class)
-            && pg_sys::IsBinaryCoercible(child_type, right);
+            && pg_sys::IsBinaryCoercible(value_type, right);
         Some(pg_sys::get_opfamily_proc(family, left, right, raw::BTORDER_PROC as i16))
             .filter(|&function| is_fit && function != Oid::INVALID)
     }

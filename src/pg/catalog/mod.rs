@@ -5,6 +5,7 @@ pub mod constraints;
 pub mod foreign_key;
 pub mod functions;
 pub mod indexes;
+pub mod key_action;
 pub mod partitions;
 pub mod temp_tables;
 mod text;

@@ -3,10 +3,10 @@
 use pgrx::pg_sys::{self, Oid};
 
 use super::constraints::{Checked, checks_of};
-use super::triggers::row_insert_triggers;
+use super::triggers::triggers_for;
 use super::{class_of, format_of};
 use crate::pg::sys::raw;
-use crate::pg::{Format, Relation, ServerText, StoredTree, nodes};
+use crate::pg::{Events, Format, Relation, ServerText, StoredTree, nodes};
 
 /// A partition that has none of its own.
 pub struct Partition {
@@ -62,7 +62,7 @@ pub fn leaves_of(table: Relation<'_>) -> Vec<Partition> {
 impl Partition {
     /// A disabled one counts: it too keeps the server's COPY from collecting batches.
     fn read_triggers(&mut self, table: Oid) {
-        for trigger in row_insert_triggers(table) {
+        for trigger in triggers_for(table, Events::INSERT).into_iter().filter(|it| it.is_for_row) {
             if trigger.is_before {
                 self.before_row_trigger.get_or_insert(trigger.name);
             } else if let Some(clause) = trigger.when_clause {

@@ -50,7 +50,7 @@ impl ServerText {
         }
     }
 
-    pub(in crate::pg) fn to_c_string(&self) -> CString {
+    pub fn to_c_string(&self) -> CString {
         CString::new(&self.0[..]).expect("the server's text has no zero")
     }
 

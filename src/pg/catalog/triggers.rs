@@ -3,13 +3,15 @@
 use pgrx::pg_sys::{self, Oid};
 
 use super::{ServerText, scan, tree_in};
-use crate::pg::StoredTree;
 use crate::pg::sys::raw;
+use crate::pg::{Events, StoredTree};
 
-pub(super) struct RowTrigger {
+pub struct Trigger {
     pub name: ServerText,
+    pub is_for_row: bool,
     pub is_before: bool,
-
+    pub is_disabled: bool,
+    pub has_transition_table: bool,
     pub when_clause: Option<StoredTree>,
 }
 
@@ -27,15 +29,20 @@ pub fn has_internal_truncate_trigger(table: Oid) -> bool {
 }
 
 /// In the order of their names.
-pub(super) fn row_insert_triggers(table: Oid) -> Vec<RowTrigger> {
-    let kind = pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_INSERT;
+pub fn triggers_for(table: Oid, events: Events) -> Vec<Trigger> {
     let (key, mut triggers) = ((pg_sys::Anum_pg_trigger_tgrelid, table), Vec::new());
     // SAFETY: that is what the row begins with. `tgqual` is a tree, or null.
     scan((pg_sys::TriggerRelationId, raw::TriggerRelidNameIndexId), key, |row, columns| unsafe {
         let trigger = &*pg_sys::heap_tuple_get_struct::<pg_sys::FormData_pg_trigger>(row);
         let flags = trigger.tgtype as u32;
-        if flags & kind == kind {
-            triggers.push(RowTrigger {
+        if events.are_among(flags) {
+            let tables = [pg_sys::Anum_pg_trigger_tgoldtable, pg_sys::Anum_pg_trigger_tgnewtable];
+            triggers.push(Trigger {
+                is_for_row: flags & pg_sys::TRIGGER_TYPE_ROW != 0,
+                is_disabled: trigger.tgenabled as u8 == pg_sys::TRIGGER_DISABLED,
+                has_transition_table: tables
+                    .iter()
+                    .any(|&it| !pg_sys::heap_attisnull(row, it as i32, columns)),
                 name: ServerText::from(&trigger.tgname),
                 is_before: flags & pg_sys::TRIGGER_TYPE_BEFORE != 0,
                 when_clause: tree_in(row, columns, pg_sys::Anum_pg_trigger_tgqual),

@@ -1,4 +1,4 @@
-//! Executor state for rows whose own is out of reach: a COPY's, and an INSERT's in its workers.
+//! Executor state for rows whose own is out of reach: a COPY's, an INSERT's in its workers, and a cascade's.
 
 use std::ptr::null_mut;
 

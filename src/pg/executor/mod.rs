@@ -3,10 +3,12 @@
 pub mod caller;
 mod case_mapping;
 pub(in crate::pg) mod casts;
+pub mod child_target;
 pub mod crew;
 pub mod expression;
 pub mod handover;
 pub mod indexing;
+pub mod input_rows;
 pub mod insert_target;
 pub mod modify_table;
 pub mod on_conflict;

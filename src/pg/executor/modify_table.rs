@@ -296,13 +296,14 @@ impl<'q> ModifyTableState<'q> {
         unsafe { (*self.estate()).es_processed += rows * u64::from(self.state().canSetTag) }
     }
 
-    /// Counts an updated row in the command tag, and in a MERGE's own figures.
+    /// Counts an updated or a deleted row in the command tag, and in a MERGE's own figures.
     #[inline]
-    pub fn count_updated_row(self) {
+    pub fn count_changed_row(self, is_deleted: bool) {
         self.count_row();
         if version::is_merge(self.state().operation) {
+            let command = if is_deleted { CmdType::CMD_DELETE } else { CmdType::CMD_UPDATE };
             // SAFETY: the query is running.
-            version::count_merged(unsafe { &mut *self.0 }, CmdType::CMD_UPDATE);
+            version::count_merged(unsafe { &mut *self.0 }, command);
         }
     }
 

@@ -100,8 +100,8 @@ impl<'q> Arbiters<'q> {
                 };
                 let count = info.ii_NumIndexKeyAttrs;
                 let scan = version::begin_index_scan(table, index.relation, snapshot, count);
-                let search =
-                    Btree::of(index, result.table()).map(|_| KeySearch::new(index.relation, []));
+                let search = Btree::of(index, result.table())
+                    .map(|_| KeySearch::new(index.relation, std::iter::repeat(None)));
                 Scan { index, scan, keys: (0..count as usize).map(key).collect(), search }
             };
             let scans = indexes.into_iter().map(begin).collect();
@@ -145,7 +145,8 @@ impl<'q> Arbiters<'q> {
             // SAFETY: the slot is the table's kind.
             let is_visible = !uses_transaction_snapshot()
                 || unsafe {
-                    let is_visible = result.fetch_into(found, tid) && self.is_visible(found);
+                    let is_visible =
+                        result.table().fetch_into(found, tid) && self.is_visible(found);
                     expression::clear(found);
                     is_visible
                 };

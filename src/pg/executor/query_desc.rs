@@ -74,10 +74,10 @@ impl<'a> QueryDesc<'a> {
             || self.has_modifying_cte()
     }
 
-    /// False only for a plain SELECT, INSERT or DELETE.
+    /// Whether it may update or delete rows: false only for a plain SELECT or INSERT.
     #[inline]
     pub fn may_update(self) -> bool {
-        use pg_sys::CmdType::{CMD_DELETE, CMD_INSERT, CMD_SELECT};
+        use pg_sys::CmdType::{CMD_INSERT, CMD_SELECT};
         // SAFETY: a query has a plan, and the cast follows its tag.
         let is_plain_insert = || unsafe {
             let top = (*self.data().plannedstmt).planTree;
@@ -87,7 +87,7 @@ impl<'a> QueryDesc<'a> {
         };
         self.has_modifying_cte()
             || match self.data().operation {
-                CMD_SELECT | CMD_DELETE => false,
+                CMD_SELECT => false,
                 CMD_INSERT => !is_plain_insert(),
                 _ => true,
             }
@@ -101,6 +101,23 @@ impl<'a> QueryDesc<'a> {
         let flags = unsafe { (*self.estate()).es_top_eflags } as u32;
         flags & pg_sys::EXEC_FLAG_SKIP_TRIGGERS != 0
             && self.data().operation != pg_sys::CmdType::CMD_SELECT
+    }
+
+    /// Whether the node at its top may have queued a foreign key's action, which it will fire itself.
+    #[inline]
+    pub fn may_cascade(self) -> bool {
+        self.top_writer().is_some_and(|node| {
+            node.operation() != Operation::Insert
+                && !self.is_cascade()
+                && node
+                    .tables()
+                    .any(|it| it.table().may_have_triggers() || it.table().is_partitioned())
+        })
+    }
+
+    pub fn text(self) -> ServerText {
+        // SAFETY: a query has its source.
+        unsafe { ServerText::from_ptr(self.data().sourceText) }
     }
 
     /// Whether it has a clause such as FOR UPDATE.
@@ -155,6 +172,11 @@ impl<'a> QueryDesc<'a> {
                 .filter(move |&node| node != top.cast())
                 .map(|node| ModifyTableState::from_raw(node))
         }
+    }
+
+    /// Those, and then the node at its top.
+    pub fn writers(self) -> impl Iterator<Item = ModifyTableState<'a>> + Clone {
+        self.modifying_ctes().chain(self.top_writer())
     }
 
     /// Adds to the count in its command tag, from its destination's shutdown.

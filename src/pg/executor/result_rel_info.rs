@@ -274,31 +274,12 @@ impl<'q> ResultRelInfo<'q> {
         self.run_check_options(WCOKind::WCO_VIEW_CHECK, stored);
     }
 
-    /// Returns whether there is a row at `tid`, visible or not.
-    ///
-    /// # Safety
-    /// `slot` is the table's kind, and its row is not in use.
-    #[inline]
-    pub(in crate::pg) unsafe fn fetch_into(
-        self,
-        slot: *mut pg_sys::TupleTableSlot,
-        tid: Tid,
-    ) -> bool {
-        let (table, tid) = (self.table().as_ptr(), &mut tid.to_raw());
-        // SAFETY: the slot is the table's kind, and its row is not in use.
-        unsafe {
-            let routine = (*table).rd_tableam.as_ref().expect("the table has storage");
-            let fetch = routine.tuple_fetch_row_version.unwrap_unchecked();
-            guarded(|| fetch(table, tid, &raw mut pg_sys::SnapshotAnyData, slot))
-        }
-    }
-
-    /// Reads back a row that this statement stored. Its page is pinned while `work` runs.
+    /// Reads back a row that this statement has stored or deleted. Its page is pinned while `work` runs.
     pub fn with_stored_row<T>(self, tid: Tid, work: impl FnOnce(&mut Slot<'_>) -> T) -> T {
         // SAFETY: the slot is the table's kind, and the server keeps no row in it between rows.
         unsafe {
             let slot = pg_sys::ExecGetTriggerNewSlot(self.node.estate(), self.info);
-            assert!(self.fetch_into(slot, tid), "a row that was just stored is missing");
+            assert!(self.table().fetch_into(slot, tid), "a row that was just stored is missing");
             let result = work(&mut Slot::from_raw(slot));
             // Each partition's slot would otherwise keep a buffer pinned.
             expression::clear(slot);
@@ -309,7 +290,16 @@ impl<'q> ResultRelInfo<'q> {
     /// What RETURNING gives for a new row, and the `input` that it was made from. It may point into both.
     #[inline]
     pub fn project_returning(self, row: &mut Slot<'_>, input: SlotPlace<'_>) -> SlotPlace<'q> {
-        self.returned(row, input.0).place()
+        self.returned(row, input.0, false).place()
+    }
+
+    /// The same for a row that this statement has deleted. It points into neither.
+    pub fn project_deleted(self, tid: Tid, input: SlotPlace<'_>) -> SlotPlace<'q> {
+        self.with_stored_row(tid, |row| {
+            let mut returned = self.returned(row, input.0, true);
+            returned.materialize();
+            returned.place()
+        })
     }
 
     /// Whether its RETURNING list names OLD.
@@ -325,7 +315,12 @@ impl<'q> ResultRelInfo<'q> {
     }
 
     #[inline]
-    fn returned(self, row: &mut Slot<'_>, input: *mut pg_sys::TupleTableSlot) -> Slot<'q> {
+    fn returned(
+        self,
+        row: &mut Slot<'_>,
+        input: *mut pg_sys::TupleTableSlot,
+        is_deleted: bool,
+    ) -> Slot<'q> {
         let (projection, row) = (self.info().ri_projectReturning, self.table().own_row(row));
         assert!(!projection.is_null());
         // SAFETY: the steps of `ExecProcessReturning`.
@@ -333,7 +328,7 @@ impl<'q> ResultRelInfo<'q> {
             let context = (*projection).pi_exprContext;
             (*context).ecxt_scantuple = row;
             (*context).ecxt_outertuple = input;
-            version::set_inserted_row(self.info, self.node.estate(), row);
+            version::set_returned_row(self.info, self.node.estate(), row, is_deleted);
             expression::project(projection)
         }
     }
@@ -346,7 +341,7 @@ pub struct LateReturning<'q>(ResultRelInfo<'q>);
 impl<'q> LateReturning<'q> {
     pub fn project(self, tid: Tid) -> SlotPlace<'q> {
         self.0.with_stored_row(tid, |row| {
-            let mut returned = self.0.returned(row, null_mut());
+            let mut returned = self.0.returned(row, null_mut(), false);
             returned.materialize();
             returned.place()
         })

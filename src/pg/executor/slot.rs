@@ -13,7 +13,7 @@ use crate::pg::catalog::types;
 use crate::pg::sys::raw::{self, guarded};
 
 /// Where a row is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
 pub struct Tid {
     /// Its page.

@@ -86,6 +86,19 @@ impl SlotPool {
         self.decode(row, HeapTupleFields { transaction: 0, command: 0 }, table, nowhere)
     }
 
+    /// Adds a copy of a row that this transaction has deleted from a table of this pool's type.
+    pub fn fetch(&mut self, table: Relation<'_>, tid: Tid) -> Slot<'_> {
+        // SAFETY: the slot is the table's kind, and has a row while it is copied.
+        unsafe {
+            let slot = pg_sys::table_slot_create(table.as_ptr(), std::ptr::null_mut());
+            assert!(table.fetch_into(slot, tid), "a row that was just deleted is missing");
+            let mut copy = self.push(&Slot::from_raw(slot));
+            pg_sys::ExecDropSingleTupleTableSlot(slot);
+            copy.set_tid(tid);
+            copy
+        }
+    }
+
     pub fn len(&self) -> usize {
         self.used
     }

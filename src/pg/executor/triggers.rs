@@ -8,7 +8,7 @@ use crate::pg::intercept::key_triggers;
 use crate::pg::{Oid, Recheck, ResultRelInfo, ServerText, Slot, StoredTree, Tid, session, version};
 
 /// A set of the commands that fire triggers.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Events(u32);
 
 impl Events {
@@ -23,7 +23,11 @@ impl Events {
 
     /// Whether any of them fires the trigger.
     pub(in crate::pg) fn fires(self, trigger: &pg_sys::Trigger) -> bool {
-        trigger.tgtype as u32 & self.0 != 0
+        self.are_among(trigger.tgtype as u32)
+    }
+
+    pub(in crate::pg) fn are_among(self, flags: u32) -> bool {
+        flags & self.0 != 0
     }
 }
 
@@ -32,6 +36,8 @@ pub struct RowTrigger {
     pub events: Events,
     /// The constraint, if the trigger checks that a row's parent exists.
     pub foreign_key: Option<Oid>,
+    /// The constraint, if the trigger acts on the children of a row that is gone or has another key.
+    pub action: Option<Oid>,
     pub is_deferrable: bool,
     enabled: u8,
     /// Among all the table's triggers.
@@ -85,16 +91,24 @@ impl<'q> ResultRelInfo<'q> {
             name: unsafe { ServerText::from_ptr(trigger.tgname) },
             events: Events(trigger.tgtype as u32 & Events::ALL.0),
             foreign_key: key_triggers::checks_key(trigger).then_some(trigger.tgconstraint),
+            action: key_triggers::acts_on_children(trigger).then_some(trigger.tgconstraint),
             is_deferrable: trigger.tgdeferrable,
             enabled: trigger.tgenabled as u8,
             number,
         })
     }
 
-    /// The checks of foreign keys that the statement may queue.
-    pub fn key_checks(self) -> Vec<RowTrigger> {
-        let triggers = self.after_row_triggers(self.node.events());
+    /// The checks of foreign keys that these events may queue.
+    pub fn key_checks(self, events: Events) -> Vec<RowTrigger> {
+        let triggers = self.after_row_triggers(events);
         triggers.filter(|trigger| trigger.foreign_key.is_some() && trigger.fires()).collect()
+    }
+
+    /// The actions of foreign keys that these events may queue.
+    pub fn key_actions(self, events: Events) -> Vec<RowTrigger> {
+        self.after_row_triggers(events)
+            .filter(|trigger| trigger.action.is_some() && trigger.fires())
+            .collect()
     }
 
     /// For INSERT.
@@ -107,15 +121,19 @@ impl<'q> ResultRelInfo<'q> {
         self.triggers().is_some_and(|triggers| triggers.trig_update_before_row)
     }
 
+    pub fn has_before_delete_trigger(self) -> bool {
+        self.triggers().is_some_and(|triggers| triggers.trig_delete_before_row)
+    }
+
     /// For INSERT. Foreign keys and deferrable constraints count.
     pub fn has_after_row_trigger(self) -> bool {
         self.triggers().is_some_and(|triggers| triggers.trig_insert_after_row)
     }
 
-    /// The WHEN clauses of the triggers that the query fires once it has inserted a row, each with
+    /// The WHEN clauses of the triggers that the query fires after a row, each with
     /// its trigger's name.
-    pub fn when_clauses(self) -> Vec<(ServerText, StoredTree)> {
-        let triggers = self.triggers_for(Events::INSERT).filter(|(_, trigger)| {
+    pub fn when_clauses(self, events: Events) -> Vec<(ServerText, StoredTree)> {
+        let triggers = self.triggers_for(events).filter(|(_, trigger)| {
             trigger.tgtype as u32 & (pg_sys::TRIGGER_TYPE_ROW | pg_sys::TRIGGER_TYPE_TIMING_MASK)
                 == pg_sys::TRIGGER_TYPE_ROW
                 && !trigger.tgqual.is_null()
@@ -174,8 +192,20 @@ impl<'q> ResultRelInfo<'q> {
     pub fn triggers_by_place(self) -> Option<TriggersByPlace<'q>> {
         let needs_row = self.node.has_transition_table()
             || self.is_foreign()
-            || !self.when_clauses().is_empty();
+            || !self.when_clauses(Events::INSERT).is_empty();
         (!needs_row).then_some(TriggersByPlace(self))
+    }
+
+    /// For a row that has just been deleted. Also adds it to the transition table.
+    #[inline]
+    pub fn queue_after_delete_triggers(self, old: Tid) {
+        let (estate, transition) = (self.node.estate(), self.node.state().mt_transition_capture);
+        if self.triggers().is_some_and(|it| it.trig_delete_after_row) || !transition.is_null() {
+            // SAFETY: the table has had a row there.
+            unsafe {
+                version::queue_delete_triggers(self.info, &mut old.to_raw(), estate, transition)
+            }
+        }
     }
 
     /// For a statement with no transition table, which has just replaced the row at `old`.

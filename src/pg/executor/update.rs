@@ -1,4 +1,4 @@
-//! The steps of `ExecUpdate` and `ExecMerge`, for a row that nobody else is changing.
+//! The steps of `ExecUpdate`, `ExecDelete` and `ExecMerge`, for a row that nobody else is changing.
 //!
 //! A step that meets anything else has stored nothing, and the server then takes the row anew.
 
@@ -8,9 +8,9 @@ use crate::pg::access::heapam::OldRow;
 use crate::pg::executor::expression;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::sys::version::{self, Match, WhenClause};
-use crate::pg::{ModifyTableState, Node, Oid, ResultRelInfo, Slot, Tid};
+use crate::pg::{ModifyTableState, Node, Oid, ResultRelInfo, Slot, Tid, nodes};
 
-/// The row of a table that an input row of an UPDATE or a MERGE is about.
+/// The row of a table that an input row of an UPDATE, a DELETE or a MERGE is about.
 pub enum Found<'q> {
     /// It has no TID in a foreign table or a view.
     Row(ResultRelInfo<'q>, Option<Tid>),
@@ -59,6 +59,7 @@ impl<'q> RowFinder<'q> {
 /// What a statement does with a row that it has found.
 pub enum Action<'a> {
     Update(OldRow<'a>, Slot<'a>),
+    Delete(OldRow<'a>),
     Nothing,
     /// The server's to decide.
     Other,
@@ -68,28 +69,28 @@ pub enum Action<'a> {
 pub struct WhenClauses<'q> {
     result: ResultRelInfo<'q>,
     clauses: Vec<WhenClause>,
+    /// For the rows that do not meet the join condition, if the others are for matched rows.
+    unmatched: Vec<WhenClause>,
 }
 
 impl<'q> ResultRelInfo<'q> {
-    fn clauses(self, kind: Match) -> WhenClauses<'q> {
+    fn clauses(self, kind: Match) -> Vec<WhenClause> {
         // SAFETY: the query is running.
-        WhenClauses { result: self, clauses: unsafe { version::when_clauses(self.info(), kind) } }
-    }
-
-    pub fn when_matched(self) -> WhenClauses<'q> {
-        self.clauses(Match::Matched)
-    }
-
-    pub fn when_not_matched_by_source(self) -> WhenClauses<'q> {
-        self.clauses(Match::NoSource)
+        unsafe { version::when_clauses(self.info(), kind) }
     }
 
     /// The clauses that could change a row of the table.
-    pub fn when_changing(self) -> [WhenClauses<'q>; 2] {
-        [self.when_matched(), self.when_not_matched_by_source()]
+    pub fn when_changing(self) -> WhenClauses<'q> {
+        WhenClauses {
+            result: self,
+            clauses: self.clauses(Match::Matched),
+            unmatched: self.clauses(Match::NoSource),
+        }
     }
 
-    fn old_row(self, tid: Tid) -> OldRow<'q> {
+    /// For a row that the query has found.
+    #[inline]
+    pub fn old_row(self, tid: Tid) -> OldRow<'q> {
         // SAFETY: the query has its snapshots, and has found a row of this table there.
         unsafe {
             let estate = &*self.node.estate();
@@ -104,7 +105,7 @@ impl<'q> ResultRelInfo<'q> {
         // SAFETY: the slot is the table's kind.
         (self.info().ri_projectNewInfoValid
             && !slot.is_null()
-            && unsafe { self.fetch_into(slot, tid) })
+            && unsafe { self.table().fetch_into(slot, tid) })
         .then_some(slot)
     }
 
@@ -180,22 +181,34 @@ impl<'q> ResultRelInfo<'q> {
 }
 
 impl<'q> WhenClauses<'q> {
-    pub fn is_empty(&self) -> bool {
-        self.clauses.is_empty()
-    }
-
-    pub fn may_write(&self) -> bool {
-        self.clauses.iter().any(|clause| clause.command != CmdType::CMD_NOTHING)
+    fn has(&self, command: CmdType::Type) -> bool {
+        self.clauses.iter().chain(&self.unmatched).any(|clause| clause.command == command)
     }
 
     pub fn may_update(&self) -> bool {
-        self.clauses.iter().any(|clause| clause.command == CmdType::CMD_UPDATE)
+        self.has(CmdType::CMD_UPDATE)
     }
 
+    /// With the statement's own join condition, if that chooses between its two kinds. The planner has put a test
+    /// before it, for whether there is a source row.
     pub fn expressions(&self) -> impl Iterator<Item = Node<'q>> {
         // SAFETY: they last as long as the query.
-        (self.clauses.iter().flat_map(|clause| clause.trees))
-            .filter_map(|tree| unsafe { Node::from_raw(tree) })
+        unsafe {
+            let join = version::join_condition(self.result.info())
+                .as_ref()
+                .map_or(std::ptr::null_mut(), |it| it.expr.cast());
+            let is_written = |&it: &*mut pg_sys::Node| {
+                let test = nodes::cast::<_, pg_sys::NullTest>(it, pg_sys::NodeTag::T_NullTest);
+                !test.is_some_and(|test| (*(*test).arg).type_ == pg_sys::NodeTag::T_Var)
+            };
+            let join = nodes::pointers(join).filter(is_written);
+            let trees = self.clauses.iter().chain(&self.unmatched).flat_map(|clause| clause.trees);
+            trees.chain(join).filter_map(|tree| Node::from_raw(tree))
+        }
+    }
+
+    pub fn may_delete(&self) -> bool {
+        self.has(CmdType::CMD_DELETE)
     }
 
     /// # Safety
@@ -212,11 +225,14 @@ impl<'q> WhenClauses<'q> {
             (*context).ecxt_scantuple = old;
             (*context).ecxt_innertuple = input.as_ptr();
             (*context).ecxt_outertuple = std::ptr::null_mut();
-            self.clauses.iter().find(|clause| expression::holds(clause.condition, context))
+            let is_matched = old.is_null()
+                || expression::holds(version::join_condition(self.result.info()), context);
+            let clauses = if is_matched { &self.clauses } else { &self.unmatched };
+            clauses.iter().find(|clause| expression::holds(clause.condition, context))
         }
     }
 
-    /// For a matched row. The new row lasts until the next one, and the old row's page stays pinned as long.
+    /// For a row of the table. The new row lasts until the next one, and the old row's page stays pinned as long.
     #[inline]
     pub fn action(&self, tid: Tid, input: &mut Slot<'_>) -> Action<'q> {
         let Some(old) = self.result.fetch_old(tid) else { return Action::Other };
@@ -225,6 +241,9 @@ impl<'q> WhenClauses<'q> {
             match self.choose(old, input).map(|clause| (clause.command, clause.projection)) {
                 Some((CmdType::CMD_UPDATE, projection)) => {
                     self.result.replace(tid, expression::project(projection))
+                }
+                Some((CmdType::CMD_DELETE, _)) if !self.result.has_before_delete_trigger() => {
+                    Action::Delete(self.result.old_row(tid))
                 }
                 None | Some((CmdType::CMD_NOTHING, _)) => Action::Nothing,
                 Some(_) => Action::Other,
@@ -238,11 +257,16 @@ pub struct WhenNotMatched<'q>(WhenClauses<'q>);
 
 impl<'q> WhenNotMatched<'q> {
     pub fn of(node: ModifyTableState<'q>) -> Self {
-        Self(ResultRelInfo { info: node.state().resultRelInfo, node }.clauses(Match::NoTarget))
+        let result = ResultRelInfo { info: node.state().resultRelInfo, node };
+        Self(WhenClauses {
+            result,
+            clauses: result.clauses(Match::NoTarget),
+            unmatched: Vec::new(),
+        })
     }
 
     pub fn may_insert(&self) -> bool {
-        self.0.clauses.iter().any(|clause| clause.command == CmdType::CMD_INSERT)
+        self.0.has(CmdType::CMD_INSERT)
     }
 
     /// The row of the root's type that is to be inserted.

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use pgrx::pg_sys::{self, Oid};
 
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
-use crate::pg::intercept::key_triggers::{self, Screen};
+use crate::pg::intercept::key_triggers::{self, ActionScreen, Screen};
 use crate::pg::intercept::values_list::ValuesList;
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::intercept::{outer_hook, plpgsql, relcache};
@@ -51,6 +51,7 @@ impl TransactionEvent {
 pub trait Hooks {
     /// What stands before a trigger that has been lent the [stand-in](key_triggers).
     type Screen: Screen;
+    type ActionScreen: ActionScreen;
 
     /// Whether to call [`Self::before_query`] and [`Self::before_utility`]. Must not fail.
     fn watches_readers() -> bool;
@@ -79,7 +80,7 @@ pub trait Hooks {
     fn explained_query_started(query: QueryDesc<'_>, will_run: bool);
     /// Whether to call [`Self::executor_finish`] for any query, and [`Self::after_utility`]. Must not fail.
     fn watches_finish() -> bool;
-    /// Around the finish of a query, at least if that may run its data-modifying CTEs.
+    /// Around the finish of a query, at least if that may run its data-modifying CTEs or a foreign key's action.
     fn executor_finish(query: QueryDesc<'_>, run: &mut dyn FnMut());
     /// After any command that is not a query.
     fn after_utility(firing: Firing);
@@ -235,7 +236,7 @@ unsafe extern "C-unwind" fn executor_finish<H: Hooks>(description: *mut pg_sys::
     // SAFETY: the server passes a started query, which we pass on.
     unsafe {
         let query = QueryDesc::from_raw(description);
-        if query.has_modifying_cte() || H::watches_finish() {
+        if query.has_modifying_cte() || query.may_cascade() || H::watches_finish() {
             around_server(|| H::executor_finish(query, &mut || guarded(|| next(description))));
         } else {
             next(description);
@@ -422,7 +423,7 @@ unsafe extern "C-unwind" fn function<H: Hooks>(
         }
         let starts = event == pg_sys::FmgrHookEventType::FHET_START;
         if key_triggers::is_stand_in((*function).fn_oid) {
-            return key_triggers::replace_stand_in::<H::Screen>(function);
+            return key_triggers::replace_stand_in::<H::Screen, H::ActionScreen>(function);
         }
         if starts && H::watches_readers() {
             called_by_server(|| H::before_function((*function).fn_oid));

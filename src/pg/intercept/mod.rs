@@ -18,6 +18,7 @@
 pub mod aminsert;
 pub mod copy_trap;
 pub mod dest;
+pub mod finishing;
 pub mod hooks;
 pub mod key_triggers;
 mod modify_input;

@@ -8,11 +8,11 @@ use std::ptr::{NonNull, null_mut};
 use pgrx::pg_sys::{self, NodeTag, PlanState, TupleTableSlot};
 
 use crate::pg::executor::query_desc::{next_row, next_row_unguarded};
-use crate::pg::intercept::receiver::Receiver;
+use crate::pg::intercept::receiver::{Next, Receiver};
 use crate::pg::sys::raw::{called_by_server, guarded};
 use crate::pg::{ModifyTableState, nodes};
 
-type Next = unsafe extern "C-unwind" fn(*mut PlanState) -> *mut TupleTableSlot;
+type Produce = unsafe extern "C-unwind" fn(*mut PlanState) -> *mut TupleTableSlot;
 
 /// To whatever walks the plan, a Result node over the real input.
 #[repr(C)]
@@ -21,6 +21,8 @@ struct Shim<'a, R> {
     receiver: &'a mut R,
     /// How many rows may go by unseen, and how many of those have.
     unseen: (u64, u64),
+    /// The input has ended, and the receiver has been told.
+    is_ended: bool,
     /// The rest is for RETURNING. This is the node's own function.
     modify: pg_sys::ExecProcNodeMtd,
     is_started: bool,
@@ -28,10 +30,46 @@ struct Shim<'a, R> {
     unsent: Option<*mut TupleTableSlot>,
 }
 
+enum Outcome {
+    Returned(*mut TupleTableSlot),
+    /// Null is the end.
+    ForServer(*mut TupleTableSlot),
+}
+
 impl<R: Receiver> Shim<'_, R> {
     #[inline]
     fn count_unseen(&mut self) {
         self.receiver.count_passed(std::mem::take(&mut self.unseen).1);
+    }
+
+    /// Offers the receiver rows of the input, until one is returned or is for the server.
+    ///
+    /// # Safety
+    /// The shim is in its plan.
+    #[inline(always)]
+    unsafe fn advance(&mut self) -> Outcome {
+        loop {
+            match self.receiver.next() {
+                Next::Returned(row) => return Outcome::Returned(row.0),
+                Next::ForServer(row) => return Outcome::ForServer(row.0),
+                Next::Input => {}
+            }
+            if let Some(row) = self.unsent.take().or(self.is_ended.then_some(null_mut())) {
+                return Outcome::ForServer(row);
+            }
+            // SAFETY: the input is initialized.
+            match unsafe { next_row(self.base.lefttree) } {
+                Some(mut row) => {
+                    self.unsent = (!self.receiver.receive(&mut row)).then(|| row.as_ptr())
+                }
+                None => self.end(),
+            }
+        }
+    }
+
+    fn end(&mut self) {
+        self.is_ended = true;
+        self.receiver.shutdown();
     }
 }
 
@@ -54,7 +92,20 @@ impl ModifyTableState<'_> {
             scopeguard::defer!(set(modify));
             run();
             // A CTE's reader may stop early, and the node runs to its end later.
-            if (*shim).unsent.is_some() {
+            while !self.is_done() {
+                let row = match (*shim).receiver.next() {
+                    Next::Returned(_) => continue,
+                    Next::ForServer(row) => Some(row.0),
+                    Next::Input => (*shim)
+                        .unsent
+                        .take()
+                        .or_else(|| Some((*shim).receiver.give_up()?.0))
+                        .or((*shim).is_ended.then_some(null_mut())),
+                };
+                (*shim).unsent = row;
+                if row.is_none() {
+                    break;
+                }
                 self.enter(|| guarded(|| modify.unwrap_unchecked()(node)));
             }
         });
@@ -64,7 +115,7 @@ impl ModifyTableState<'_> {
     fn with_shim<R: Receiver>(
         self,
         receiver: &mut R,
-        next: Next,
+        next: Produce,
         run: impl FnOnce(*mut Shim<'_, R>),
     ) {
         assert!(self.fires_own_triggers(), "a node with no plan has no input");
@@ -85,8 +136,15 @@ impl ModifyTableState<'_> {
                     .map_or(null_mut(), |_| self.enter(|| nodes::allocate(Default::default()))),
                 ..Default::default()
             };
-            let mut shim =
-                Shim { base, receiver, unseen: (0, 0), modify, is_started: false, unsent: None };
+            let mut shim = Shim {
+                base,
+                receiver,
+                unseen: (0, 0),
+                modify,
+                is_ended: false,
+                is_started: false,
+                unsent: None,
+            };
             let shim = &raw mut shim;
             (*self.0).ps.lefttree = shim.cast();
             scopeguard::defer!((*self.0).ps.lefttree = input; (*shim).count_unseen());
@@ -139,20 +197,15 @@ unsafe fn shut_down<R: Receiver>(shim: &mut Shim<'_, R>) {
 unsafe extern "C-unwind" fn ask_receiver<R: Receiver>(node: *mut PlanState) -> *mut TupleTableSlot {
     // SAFETY: the node is the shim. This frame holds nothing to drop.
     unsafe {
-        let (input, shim) = ((*node).lefttree, &mut *node.cast::<Shim<'_, R>>());
+        let shim = &mut *node.cast::<Shim<'_, R>>();
         shim.count_unseen();
-        shim.unseen.0 = shim.receiver.unseen_rows();
+        shim.unseen.0 = if shim.is_ended { 0 } else { shim.receiver.unseen_rows() };
         if shim.unseen.0 > 0 {
             return produce::<R>(node);
         }
-        called_by_server(|| {
-            while let Some(mut row) = next_row(input) {
-                if !shim.receiver.receive(&mut row) {
-                    return row.as_ptr();
-                }
-            }
-            shim.receiver.shutdown();
-            null_mut()
+        called_by_server(|| match shim.advance() {
+            Outcome::ForServer(row) => row,
+            Outcome::Returned(_) => unreachable!("the statement has no RETURNING"),
         })
     }
 }
@@ -170,10 +223,13 @@ unsafe extern "C-unwind" fn send<R: Receiver>(node: *mut PlanState) -> *mut Tupl
             if !std::mem::replace(&mut shim.is_started, true) {
                 shim.receiver.startup();
             }
-            let row = next_row(shim.base.lefttree);
+            if let Some(row) = shim.receiver.give_up() {
+                return row.0;
+            }
+            let row = if shim.is_ended { None } else { next_row(shim.base.lefttree) };
             match row {
                 Some(_) => shim.receiver.count_passed(1),
-                None => shim.receiver.shutdown(),
+                None => shim.end(),
             }
             row.map_or(null_mut(), |row| row.as_ptr())
         })
@@ -187,27 +243,13 @@ unsafe extern "C-unwind" fn return_next<R: Receiver>(node: *mut PlanState) -> *m
         let (shim, modify) =
             ((*node).lefttree.cast::<Shim<'_, R>>(), ModifyTableState::from_raw(node.cast()));
         if (*shim).is_started && !modify.is_done() {
-            let Shim { base, receiver, unsent, .. } = &mut *shim;
-            let returned = called_by_server(|| {
+            let outcome = called_by_server(|| {
                 modify.reset_row_memory();
-                loop {
-                    if let Some(row) = receiver.next_returned() {
-                        return Some(row.0);
-                    }
-                    if unsent.is_some() {
-                        return None;
-                    }
-                    *unsent = match next_row(base.lefttree) {
-                        Some(mut row) => (!receiver.receive(&mut row)).then(|| row.as_ptr()),
-                        None => {
-                            receiver.shutdown();
-                            Some(null_mut())
-                        }
-                    };
-                }
+                (*shim).advance()
             });
-            if let Some(row) = returned {
-                return row;
+            match outcome {
+                Outcome::Returned(row) => return row,
+                Outcome::ForServer(row) => (*shim).unsent = Some(row),
             }
         }
         (*shim).modify.unwrap_unchecked()(node)

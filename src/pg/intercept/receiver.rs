@@ -22,10 +22,31 @@ pub trait Receiver {
     /// STATEMENT triggers are queued.
     fn shutdown(&mut self);
 
-    /// With RETURNING: what that gives for the earliest row that was taken and not
-    /// returned, if it is known yet. It must be, once a row is passed on and after the shutdown. The
-    /// server also takes some rows unasked then, which are counted as passed.
-    fn next_returned(&mut self) -> Option<SlotPlace<'_>> {
+    /// What is to happen before the input's next row. With RETURNING, that must have given its result for each row
+    /// that was taken, once a row is passed on and after the shutdown. The server also takes some rows unasked
+    /// then, which are counted as passed.
+    #[inline]
+    fn next(&mut self) -> Next<'_> {
+        Next::Input
+    }
+
+    /// Before the server takes a row unasked: the earliest that was taken, and has yet to be acted on.
+    fn give_up(&mut self) -> Option<SlotPlace<'_>> {
         None
+    }
+}
+
+pub enum Next<'a> {
+    Input,
+    /// What RETURNING gives for the earliest row that was taken and not returned.
+    Returned(SlotPlace<'a>),
+    /// A row that was taken, and that the server must act on after all.
+    ForServer(SlotPlace<'a>),
+}
+
+impl<'a> From<Option<SlotPlace<'a>>> for Next<'a> {
+    #[inline]
+    fn from(returned: Option<SlotPlace<'a>>) -> Self {
+        returned.map_or(Self::Input, Self::Returned)
     }
 }

@@ -4,6 +4,7 @@
 //! abort does that.
 
 use std::ffi::c_int;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use pgrx::pg_sys;
 
@@ -105,5 +106,30 @@ impl VisibilityMapPin {
             // SAFETY: it is our pin.
             unsafe { pg_sys::ReleaseBuffer(self.0) }
         }
+    }
+}
+
+/// `ReadBuffer`, for code that comes back to a few pages again and again, and may keep none pinned in between.
+/// It remembers where each was, which saves looking that up.
+///
+/// # Safety
+/// The relation is open and has the block. It needs a guard.
+#[inline]
+pub(in crate::pg) unsafe fn read_again(relation: pg_sys::Relation, block: u32) -> pg_sys::Buffer {
+    /// A hash of the page, and its shared buffer.
+    static RECENT: [AtomicU64; 64] = [const { AtomicU64::new(0) }; _];
+    // SAFETY: the server checks that the buffer still has the page.
+    unsafe {
+        let hash = (block ^ (*relation).rd_id.to_u32().rotate_left(16)).wrapping_mul(0x9E37_79B1);
+        let place = &RECENT[(hash >> 26) as usize];
+        let (known, buffer) =
+            ((place.load(Relaxed) >> 32) as u32, place.load(Relaxed) as pg_sys::Buffer);
+        let (file, main) = (version::file_of(&*relation), pg_sys::ForkNumber::MAIN_FORKNUM);
+        if known == hash && buffer > 0 && raw::ReadRecentBuffer(file, main, block, buffer) {
+            return buffer;
+        }
+        let buffer = raw::ReadBuffer(relation, block);
+        place.store(u64::from(hash) << 32 | u64::from(buffer.cast_unsigned()), Relaxed);
+        buffer
     }
 }

@@ -51,6 +51,11 @@ impl<'a> Record<'a> {
         Self(std::marker::PhantomData)
     }
 
+    pub fn add_data(&self, data: &'a [u8]) {
+        // SAFETY: a record has been begun, and the data outlasts it.
+        unsafe { raw::XLogRegisterData(data.as_ptr() as _, data.len() as _) }
+    }
+
     /// # Safety
     /// The buffer is locked exclusively, and dirty.
     pub unsafe fn add_buffer(&self, number: u8, buffer: Buffer, flags: u32, data: &'a [u8]) {

@@ -106,6 +106,30 @@ pub fn log(line: &[u8]) {
     }
 }
 
+/// Has errors in `work` name a statement, as SPI does for the one that it runs.
+#[inline]
+pub fn as_statement<T>(text: &CStr, work: impl FnOnce() -> T) -> T {
+    unsafe extern "C-unwind" fn describe(text: *mut std::ffi::c_void) {
+        // SAFETY: `errcontext`, with the string that was registered.
+        unsafe {
+            raw::set_errcontext_domain(std::ptr::null());
+            raw::errcontext_msg(c"SQL statement \"%s\"".as_ptr(), text);
+        }
+    }
+    // SAFETY: the entry is on the stack only while it lives.
+    unsafe {
+        let previous = pg_sys::error_context_stack;
+        let mut entry = pg_sys::ErrorContextCallback {
+            previous,
+            callback: Some(describe),
+            arg: text.as_ptr() as _,
+        };
+        pg_sys::error_context_stack = &raw mut entry;
+        scopeguard::defer!(pg_sys::error_context_stack = previous);
+        work()
+    }
+}
+
 /// A height in the stack of error contexts.
 #[derive(Clone, Copy)]
 pub struct ContextDepth(*mut pg_sys::ErrorContextCallback);

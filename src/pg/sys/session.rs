@@ -30,6 +30,11 @@ getters! {
     pub fn clock() -> i64 = raw::GetCurrentTimestamp();
     /// What this backend has written, and its workers that have ended.
     pub fn wal_usage() -> pg_sys::WalUsage = pg_sys::pgWalUsage;
+    /// How often this backend has asked for a page.
+    pub fn pages_read() -> i64 = {
+        let it = pg_sys::pgBufferUsage;
+        it.shared_blks_hit + it.shared_blks_read + it.local_blks_hit + it.local_blks_read
+    };
     /// The one in `pg_stat_activity`, or 0.
     pub fn query_id() -> i64 = pg_sys::pgstat_get_my_query_id() as _;
     pub fn encoding() -> i32 = pg_sys::GetDatabaseEncoding();

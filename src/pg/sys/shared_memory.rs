@@ -10,7 +10,7 @@ use pgrx::{PgAtomic, PgLwLock, pg_shmem_init};
 use crate::pg::{ServerText, session};
 
 /// How many counters there are.
-pub const WORDS: usize = 96 * 1024;
+pub const WORDS: usize = 128 * 1024;
 
 // SAFETY: the name is ours alone.
 static COUNTERS: PgAtomic<[AtomicU64; WORDS]> = unsafe { PgAtomic::new(c"bulkheap counters") };

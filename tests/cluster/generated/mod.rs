@@ -2,6 +2,7 @@
 
 mod case;
 mod choices;
+mod families;
 mod plans;
 mod schedules;
 mod streams;

@@ -19,6 +19,7 @@ const PRELUDE: &str = "
         END IF;
         RETURN true;
     END $$;
+    CREATE FUNCTION pause_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM pause(OLD.id); RETURN NULL; END';
     CREATE FUNCTION nothing() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END'";
 
 #[derive(Clone, Debug)]
@@ -97,6 +98,53 @@ fn beside_foreign_keys(choices: &mut Choices) -> Case {
         tables,
         pauses: [choices.0.u32(1..=3000), 0],
         steps: interleave(choices, [loader.into(), other]),
+    }
+}
+
+/// The deleter pauses among its cascades, in a trigger of the parent's.
+fn beside_deletes(choices: &mut Choices) -> Case {
+    let action = choices.pick(&[
+        "CASCADE",
+        "CASCADE",
+        "SET NULL",
+        "NO ACTION",
+        "NO ACTION INITIALLY DEFERRED",
+    ]);
+    let tables = format!(
+        "CREATE TABLE parent (id int PRIMARY KEY, note text); INSERT INTO parent SELECT generate_series(1, 1000);
+         CREATE TABLE t (n int, key int REFERENCES parent ON DELETE {action}); {};
+         INSERT INTO t SELECT n, n / 2 FROM generate_series(2, {}) AS n; ANALYZE parent, t;
+         CREATE TRIGGER it AFTER DELETE ON parent FOR EACH ROW EXECUTE FUNCTION pause_row()",
+        choices.maybe(70, "CREATE INDEX ON t (key)"),
+        if action.starts_with("NO") { 100 } else { 1800 },
+    );
+    let level = choices.pick(&["READ COMMITTED", "READ COMMITTED", "REPEATABLE READ"]);
+    let deleter = [
+        Step::Run(0, format!("SET TRANSACTION ISOLATION LEVEL {level}; SELECT count(*) FROM t")),
+        Step::Run(0, "DELETE FROM parent WHERE id > 60 AND note IS NULL".into()),
+        Step::Resume(0),
+        Step::Run(0, "COMMIT".into()),
+    ];
+    let mut other = VecDeque::new();
+    for _ in 0..choices.0.u8(1..4) {
+        let sql = choices.pick(&[
+            "INSERT INTO t VALUES (0, $)",
+            "INSERT INTO t VALUES (0, $)",
+            "UPDATE t SET key = $ WHERE n = 2",
+            "UPDATE t SET key = 1 WHERE n = 2 * $ + 1",
+            "UPDATE t SET n = -n WHERE n = 2 * $ + 1",
+            "DELETE FROM t WHERE n = 2 * $",
+            "SELECT FROM t WHERE key = $ FOR SHARE",
+            "UPDATE parent SET note = '' WHERE id = $",
+            "SELECT count(*) FROM (SELECT FROM t FOR KEY SHARE SKIP LOCKED) AS free",
+        ]);
+        other.push_back(Step::Run(1, sql.replace('$', &choices.0.u32(1..=1000).to_string())));
+    }
+    other.push_back(Step::Run(1, choices.pick(&["COMMIT", "COMMIT", "ROLLBACK"]).into()));
+    Case {
+        tables,
+        pauses: [choices.0.u32(61..=1000), 0],
+        steps: interleave(choices, [deleter.into(), other]),
     }
 }
 
@@ -230,11 +278,14 @@ fn generated_schedules_end_as_on_stock() {
         Side { control, sessions: [(); 2].map(|()| cluster.connect_to(&database)) }
     });
     let (mut differences, mut batched) = (Vec::new(), 0);
-    for seed in seeds(60) {
+    for seed in seeds(90) {
         let choices = &mut Choices(Rng::with_seed(seed));
-        let (settings, has_unique_key) = (choices.way().settings(), choices.chance(50));
-        let case =
-            if has_unique_key { beside_unique_keys(choices) } else { beside_foreign_keys(choices) };
+        let (settings, has_unique_key) = (choices.way().settings(), choices.chance(35));
+        let case = match has_unique_key {
+            true => beside_unique_keys(choices),
+            false if choices.chance(50) => beside_deletes(choices),
+            false => beside_foreign_keys(choices),
+        };
         ours.sessions
             .iter_mut()
             .chain([&mut ours.control])
@@ -258,5 +309,5 @@ fn generated_schedules_end_as_on_stock() {
     }
     assert_none(&differences);
     println!("{batched} loads with batched keys");
-    assert!(batched as usize >= seeds(60).count() / 4);
+    assert!(batched as usize >= seeds(90).count() / 4);
 }

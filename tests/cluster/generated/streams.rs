@@ -13,7 +13,7 @@ const PRELUDE: &str = "
     CREATE FUNCTION hidden_note(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN note(n); END';
     CREATE FUNCTION note_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM note(NEW.id); RETURN NEW; END'";
 
-const CHANGES: &str = "
+pub const CHANGES: &str = "
     SELECT count(*), md5(string_agg(data, ',')) FROM pg_logical_slot_get_changes(current_database(), NULL, NULL,
         'include-xids', 'off', 'skip-empty-xacts', 'on')";
 

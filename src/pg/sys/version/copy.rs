@@ -22,6 +22,27 @@ pub fn range_table_of_query(query: &EState) -> RangeTable {
     }
 }
 
+/// With just a table that is locked for writing, and the columns that are assigned to.
+pub unsafe fn range_table_for(table: Relation, updated: *mut Bitmapset) -> RangeTable {
+    unsafe {
+        let entry = crate::pg::nodes::allocate(RangeTblEntry {
+            type_: NodeTag::T_RangeTblEntry,
+            rtekind: RTEKind::RTE_RELATION,
+            relid: (*table).rd_id,
+            relkind: (*(*table).rd_rel).relkind,
+            rellockmode: RowExclusiveLock as i32,
+            ..Default::default()
+        });
+        let mut lists = [lappend(std::ptr::null_mut(), entry.cast()), std::ptr::null_mut()];
+        let _permissions = &mut lists[1];
+        by_version! {
+            "pg14" | "pg15" => { (*entry).updatedCols = updated }
+            _ => { (*addRTEPermissionInfo(_permissions, entry)).updatedCols = updated }
+        }
+        lists
+    }
+}
+
 /// For an executor state that opens only the table at `_place`.
 pub unsafe fn init_range_table(
     estate: *mut EState,

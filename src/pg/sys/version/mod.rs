@@ -28,13 +28,14 @@ mod modify;
 mod pgstat;
 pub use copy::{
     RangeTable, call_input_function, check_domain, default_marker, has_client_data,
-    init_range_table, nth_default, range_table_of_copy, range_table_of_query, skips_row,
+    init_range_table, nth_default, range_table_for, range_table_of_copy, range_table_of_query,
+    skips_row,
 };
 pub use explain::install_explain_hooks;
 pub use modify::{
     Match, WhenClause, count_merged, evaluate_projection, has_old_row, insert_index_tuples,
-    is_merge, merge_expressions, queue_update_triggers, set_inserted_row, trigger_table,
-    update_row, when_clauses,
+    is_merge, join_condition, merge_expressions, queue_delete_triggers, queue_update_triggers,
+    set_returned_row, trigger_table, update_row, when_clauses,
 };
 pub use pgstat::{count_extension, count_index_scan, counted_table};
 
@@ -414,5 +415,13 @@ pub fn index_delete_op(_index: Relation, _block: BlockNumber) -> TM_IndexDeleteO
     by_version! {
         "pg14" => { TM_IndexDeleteOp::default() }
         _ => { TM_IndexDeleteOp { irel: _index, iblknum: _block, ..Default::default() } }
+    }
+}
+
+/// The column of `pg_constraint` for ON DELETE SET NULL with a list, which came with 15.
+pub fn columns_set_on_delete() -> Option<u32> {
+    by_version! {
+        "pg14" => { None }
+        _ => { Some(raw::Anum_pg_constraint_confdelsetcols) }
     }
 }

@@ -70,6 +70,19 @@ pub unsafe fn queue_update_triggers(
     }
 }
 
+/// `ExecARDeleteTriggers` for a row that has not moved to another partition.
+pub unsafe fn queue_delete_triggers(
+    table: *mut ResultRelInfo,
+    old: ItemPointer,
+    estate: *mut EState,
+    transition: *mut TransitionCaptureState,
+) {
+    by_version! {
+        "pg14" => { unsafe { ExecARDeleteTriggers(estate, table, old, null_mut(), transition) } }
+        _ => { unsafe { ExecARDeleteTriggers(estate, table, old, null_mut(), transition, false) } }
+    }
+}
+
 /// The table as the query will have it while it fires its AFTER triggers.
 pub unsafe fn trigger_table(estate: *mut EState, table: Oid) -> *mut ResultRelInfo {
     by_version! {
@@ -88,20 +101,25 @@ pub unsafe fn evaluate_projection(state: *mut ExprState, context: *mut ExprConte
     }
 }
 
-/// Tells a RETURNING list that its row is new, and has no old version.
-pub unsafe fn set_inserted_row(
+/// Tells a RETURNING list that its row has no old version, or with `_is_deleted` no new one.
+pub unsafe fn set_returned_row(
     _table: *mut ResultRelInfo,
     _estate: *mut EState,
     _row: *mut TupleTableSlot,
+    _is_deleted: bool,
 ) {
     by_version! {
         "pg18" => { unsafe {
             let projection = (*_table).ri_projectReturning;
-            let (context, flags) = ((*projection).pi_exprContext, &mut (*projection).pi_state.flags);
-            let has_old = *flags & EEO_FLAG_HAS_OLD as u8 != 0;
-            *flags = *flags & !(EEO_FLAG_NEW_IS_NULL as u8) | EEO_FLAG_OLD_IS_NULL as u8;
-            (*context).ecxt_oldtuple = if has_old { ExecGetAllNullSlot(_estate, _table) } else { null_mut() };
-            (*context).ecxt_newtuple = _row;
+            let (context, flags) = (&mut *(*projection).pi_exprContext, &mut (*projection).pi_state.flags);
+            let (old, new) = (&mut context.ecxt_oldtuple, &mut context.ecxt_newtuple);
+            let (present, missing, is_named, is_null) = match _is_deleted {
+                true => (old, new, EEO_FLAG_HAS_NEW, EEO_FLAG_NEW_IS_NULL),
+                false => (new, old, EEO_FLAG_HAS_OLD, EEO_FLAG_OLD_IS_NULL),
+            };
+            *flags = *flags & !((EEO_FLAG_NEW_IS_NULL | EEO_FLAG_OLD_IS_NULL) as u8) | is_null as u8;
+            *missing = if *flags & is_named as u8 != 0 { ExecGetAllNullSlot(_estate, _table) } else { null_mut() };
+            *present = _row;
         } }
         _ => {}
     }
@@ -165,7 +183,15 @@ pub unsafe fn when_clauses(_table: &ResultRelInfo, _kind: Match) -> Vec<WhenClau
     }
 }
 
-/// Counts an INSERT or an UPDATE for a MERGE's EXPLAIN.
+/// What tells a matched row from one with no source. Null if there are only the first.
+pub fn join_condition(_table: &ResultRelInfo) -> *mut ExprState {
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { null_mut() }
+        _ => { _table.ri_MergeJoinCondition }
+    }
+}
+
+/// Counts a row for a MERGE's EXPLAIN.
 #[inline]
 pub fn count_merged(_node: &mut ModifyTableState, _command: CmdType::Type) {
     by_version! {
@@ -173,6 +199,7 @@ pub fn count_merged(_node: &mut ModifyTableState, _command: CmdType::Type) {
         _ => {
             match _command {
                 CmdType::CMD_INSERT => _node.mt_merge_inserted += 1.0,
+                CmdType::CMD_DELETE => _node.mt_merge_deleted += 1.0,
                 _ => _node.mt_merge_updated += 1.0,
             }
         }

@@ -1,8 +1,8 @@
-//! A table's triggers for INSERT, as the relation cache has them.
+//! A table's triggers, as the relation cache has them.
 
 use pgrx::pg_sys::{self, TRIGGER_TYPE_BEFORE, TRIGGER_TYPE_INSERT, TRIGGER_TYPE_ROW};
 
-use crate::pg::{Relation, ServerText, session};
+use crate::pg::{Events, Relation, ServerText, session};
 
 const BEFORE_ROW: u32 = TRIGGER_TYPE_BEFORE | TRIGGER_TYPE_ROW;
 
@@ -25,6 +25,10 @@ impl Relation<'_> {
     /// For any command.
     pub(crate) fn has_deferrable_trigger(self) -> bool {
         self.triggers().iter().any(|it| it.tgdeferrable)
+    }
+
+    pub(crate) fn has_trigger_for(self, events: Events) -> bool {
+        self.triggers().iter().any(|it| events.fires(it))
     }
 
     pub(crate) fn has_foreign_key(self) -> bool {
