@@ -125,6 +125,8 @@ pub const WORKLOADS: &[Workload] = &[
     keyed("delete-cascade", children!("", "ON DELETE CASCADE"), DELETE),
     keyed("delete-set-null", children!("", "ON DELETE SET NULL"), DELETE),
     keyed("delete-referenced", children!("WHERE id % 2 = 1", ""), DELETE),
+    keyed("delete-unindexed", concat!(children!("WHERE id % 2 = 1", ""), "; DROP INDEX lines_order_id_idx"),
+        Work::Once("DELETE FROM orders WHERE id % 2 = 0 AND id <= 4000")),
     plain("compressed-wal", "", Work::Once("SET wal_compression = on; CREATE TABLE t AS TABLE incoming")),
     plain("compressed-wal-lz4", "", Work::Once("SET wal_compression = lz4; CREATE TABLE t AS TABLE incoming")),
     plain("compressed-wal-zstd", "", Work::Once("SET wal_compression = zstd; CREATE TABLE t AS TABLE incoming")),
