@@ -3,6 +3,10 @@
 //! Such a row may have to go back to the server, which no reader could wait for. So unlike a new row it
 //! cannot be stored for code that turns up later, and the statement must have no code that could tell.
 
+use pgrx::pg_sys::{
+    MinTransactionIdAttributeNumber as XMIN, SelfItemPointerAttributeNumber as CTID,
+};
+
 use super::code::inert::{is_inert, is_subquery};
 use super::code::reads_no_table::reads_no_table;
 use super::code::search::{Part, Search};
@@ -21,7 +25,7 @@ pub(super) fn cannot_tell(mut parts: impl Iterator<Item = Part>) -> Allowed {
             Part::Value(kind) => {
                 is_inert(&part) || types::functions_of(*kind).into_iter().all(is_blind)
             }
-            Part::Node(_) | Part::SystemColumn(_) => true,
+            Part::Node(_) | Part::SystemColumn(CTID | XMIN) => true,
             _ => is_inert(&part) || is_subquery(&part),
         };
         let function = || part.into_function().map(|it| it.name);

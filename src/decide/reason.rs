@@ -75,8 +75,8 @@ kinds! {
     MergeClauses: "a MERGE has a clause, a policy or a trigger that only the server can run",
     DeleteEstimate: "the planner expected the DELETE to have few rows"
         => "Analyze the tables that it reads",
-    DeleteFunction: "a function could notice that rows wait to be deleted"
-        => "Call it in a statement of its own, and delete by the result",
+    DeleteFunction: "an expression could notice that rows wait to be deleted"
+        => "Compute it in a statement of its own, and delete by the result",
     DeleteOrder: "the statement locks or writes between the rows that it deletes",
     DeleteTrigger: "the table or a partition has a BEFORE ROW trigger for DELETE",
 

@@ -5,7 +5,6 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::backoff::Backoff;
 use crate::decide::{Decided, Role};
 use crate::memory;
 use crate::modify::{ChosenLoad, Resources, Totals, WrittenRow};
@@ -22,6 +21,11 @@ const MOST_MEMORY: usize = 256 * 1024;
 /// About half a megabyte of WAL, if each page is logged whole.
 const RUNS_BETWEEN_WAKES: u32 = 64;
 
+/// In rows that have gained. A rest is long enough for a try after each to cost little.
+const COST_OF_MISS: usize = 4;
+const MOST_DEBT: usize = 32;
+const REST: u64 = 256;
+
 pub struct Deleter<'q> {
     decided: Decided<'q>,
     finder: RowFinder<'q>,
@@ -34,8 +38,10 @@ pub struct Deleter<'q> {
     waiting: Box<Run<'q>>,
     is_ended: bool,
     runs: u32,
-    /// Each row that goes to the server after all is looked at twice.
-    tries: Backoff,
+    /// What runs of one row, and rows that have gone to the server after all, have cost beyond what others have gained.
+    debt: usize,
+    /// So many further rows go to the server at once, for that reason.
+    rest: u64,
     pub tracker: Box<Tracker>,
 }
 
@@ -96,7 +102,8 @@ impl<'q> Deleter<'q> {
             waiting: run(),
             is_ended: false,
             runs: 0,
-            tries: Backoff::default(),
+            debt: 0,
+            rest: 0,
             tracker,
         }
     }
@@ -135,7 +142,7 @@ impl<'q> Deleter<'q> {
         if !result.table().is_partitioned()
             && let number = self.number_of(result)
             && let (Table { load: Some(_), clauses, .. }, Some(tid)) = (&self.tables[number], tid)
-            && self.tries.allows_try()
+            && self.rest == 0
         {
             let action = (node.operation() == Operation::Merge).then(|| clauses.action(tid, input));
             node.reset_row_memory();
@@ -147,6 +154,7 @@ impl<'q> Deleter<'q> {
         }
         let (table, tid) =
             (place.map(|it| it.0), place.map_or(Tid { block: 0, offset: 0 }, |it| it.1));
+        self.rest = self.rest.saturating_sub(1);
         let run = &self.waiting;
         if run.offsets.is_empty() && table.is_none() {
             return false;
@@ -216,8 +224,10 @@ impl<'q> Deleter<'q> {
         });
         run.settled += count;
         run.is_stuck = run.settled < run.offsets.len();
-        if run.is_stuck {
-            self.tries.note_miss();
+        let is_miss = run.is_stuck || run.offsets.len() == 1;
+        self.debt = (self.debt + COST_OF_MISS * usize::from(is_miss)).saturating_sub(count);
+        if self.debt > MOST_DEBT {
+            (self.debt, self.rest) = (MOST_DEBT, REST);
         }
         if !result.node.has_returning() {
             run.returned = run.settled;
@@ -227,6 +237,19 @@ impl<'q> Deleter<'q> {
         if self.runs.is_multiple_of(RUNS_BETWEEN_WAKES) {
             wal::wake_wal_writer();
         }
+    }
+
+    /// How many of the next rows need not even be offered.
+    #[inline]
+    pub fn unseen_rows(&self) -> u64 {
+        let is_idle = self.due.settled == self.due.offsets.len() && self.waiting.offsets.is_empty();
+        if is_idle { self.rest } else { 0 }
+    }
+
+    #[inline]
+    pub fn count_passed(&mut self, rows: u64) {
+        self.tracker.count_rows(rows);
+        self.rest = self.rest.saturating_sub(rows);
     }
 
     /// The earliest row that is not settled, for the server.

@@ -3,7 +3,7 @@
 //! It does for each parent row what the trigger's query would, just when that would. The trigger is still called for
 //! whatever is unusual, and finds the rows that are left.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::rc::Rc;
 
@@ -18,7 +18,7 @@ use crate::pg::catalog::key_action::{Effect, KeyAction};
 use crate::pg::executor::child_target::NewKey;
 use crate::pg::intercept::key_triggers::{ActionScreen, ParentRow};
 use crate::pg::sys::{elog, invalidations};
-use crate::pg::{Events, Oid, QueryDesc, open, xact};
+use crate::pg::{Events, Oid, QueryDesc, Relation, open, xact};
 
 pub struct Action {
     constraint: Oid,
@@ -26,8 +26,8 @@ pub struct Action {
     /// As of when `stage` was begun.
     catalogs: invalidations::Watch,
     stage: Stage,
-    /// Unless it is unfit.
-    effect: Option<Effect>,
+    /// Its effect, if the trigger's own query gives no row a key that it did not have.
+    harmless: Option<Effect>,
     /// Each try that fails comes on top of the trigger's work.
     tries: Backoff,
 }
@@ -45,7 +45,9 @@ struct Plan {
     owner: Oid,
     /// That of the trigger's query, for errors.
     statement: CString,
-    children: Children,
+    children: Rc<RefCell<Children>>,
+    /// That query has found its rows by an index. A scan of the table may have them in another order.
+    follows_index: bool,
     new_key: Option<NewKey>,
     /// What keeps its rows from us has been reported.
     is_explained: bool,
@@ -55,6 +57,7 @@ struct Plan {
 struct Listener {
     child: Oid,
     statement: RefCell<Option<CString>>,
+    follows_index: Cell<bool>,
 }
 
 #[inline]
@@ -67,6 +70,7 @@ pub fn before_query(query: QueryDesc<'_>) {
         backend::find::<Listener>().filter(|it| query.relations().any(|table| table == it.child))
     {
         listener.statement.borrow_mut().get_or_insert_with(|| query.text().to_c_string());
+        listener.follows_index.set(query.top_writer().is_some_and(|it| it.reads_by_index()));
     }
 }
 
@@ -77,7 +81,7 @@ impl ActionScreen for Action {
             event,
             catalogs: Default::default(),
             stage: Stage::Unproven,
-            effect: None,
+            harmless: None,
             tries: Backoff::default(),
         }
     }
@@ -86,24 +90,36 @@ impl ActionScreen for Action {
     fn fire(&mut self, row: ParentRow<'_>, trigger: &mut dyn FnMut()) {
         // As the trigger's query would, which also makes another trigger's DDL known.
         let command = xact::fresh_command();
-        self.act_or_call(row, command, trigger);
-        if let Some(effect) = self.effect {
+        let own = self.act_or_call(row, command, trigger).filter(|&it| it == Effect::SetNull);
+        if let Some(effect) = self.harmless.or(own) {
             Scans::action_ran(effect, command);
         }
     }
 }
 
 impl Action {
+    /// Returns its effect, unless it has called the trigger.
     #[inline]
-    fn act_or_call(&mut self, row: ParentRow<'_>, command: u32, trigger: &mut dyn FnMut()) {
+    fn act_or_call(
+        &mut self,
+        row: ParentRow<'_>,
+        command: u32,
+        trigger: &mut dyn FnMut(),
+    ) -> Option<Effect> {
         let is_tried = self.tries.allows_try();
         let plan = match &mut self.stage {
             Stage::Batched(plan) if self.catalogs.is_current() => plan,
-            Stage::Unproven | Stage::Batched(_) if is_tried => return self.begin(trigger),
-            _ => return trigger(),
+            Stage::Unproven | Stage::Batched(_) if is_tried => {
+                self.begin(trigger);
+                return None;
+            }
+            _ => {
+                trigger();
+                return None;
+            }
         };
         let reason = match is_tried.then(|| plan.act(row, command)) {
-            Some(Ok(())) => return,
+            Some(Ok(())) => return Some(plan.action.effect),
             Some(Err(reason)) => {
                 self.tries.note_miss();
                 reason
@@ -117,11 +133,12 @@ impl Action {
             Cascade::note(reason);
         }
         trigger();
+        None
     }
 
     #[cold]
     fn begin(&mut self, trigger: &mut dyn FnMut()) {
-        (self.stage, self.effect) = (Stage::Unproven, None);
+        (self.stage, self.harmless) = (Stage::Unproven, None);
         self.catalogs.catch_up();
         let action = match decide::actions::action_for(self.constraint, self.event) {
             Ok(action) => action,
@@ -131,22 +148,37 @@ impl Action {
                 return trigger();
             }
         };
-        self.effect = Some(action.effect);
-        let _listening = Hold::new(Listener { child: action.child, statement: RefCell::default() });
+        self.harmless =
+            Some(action.effect).filter(|it| matches!(it, Effect::Refuse | Effect::Delete));
+        let _listening = Hold::new(Listener {
+            child: action.child,
+            statement: RefCell::default(),
+            follows_index: false.into(),
+        });
         trigger();
         // NO ACTION needs no such query for a key that another row has taken over.
-        let Some(statement) = backend::find::<Listener>().and_then(|it| it.statement.take()) else {
+        let heard = backend::find::<Listener>()
+            .and_then(|it| Some((it.statement.take()?, it.follows_index.get())));
+        let Some((statement, follows_index)) = heard else {
             return self.tries.note_miss();
         };
         if self.catalogs.is_current() {
+            // A trigger, a generated column or a move to another partition could turn a null into more.
+            let only_sets = |child: Relation<'_>| {
+                !child.is_partitioned() && decide::actions::may_change(&action, child).is_ok()
+            };
+            if action.effect == Effect::SetNull && open::locked(action.child, only_sets) {
+                self.harmless = Some(action.effect);
+            }
             let (owner, new_key) =
                 (open::locked(action.child, |it| it.owner()), NewKey::of(&action));
-            let children = Children::new(action.clone());
+            let children = Children::of(&action);
             self.stage = Stage::Batched(Box::new(Plan {
                 action,
                 owner,
                 statement,
                 children,
+                follows_index,
                 new_key,
                 is_explained: false,
             }));
@@ -162,9 +194,10 @@ impl Plan {
         ParentRow { mut old, mut new, command: changed_by }: ParentRow<'_>,
         command: u32,
     ) -> Result<(), Option<Reason>> {
-        let Self { action, owner, statement, children, new_key, .. } = self;
+        let Self { action, owner, statement, children, follows_index, new_key, .. } = self;
         let key = KeyValues::of(action, &mut old).filter(|it| !it.has_null()).ok_or(None)?;
         let change = |snapshots: Snapshots<'_>| {
+            let children = &mut children.try_borrow_mut().or(Err(None))?;
             let found = children.find(&key, snapshots, (changed_by, command))?;
             if found.is_empty() {
                 return Ok(());
@@ -183,7 +216,13 @@ impl Plan {
                     Some(new_key.values(&key, new).ok_or(None)?)
                 }
             };
-            Cascade::current().ok_or(None)?.change(action, found, values.as_ref(), snapshots)
+            Cascade::current().ok_or(None)?.change(
+                action,
+                found,
+                values.as_ref(),
+                snapshots,
+                *follows_index,
+            )
         };
         elog::as_statement(statement, || as_action(*owner, change))
     }

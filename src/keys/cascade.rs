@@ -10,7 +10,8 @@ use super::children::FoundRows;
 use super::{Action, Check, lent};
 use crate::backend;
 use crate::decide::{self, Reason};
-use crate::pg::access::heap_delete::PageDeleter;
+use crate::pg::access::heap_delete::{PageDeleter, Wait};
+
 use crate::pg::access::referencing::{KeyValues, Snapshots};
 use crate::pg::catalog::key_action::KeyAction;
 use crate::pg::executor::child_target::ChildTarget;
@@ -114,12 +115,13 @@ impl Cascade {
         found: &FoundRows,
         new_key: Option<&KeyValues<'_>>,
         snapshots: Snapshots<'_>,
+        follows_index: bool,
     ) -> Result<(), Option<Reason>> {
         let targets = &mut *self.targets.try_borrow_mut().or(Err(None))?;
         for (table, tids) in found.by_table() {
             let open = targets.get(action, table)?;
             // A scan of the table would find them in another order than the index has.
-            if open.shows_order && !tids.is_sorted() {
+            if (open.shows_order || !follows_index) && !tids.is_sorted() {
                 return Err(None);
             }
             let count = match new_key {
@@ -197,12 +199,14 @@ impl OpenTarget {
             decide::actions::may_change(action, table)?;
             let shows_order = table.is_decoded()
                 || action.child_event().is_some_and(|it| table.has_trigger_for(it));
-            let (target, deleter) = (ChildTarget::open(action, table), PageDeleter::new(table));
+            let (target, deleter) =
+                (ChildTarget::open(action, table), PageDeleter::new(table, Wait::No));
             Ok(Self { target, deleter, shows_order, offsets: Vec::new(), has_changed_rows: false })
         })
     }
 
-    /// Returns how many, as the next does. It stops at a row that has changed meanwhile.
+    /// Returns how many, as the next does. It stops at a row that is locked or has changed. The trigger then waits for
+    /// that, and goes on under one snapshot.
     #[inline]
     fn delete(&mut self, tids: &[Tid], snapshots: Snapshots<'_>) -> usize {
         self.target.enter(snapshots, |result| {
@@ -216,7 +220,7 @@ impl OpenTarget {
                 } else {
                     page.iter()
                         .take_while(|&&tid| {
-                            table.delete_one(snapshots.old_row(table, tid), options)
+                            table.delete_one(snapshots.old_row(table, tid), options, Wait::No)
                         })
                         .count()
                 };

@@ -1,14 +1,17 @@
 //! The rows that refer to one parent row, in any of its child's partitions.
 
+use std::cell::RefCell;
 use std::ops::Range;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 
 use rustc_hash::FxHashMap;
 
 use super::scans::{Scan, Scans};
+use crate::backend;
 use crate::decide::{Kind, Reason};
 use crate::pg::access::referencing::{ChildTable, KeyValues, Snapshots};
 use crate::pg::catalog::key_action::KeyAction;
+use crate::pg::sys::invalidations;
 use crate::pg::{Oid, Tid};
 
 /// For more than this, starting the trigger's query costs nothing to speak of.
@@ -22,6 +25,12 @@ pub struct Children {
     left: Vec<Oid>,
     found: FoundRows,
 }
+
+/// The partitions of one parent each have an action of their own, and share these.
+#[derive(Default)]
+struct Shared(RefCell<Vec<Entry>>, invalidations::Watch);
+
+type Entry = (Rc<KeyAction>, Weak<RefCell<Children>>);
 
 /// In the order in which the action's query would find them.
 #[derive(Default)]
@@ -43,8 +52,20 @@ impl FoundRows {
 }
 
 impl Children {
-    pub fn new(action: Rc<KeyAction>) -> Self {
-        Self { action, tables: FxHashMap::default(), left: Vec::new(), found: FoundRows::default() }
+    pub fn of(action: &Rc<KeyAction>) -> Rc<RefCell<Self>> {
+        let shared = backend::of_transaction::<Shared>();
+        let (all, is_stale) = (&mut shared.0.borrow_mut(), shared.1.catch_up());
+        all.retain(|it| !is_stale && it.1.strong_count() > 0);
+        all.iter()
+            .find(|it| it.0.has_children_of(action))
+            .and_then(|it| it.1.upgrade())
+            .unwrap_or_else(|| {
+                let (tables, left, found) = Default::default();
+                let children =
+                    Rc::new(RefCell::new(Self { action: action.clone(), tables, left, found }));
+                all.push((action.clone(), Rc::downgrade(&children)));
+                children
+            })
     }
 
     /// `commands` are the one that has changed the parent, and the current one. An error leaves the search to the
@@ -74,13 +95,16 @@ impl Children {
                     .get_or_insert_with(|| Scans::of(table))
                     .find(table, key, snapshots, commands, tids),
                 (ChildTable::OddlyIndexed, _) => {
-                    return Err(Some(Kind::ChildIndex.because_of(action.name.clone())));
+                    return Err(Some(Kind::ChildIndex.because_of(key.action.name.clone())));
                 }
                 (ChildTable::Closed, _) => None,
             }
             .ok_or(None)?;
             if tids.len() > start {
                 tables.push((oid, start..tids.len()));
+                if action.child_event().is_none() {
+                    break;
+                }
             }
         }
         Ok(&self.found)

@@ -46,5 +46,6 @@ pub fn screen(result: ResultRelInfo<'_>, decision: &TableDecision, tracker: &mut
 
 pub fn aborted(subtransaction: u32) {
     backend::find::<answers::Answers>().inspect(|answers| answers.forget());
+    scans::Scans::aborted();
     lent::aborted(subtransaction);
 }

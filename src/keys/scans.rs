@@ -1,10 +1,10 @@
 //! The keys of a child that has no index on them, read once in place of once for each parent.
 //!
 //! No other transaction can add a child to a parent that this one has already deleted or changed. So a scan
-//! stays complete for such parents, until this transaction runs a command that could add one itself.
+//! stays complete for such parents, until this transaction runs a command that could add one itself, or rolls one back.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+
 use std::rc::{Rc, Weak};
 
 use bitvec::vec::BitVec;
@@ -17,10 +17,11 @@ use crate::{backend, memory, settings};
 /// A scan of ours costs about as much as so many of the trigger's.
 const COST_IN_SCANS: i64 = 3;
 
-/// Those of this transaction. The partitions of one parent share theirs.
+/// Those of this transaction.
 #[derive(Default)]
 pub struct Scans {
-    all: RefCell<HashMap<Vec<u32>, Weak<Scan>>>,
+    all: RefCell<Vec<Weak<Scan>>>,
+    aborts: Cell<u64>,
     /// The latest run of commands that are known to have added no child: the first, and the one after the last.
     harmless: Cell<(u32, u32)>,
 }
@@ -29,12 +30,16 @@ pub struct Scan(RefCell<State>);
 
 struct State {
     keys: Keys,
-    /// The command that has read them.
+    /// The command that has read them, and the aborts before that.
     command: u32,
-    /// How many pages the triggers must read before a scan is worth it, and how many had been when they began to.
-    /// The first doubles with each scan, so that all of ours take less time than theirs.
+    aborts: u64,
+    blocks: i64,
+    /// How many times the triggers must read the child before a scan is worth it. That doubles with each scan, so that
+    /// all of ours take less time than theirs.
     price: i64,
-    since: Option<i64>,
+    /// The pages that they have read in that way, and all that this backend had read at the latest question.
+    paid: i64,
+    pages_read: i64,
 }
 
 enum Keys {
@@ -47,33 +52,36 @@ enum Keys {
 
 impl Scans {
     pub fn of(table: &Unindexed) -> Rc<Scan> {
-        let scans = backend::of_transaction::<Self>();
-        let all = &mut scans.all.borrow_mut();
-        all.retain(|_, scan| scan.strong_count() > 0);
-        let known = all.entry(table.identity()).or_default();
-        known.upgrade().unwrap_or_else(|| {
-            let price = COST_IN_SCANS * i64::from(table.block_count());
-            let scan = Rc::new(Scan(RefCell::new(State {
-                keys: Keys::Unknown,
-                command: 0,
-                price,
-                since: None,
-            })));
-            *known = Rc::downgrade(&scan);
-            scan
-        })
+        let (blocks, pages_read) = (table.block_count().into(), session::pages_read());
+        let state = State {
+            keys: Keys::Unknown,
+            command: 0,
+            aborts: 0,
+            blocks,
+            price: COST_IN_SCANS,
+            paid: 0,
+            pages_read,
+        };
+        let (scans, scan) = (backend::of_transaction::<Self>(), Rc::new(Scan(state.into())));
+        scans.all.borrow_mut().retain(|scan| scan.strong_count() > 0);
+        scans.all.borrow_mut().push(Rc::downgrade(&scan));
+        scan
     }
 
-    /// Call after an action that began in this command. Any write by its child's triggers takes a further one.
+    /// Call after an action that began in this command, and whose own query adds no child. Any write by its child's
+    /// triggers takes a further command.
     #[inline]
     pub fn action_ran(effect: Effect, command: u32) {
         let Some(scans) = backend::find::<Self>() else { return };
         let ((first, end), next) = (scans.harmless.get(), xact::fresh_command());
-        if effect == Effect::Refuse
-            || (matches!(effect, Effect::Delete | Effect::SetNull) && next <= command + 1)
-        {
+        if effect == Effect::Refuse || next <= command + 1 {
             scans.harmless.set((if end == command { first } else { command }, next));
         }
+    }
+
+    /// That may bring deleted children back.
+    pub fn aborted() {
+        backend::find::<Self>().inspect(|scans| scans.aborts.update(|count| count + 1));
     }
 
     /// What is left of `bulkheap.index_memory`, for the one scan that is in use.
@@ -84,7 +92,7 @@ impl Scans {
             _ => 0,
         };
         settings::index_memory()
-            .saturating_sub(self.all.borrow().values().flat_map(Weak::upgrade).map(size_of).sum())
+            .saturating_sub(self.all.borrow().iter().flat_map(Weak::upgrade).map(size_of).sum())
     }
 }
 
@@ -100,15 +108,20 @@ impl Scan {
     ) -> Option<()> {
         let (scans, state) = (backend::of_transaction::<Scans>(), &mut *self.0.borrow_mut());
         let (first, end) = scans.harmless.get();
-        if changed_by >= state.command
-            || (state.command != command && (first > state.command || end != command))
-        {
-            state.keys = Keys::Unknown;
+        let is_stale = changed_by >= state.command
+            || state.aborts != scans.aborts.get()
+            || (state.command != command && (first > state.command || end != command));
+        if is_stale && !matches!(state.keys, Keys::Unknown) {
+            (state.keys, state.pages_read) = (Keys::Unknown, session::pages_read());
         }
         if let Keys::Unknown = state.keys {
-            let since = *state.since.get_or_insert_with(session::pages_read);
-            (session::pages_read() - since >= state.price).then_some(())?;
-            *state = State { keys: Keys::Unknown, command, price: 2 * state.price, since: None };
+            // NO ACTION reads only the parent's index, for a key that another row has taken over.
+            let pages = session::pages_read()
+                - std::mem::replace(&mut state.pages_read, session::pages_read());
+            state.paid += if 2 * pages >= state.blocks { pages } else { 0 };
+            (state.paid >= state.price * state.blocks).then_some(())?;
+            (state.command, state.aborts, state.price, state.paid) =
+                (command, scans.aborts.get(), 2 * state.price, 0);
             state.keys = Keys::read(table, snapshots, scans.room());
         }
         let hash = table.hash_of(key)?;

@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use super::Target;
 use super::binding::Binding;
-use crate::pg::access::heap_delete::PageDeleter;
+use crate::pg::access::heap_delete::{PageDeleter, Wait};
+
 use crate::pg::{Format, OldRow, Tid};
 
 /// Rows of one page, which are deleted together. It is for a writer's [`delete`](super::Writer::delete).
@@ -21,7 +22,7 @@ impl Deletions {
     pub fn new(target: &Target<'_>) -> Self {
         let (table, binding) = (target.table, target.load.binding.clone());
         let is_plain = table.format() != Format::Other && !table.is_catalog();
-        let deleter = is_plain.then(|| PageDeleter::new(table));
+        let deleter = is_plain.then(|| PageDeleter::new(table, Wait::Yes));
         Self { binding, deleter, block: 0, offsets: Vec::new() }
     }
 

@@ -6,6 +6,7 @@ use super::FlushCallback;
 use super::binding::Binding;
 use super::load::State;
 use crate::page::{self, HeapTupleFields, Run};
+use crate::pg::access::heap_delete::Wait;
 use crate::pg::access::heapam::NewEntries;
 use crate::pg::{
     BulkInsertState, InsertOptions, OldRow, Relation, Slot, SlotPool, Tid, VarlenaColumns,
@@ -92,7 +93,9 @@ impl<'a> Target<'a> {
     #[inline]
     pub(super) fn store_new_version(&mut self, old: OldRow<'_>, row: &mut Slot<'_>) -> bool {
         self.load.binding.check_subtransaction();
-        let Some(entries) = self.table.update_one(old, row, self.options()) else { return false };
+        let Some(entries) = self.table.update_one(old, row, self.options()) else {
+            return false;
+        };
         self.load.totals.rows += 1;
         self.call_back(row.reborrow(), Change::Updated(old.tid(), entries));
         true
@@ -102,7 +105,7 @@ impl<'a> Target<'a> {
     /// deleted nothing, if it has been updated or deleted meanwhile, or if an earlier row has since the last flush.
     pub fn delete_row(&mut self, old: OldRow<'_>) -> bool {
         self.load.binding.check_subtransaction();
-        if !self.load.has_refused && self.table.delete_one(old, self.options()) {
+        if !self.load.has_refused && self.table.delete_one(old, self.options(), Wait::Yes) {
             self.row_deleted(old.tid());
         } else {
             self.load.has_refused = true;

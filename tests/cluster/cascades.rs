@@ -159,6 +159,92 @@ fn a_deferred_check_sees_what_the_transaction_has_done_since() {
     }
 }
 
+#[test]
+fn a_scan_of_a_child_is_forgotten_when_it_could_have_missed_one() {
+    let cluster = start();
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(
+        "CREATE FUNCTION undone() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             DELETE FROM c WHERE k = 800; DELETE FROM p WHERE id > 1000; RAISE SQLSTATE 'P0099';
+         EXCEPTION WHEN SQLSTATE 'P0099' THEN RETURN NULL; END $$;
+         CREATE FUNCTION moved() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN IF OLD.k = 500 THEN NEW.k = 601; END IF; RETURN NEW; END'",
+    );
+    for (action, trigger) in [
+        (
+            "CASCADE",
+            "CREATE TRIGGER a AFTER DELETE ON p FOR EACH ROW WHEN (OLD.id = 500) EXECUTE FUNCTION undone()",
+        ),
+        (
+            "SET NULL",
+            "DELETE FROM c WHERE k < 1500 AND k <> 500; CREATE TRIGGER a BEFORE UPDATE ON c FOR EACH ROW EXECUTE FUNCTION moved()",
+        ),
+    ] {
+        family(twin, &format!("ON DELETE {action}"), trigger);
+        assert!(count_queries(twin, "DELETE FROM p WHERE id <= 1000").1 < 100);
+    }
+}
+
+#[test]
+fn a_child_queues_only_the_checks_that_stock_does() {
+    let cluster = start();
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(
+        "CREATE TABLE q (id int PRIMARY KEY); CREATE TABLE p (id int PRIMARY KEY, up int REFERENCES p ON DELETE SET NULL, q int); CREATE INDEX ON p (up);
+         INSERT INTO p SELECT n, CASE WHEN n > 1000 THEN n - 1000 END, 1 FROM generate_series(1, 2000) AS n;
+         ALTER TABLE p ADD FOREIGN KEY (q) REFERENCES q NOT VALID; CREATE TABLE c (k int REFERENCES p DEFERRABLE); ANALYZE",
+    );
+    assert!(count_queries(twin, "DELETE FROM p WHERE id <= 1000").1 < 30);
+    twin.run("SELECT pg_sleep_for('0') IS NULL, pg_sleep_until(now()) IS NULL");
+}
+
+#[test]
+fn a_partition_fails_as_it_would_under_its_root() {
+    let cluster = Cluster::start(&[LOGICAL]);
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    twin.run(
+        "CREATE TABLE p (id int PRIMARY KEY); INSERT INTO p SELECT generate_series(0, 1000);
+         CREATE TABLE c (id int, k int DEFAULT 0 REFERENCES p ON DELETE SET DEFAULT, CHECK (k > 0 OR id <> 400)) PARTITION BY RANGE (id);
+         CREATE TABLE c1 PARTITION OF c DEFAULT; CREATE INDEX ON c (k); INSERT INTO c SELECT id, id FROM p;
+         ALTER TABLE c OWNER TO alice; ALTER TABLE c1 OWNER TO alice; REVOKE ALL ON c1 FROM alice",
+    );
+    twin.fails("DELETE FROM p WHERE id > 0", "23514");
+    twin.run(
+        "DROP TABLE c; CREATE TABLE c (k int REFERENCES p ON DELETE CASCADE) PARTITION BY RANGE (k); CREATE INDEX ON c (k);
+         CREATE TABLE c1 PARTITION OF c FOR VALUES FROM (0) TO (500); CREATE TABLE c2 PARTITION OF c DEFAULT;
+         ALTER TABLE c1 REPLICA IDENTITY FULL; CREATE PUBLICATION children FOR TABLE c",
+    );
+    twin.fails("DELETE FROM p", "55000");
+}
+
+#[test]
+fn children_are_locked_and_waited_for_as_in_stock() {
+    let cluster = start();
+    let twin = &mut Twin::new(&cluster, Way::USING);
+    let (sql, locked) =
+        ("DELETE FROM p WHERE id > 0", "SELECT id FROM c WHERE k = 80 FOR KEY SHARE SKIP LOCKED");
+    for (action, setup, change) in [
+        // A scan of so small a table meets the updated row last.
+        (
+            "CASCADE",
+            "DELETE FROM c WHERE k <> 80;; VACUUM FULL c;; UPDATE c SET v = '' WHERE id = 118; ANALYZE c",
+            "SELECT FROM c WHERE id = 119 FOR UPDATE",
+        ),
+        ("SET NULL", "", "UPDATE c SET v = '' WHERE id = 119"),
+        (
+            "CASCADE",
+            "SET default_transaction_isolation = 'repeatable read'",
+            "DELETE FROM c WHERE k = 80",
+        ),
+    ] {
+        family(twin, &format!("ON DELETE {action}"), INDEX);
+        setup.split(";;").for_each(|sql| _ = twin.run(sql));
+        let [stock, ours] = [&mut twin.stock, &mut twin.ours]
+            .map(|it| beside(&cluster, it, [change, sql, locked, "COMMIT"]));
+        assert_eq!(stock, ours, "{action}");
+        twin.run("SELECT md5(string_agg(id::text, ',')) FROM c");
+    }
+}
+
 /// Sessions add, move and change children while their parents go and come back. Some are killed.
 #[test]
 fn no_orphan_is_ever_committed() {

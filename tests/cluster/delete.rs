@@ -1,8 +1,6 @@
 //! DELETE, and a MERGE that only deletes.
 
-use std::thread::scope;
-
-use harness::{Cluster, Session, Twin, Way, each_way};
+use harness::{Cluster, Twin, Way, each_way};
 
 use crate::fixtures::*;
 
@@ -28,7 +26,7 @@ fn every_form_deletes_stocks_rows() {
         ));
         let mut forms = vec![
             "DELETE FROM t",
-            "DELETE FROM t WHERE id % 3 > 0 RETURNING *, ctid, tableoid::regclass, cmax::text = cmin::text",
+            "DELETE FROM t WHERE id % 3 > 0 RETURNING *, ctid, tableoid::regclass",
             "DELETE FROM t USING s WHERE t.id = s.id RETURNING s.note, t.v, (SELECT count(*) FROM archive)",
             "DELETE FROM t USING (SELECT id, note FROM s ORDER BY id DESC OFFSET 5) AS s WHERE t.id = s.id RETURNING s",
             "DELETE FROM t WHERE k IN (SELECT id FROM s WHERE id < 60) AND NOT EXISTS (SELECT FROM t AS u WHERE u.id = t.id + 4000)",
@@ -132,6 +130,10 @@ fn what_could_tell_that_rows_wait_keeps_them_from_it() {
         ),
         ("DELETE FROM t WHERE id < 900 AND pg_try_advisory_xact_lock(id % 5)", "could notice"),
         (
+            "DELETE FROM t WHERE id < 900 AND NOT EXISTS (SELECT FROM t AS u WHERE u.id = t.id - 1 AND u.xmax <> '0' OFFSET 0)",
+            "could notice",
+        ),
+        (
             "DELETE FROM t WHERE id IN (SELECT id FROM t LIMIT 900 FOR UPDATE SKIP LOCKED)",
             "locks or writes between",
         ),
@@ -152,24 +154,6 @@ fn what_could_tell_that_rows_wait_keeps_them_from_it() {
         twin.same_rows("keyed");
         twin.run("ROLLBACK");
     }
-}
-
-/// What `sql` gives, once it has waited for a transaction that ends with `end`. Meanwhile `probe` runs.
-fn beside(
-    cluster: &Cluster,
-    session: &mut Session,
-    [change, sql, probe, end]: [&str; 4],
-) -> String {
-    let (database, pid) = (session.text("SELECT current_database()"), session.pid());
-    let [mut other, mut watcher] = [(); 2].map(|()| cluster.connect_to(&database));
-    other.run(&format!("BEGIN; {change}"));
-    scope(|threads| {
-        let deleter = threads.spawn(|| session.outcome(sql));
-        wait_until_blocked(&mut watcher, pid);
-        let seen = watcher.run(probe);
-        other.run(end);
-        format!("{seen:?} {:?}", deleter.join().unwrap())
-    })
 }
 
 #[test]

@@ -121,3 +121,21 @@ pub fn loopback(cluster: &Cluster) -> String {
         cluster.password()
     )
 }
+
+/// What `sql` gives, once it has waited for a transaction that ends with `end`. Meanwhile `probe` runs.
+pub fn beside(
+    cluster: &Cluster,
+    session: &mut Session,
+    [change, sql, probe, end]: [&str; 4],
+) -> String {
+    let (database, pid) = (session.text("SELECT current_database()"), session.pid());
+    let [mut other, mut watcher] = [(); 2].map(|()| cluster.connect_to(&database));
+    other.run(&format!("BEGIN; {change}"));
+    std::thread::scope(|threads| {
+        let deleter = threads.spawn(|| session.outcome(sql));
+        wait_until_blocked(&mut watcher, pid);
+        let seen = watcher.run(probe);
+        other.run(end);
+        format!("{seen:?} {:?}", deleter.join().unwrap())
+    })
+}

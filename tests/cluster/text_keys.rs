@@ -11,6 +11,11 @@ const TEXTS: &[&str] = &[
     "CASE WHEN n % 100 = 0 THEN repeat('ab', 400) ELSE repeat(' ', n % 3) END || n",
 ];
 
+/// Some builds lack it.
+fn has_icu(twin: &mut Twin) -> bool {
+    twin.stock.text("SELECT EXISTS (SELECT FROM pg_collation WHERE collprovider = 'i' AND collname = 'en-x-icu')") == "t"
+}
+
 fn collations(twin: &mut Twin) -> Vec<String> {
     let mut all = vec![
         "locale = 'C'",
@@ -20,6 +25,7 @@ fn collations(twin: &mut Twin) -> Vec<String> {
         "provider = icu, locale = 'zh-u-co-pinyin'",
         "provider = icu, locale = 'und-u-ks-level1', deterministic = false",
     ];
+    all.retain(|it| !it.contains("icu") || has_icu(twin));
     all.extend(
         (twin.stock.major_version() >= 17).then_some("provider = builtin, locale = 'C.UTF-8'"),
     );
@@ -108,11 +114,17 @@ fn other_types_are_stored_in_their_order() {
 fn equal_keys_may_differ_in_their_bytes_and_labels_may_come_out_of_order() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::ALL);
+    let has_icu = has_icu(twin);
+    let caseless = if has_icu {
+        "provider = icu, locale = 'und-u-ks-level1', deterministic = false"
+    } else {
+        "locale = 'en_US.UTF-8'"
+    };
+    twin.run(&format!("CREATE COLLATION caseless ({caseless})"));
     twin.run("CREATE TYPE mood AS ENUM ('b', 'd')");
     twin.run("ALTER TYPE mood ADD VALUE 'a' BEFORE 'b'; ALTER TYPE mood ADD VALUE 'c' BEFORE 'd'");
     twin.run(
-        "CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level1', deterministic = false);
-         CREATE TABLE t (m mood, n numeric, f float8, v text COLLATE caseless, c bpchar);
+        "CREATE TABLE t (m mood, n numeric, f float8, v text COLLATE caseless, c bpchar);
          CREATE INDEX ON t (m, n DESC); CREATE INDEX ON t (f); CREATE INDEX ON t (v); CREATE INDEX ON t (c NULLS FIRST, m)",
     );
     let load = "INSERT INTO t SELECT chr(97 + n % 4)::mood, round(n % 50, n % 3), (n % 3 - 1) * (n % 2)::float8,
@@ -126,15 +138,17 @@ fn equal_keys_may_differ_in_their_bytes_and_labels_may_come_out_of_order() {
             "INSERT INTO t (v) SELECT 'e' || n FROM generate_series(1, 900) AS n UNION ALL SELECT '{last}'"
         )
     };
-    twin.fails(&keys("É700"), "23505");
-    twin.fails(&format!("{} ON CONFLICT (v) DO UPDATE SET n = 1", keys("É700")), "21000");
+    let twice = keys(if has_icu { "É700" } else { "e700" });
+    twin.fails(&twice, "23505");
+    twin.fails(&format!("{twice} ON CONFLICT (v) DO UPDATE SET n = 1"), "21000");
 }
 
 #[test]
 fn lower_and_upper_give_what_the_collation_does() {
     let cluster = Cluster::start(&[]);
     let twin = &mut Twin::new(&cluster, Way::ALL);
-    for collation in ["C", "en-x-icu", "tr-x-icu"] {
+    let count = if has_icu(twin) { 3 } else { 1 };
+    for collation in &["C", "en-x-icu", "tr-x-icu"][..count] {
         twin.run(&format!(
             "DROP TABLE IF EXISTS t; CREATE TABLE t (id int, v varchar COLLATE \"{collation}\");
              CREATE UNIQUE INDEX ON t (lower(v)); CREATE INDEX ON t (upper(v), lower(v))"

@@ -187,7 +187,9 @@ impl Twin {
     /// OIDs in it, so of such rows only the length is compared.
     #[track_caller]
     pub fn same_pages(&mut self, table: &str) {
-        self.same_rows(table);
+        // Some values can be stored and not shown.
+        self.same(&digest_query(table));
+        self.ours.check_integrity(table);
         self.run(&format!(
             "CREATE EXTENSION IF NOT EXISTS pageinspect;
              SELECT block, md5(string_agg(row(lp, lp_off, lp_len, t_ctid, t_infomask2, t_infomask & 15, t_hoff,

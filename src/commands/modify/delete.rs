@@ -7,12 +7,12 @@ use crate::pg::{Slot, SlotPlace};
 use crate::stats::{Report, Tracker};
 
 impl Batcher for Deleter<'_> {
-    fn tracker(&mut self) -> &mut Tracker {
-        &mut self.tracker
+    fn unseen_rows(&self) -> u64 {
+        Deleter::unseen_rows(self)
     }
 
-    fn is_stopped(&self) -> bool {
-        false
+    fn count_passed(&mut self, rows: u64) {
+        Deleter::count_passed(self, rows);
     }
 
     fn take(&mut self, input: &mut Slot<'_>) -> bool {

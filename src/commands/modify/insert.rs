@@ -73,12 +73,12 @@ pub fn begin<'q>(
 }
 
 impl Batcher for Inserts<'_> {
-    fn tracker(&mut self) -> &mut Tracker {
-        &mut self.inserter.tracker
+    fn unseen_rows(&self) -> u64 {
+        if self.inserter.is_stopped() { u64::MAX } else { 0 }
     }
 
-    fn is_stopped(&self) -> bool {
-        self.inserter.is_stopped()
+    fn count_passed(&mut self, rows: u64) {
+        self.inserter.tracker.count_rows(rows);
     }
 
     fn take(&mut self, row: &mut Slot<'_>) -> bool {

@@ -19,13 +19,12 @@ use crate::stats::{self, Command, Mark, Report, Tracker};
 
 /// What takes a command's rows, once they are many.
 pub trait Batcher {
-    /// It counts every row, taken or not.
-    fn tracker(&mut self) -> &mut Tracker;
+    /// How many of the next rows it would leave to the server, and only wants to have counted.
+    fn unseen_rows(&self) -> u64;
 
-    /// Whether it will take no further row.
-    fn is_stopped(&self) -> bool;
+    fn count_passed(&mut self, rows: u64);
 
-    /// Returns false to leave the row to the server.
+    /// Counts the row too. Returns false to leave it to the server.
     fn take(&mut self, row: &mut Slot<'_>) -> bool;
 
     /// This and the next are as for a [`Receiver`].
@@ -45,12 +44,12 @@ pub trait Batcher {
 
 /// For a statement whose rows all go to the server.
 impl Batcher for Tracker {
-    fn tracker(&mut self) -> &mut Tracker {
-        self
+    fn unseen_rows(&self) -> u64 {
+        u64::MAX
     }
 
-    fn is_stopped(&self) -> bool {
-        true
+    fn count_passed(&mut self, rows: u64) {
+        self.count_rows(rows);
     }
 
     fn take(&mut self, _: &mut Slot<'_>) -> bool {
@@ -280,8 +279,7 @@ impl Receiver for Machine<'_, '_> {
     fn unseen_rows(&self) -> u64 {
         match &self.stage {
             Stage::Counting(_) => self.undecided_rows.saturating_sub(self.rows),
-            Stage::Decided(batcher) if batcher.is_stopped() => u64::MAX,
-            Stage::Decided(_) => 0,
+            Stage::Decided(batcher) => batcher.unseen_rows(),
         }
         .min(MOST_UNCOUNTED_ROWS)
     }
@@ -291,7 +289,7 @@ impl Receiver for Machine<'_, '_> {
         self.rows += rows;
         match &mut self.stage {
             Stage::Counting(tracker) => tracker.iter_mut().for_each(|it| it.count_rows(rows)),
-            Stage::Decided(batcher) => batcher.tracker().count_rows(rows),
+            Stage::Decided(batcher) => batcher.count_passed(rows),
         }
     }
 

@@ -54,12 +54,12 @@ pub fn begin<'q>(
 }
 
 impl Batcher for Changes<'_> {
-    fn tracker(&mut self) -> &mut Tracker {
-        self.inserts.tracker()
+    fn unseen_rows(&self) -> u64 {
+        0
     }
 
-    fn is_stopped(&self) -> bool {
-        false
+    fn count_passed(&mut self, rows: u64) {
+        self.inserts.tracker().count_rows(rows);
     }
 
     fn take(&mut self, input: &mut Slot<'_>) -> bool {

@@ -15,12 +15,20 @@ use pgrx::pg_sys::{self, Buffer, CommandId, HeapTupleData};
 
 use crate::backoff::Backoff;
 use crate::page::{PAGE_HEADER_SIZE, PAGE_SIZE, TUPLE_FIELDS_SIZE};
+
 use crate::pg::storage::{buffer, wal};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{Format, InsertOptions, OldRow, Relation, Tid, xact};
 
 /// After so many rows in a row that heap had to take, it gets the rest of their page.
 const MOST_MISSES: u32 = 3;
+
+/// Whether to wait for a transaction that has locked a row.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Wait {
+    Yes,
+    No,
+}
 
 /// What a record holds of a deleted row, for logical decoding.
 enum Identity {
@@ -34,17 +42,18 @@ enum Identity {
 pub(crate) struct PageDeleter {
     table: pg_sys::Oid,
     identity: Identity,
+    wait: Wait,
     lone_rows: Backoff,
 }
 
 impl Relation<'_> {
-    /// `table_tuple_delete`, which waits for any transaction that has locked the row. Returns false, having
-    /// deleted nothing, if the row has changed meanwhile.
+    /// `table_tuple_delete`. Returns false, having deleted nothing, if the row has changed meanwhile, or
+    /// would take a wait that is not allowed.
     #[inline]
-    pub(crate) fn delete_one(self, old: OldRow<'_>, options: InsertOptions) -> bool {
+    pub(crate) fn delete_one(self, old: OldRow<'_>, options: InsertOptions, wait: Wait) -> bool {
         assert!(old.table == self.oid(), "the old row is of another table");
         // SAFETY: see `OldRow::new`.
-        unsafe { self.delete_at(old.tid(), options.command, old.snapshots) }
+        unsafe { self.delete_at(old.tid(), options.command, old.snapshots, wait) }
     }
 
     unsafe fn delete_at(
@@ -52,20 +61,23 @@ impl Relation<'_> {
         tid: Tid,
         command: CommandId,
         [snapshot, crosscheck]: [pg_sys::Snapshot; 2],
+        wait: Wait,
     ) -> bool {
         let (table, tid, failure) =
             (self.as_ptr(), &mut tid.to_raw(), &mut pg_sys::TM_FailureData::default());
         // SAFETY: callers have found a row there.
         let result = unsafe {
             let delete = (*(*table).rd_tableam).tuple_delete.unwrap_unchecked();
-            guarded(|| delete(table, tid, command, snapshot, crosscheck, true, failure, false))
+            guarded(|| {
+                delete(table, tid, command, snapshot, crosscheck, wait == Wait::Yes, failure, false)
+            })
         };
         result == pg_sys::TM_Result::TM_Ok
     }
 }
 
 impl PageDeleter {
-    pub fn new(table: Relation<'_>) -> Self {
+    pub fn new(table: Relation<'_>, wait: Wait) -> Self {
         assert!(table.format() != Format::Other && !table.is_catalog());
         let identity = match table.class().relreplident as u8 {
             _ if !table.is_decoded() => Identity::None,
@@ -82,11 +94,11 @@ impl PageDeleter {
                 if left_out.contains(&false) { Identity::Key(left_out) } else { Identity::None }
             },
         };
-        Self { table: table.oid(), identity, lone_rows: Backoff::default() }
+        Self { table: table.oid(), identity, wait, lone_rows: Backoff::default() }
     }
 
-    /// Deletes rows that a running query has found on a page, in their order, until one has changed meanwhile.
-    /// Returns how many. It may wait for another transaction, and leaves no pin or lock on the page.
+    /// Deletes rows that a running query has found on a page, in their order, until heap refuses one.
+    /// Returns how many. It leaves no pin or lock on the page.
     pub fn delete(
         &mut self,
         table: Relation<'_>,
@@ -114,6 +126,7 @@ impl PageDeleter {
                     Tid { block, offset },
                     options.command,
                     [std::ptr::null_mut(); 2],
+                    self.wait,
                 ) {
                     break;
                 }

@@ -18,21 +18,23 @@ use crate::pg::access::key_search::KeySearch;
 use crate::pg::access::nbtree;
 use crate::pg::access::referenced::{is_usable, with_both};
 use crate::pg::catalog::foreign_key::comparison_for;
-use crate::pg::catalog::key_action::{KeyAction, KeyPair, agree};
+use crate::pg::catalog::key_action::{Effect, KeyAction, KeyPair, agree};
 use crate::pg::catalog::{self, indexes};
 
 use crate::pg::storage::buffer;
 use crate::pg::storage::lmgr::{LockMode, try_lock};
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{Format, OldRow, Relation, Slot, Tid, nodes, open, version, xact};
+use crate::pg::{Events, Format, OldRow, Relation, Slot, Tid, nodes, open, version, xact};
 
+/// Where a key has any row, one of its first few entries most likely shows that.
+const FIRST_LOOK: usize = 4;
 const MAX_COLUMNS: usize = pg_sys::INDEX_MAX_KEYS as usize;
 
 /// The key of a parent row, in the order of an action's columns.
 pub struct KeyValues<'a> {
     pub(in crate::pg) values: [Option<Datum>; MAX_COLUMNS],
-    pub(in crate::pg) action: &'a KeyAction,
+    pub action: &'a KeyAction,
 }
 
 impl<'a> KeyValues<'a> {
@@ -165,7 +167,18 @@ impl ChildTable {
                     Some(Self::Partitioned(Partitioned::of(action, table, numbers)))
                 }
                 Format::Other => None,
-                _ => Self::of_heap(action, table, &numbers, lock),
+                _ => {
+                    if let Some(event) = action.child_event() {
+                        let command = if event == Events::DELETE {
+                            pg_sys::CmdType::CMD_DELETE
+                        } else {
+                            pg_sys::CmdType::CMD_UPDATE
+                        };
+                        // SAFETY: the table is open. The query would check that too, even with no row.
+                        unsafe { pg_sys::CheckCmdReplicaIdentity(table.as_ptr(), command) };
+                    }
+                    Self::of_heap(action, table, &numbers, lock)
+                }
             }
         };
         try_lock(oid, lock).then(|| open::if_present(oid, look)?).flatten().unwrap_or(Self::Closed)
@@ -299,7 +312,7 @@ impl Indexed {
     }
 
     /// Adds the rows that have a key. `None` if the index has more than `most` entries for it, or if a scan of the
-    /// index and a bitmap of it would give the rows in different orders.
+    /// index and a bitmap of it would give the rows in different orders. An action that only refuses may get just the first.
     #[inline]
     pub fn find(
         &mut self,
@@ -314,16 +327,21 @@ impl Indexed {
         // first, so it sees no row that comes to a place after its entry was read.
         with_both(self.table, self.index, |table, index| unsafe {
             let values = &values[..self.order.len()];
-            let add = |tid| crate::memory::try_push(rows, tid) && rows.len() - start <= most;
-            let count = self.search.find_all(index.as_ptr(), table.as_ptr(), values, add);
-            version::count_index_scan(index.as_ptr(), count as i64);
-            (count == rows.len() - start && count <= most).then_some(())?;
-            if count == 0 { Some(()) } else { keep_visible(table, snapshots, rows, start) }
+            let mut find_up_to = |most: usize, rows: &mut Vec<Tid>| {
+                let add = |tid| crate::memory::try_push(rows, tid) && rows.len() - start <= most;
+                let count = self.search.find_all(index.as_ptr(), table.as_ptr(), values, add);
+                version::count_index_scan(index.as_ptr(), count as i64);
+                let is_whole = count == rows.len() - start && count <= most;
+                (count == 0 || keep_visible(table, snapshots, rows, start)) && is_whole
+            };
+            let only_refuses = key.action.effect == Effect::Refuse;
+            let is_settled = only_refuses && (find_up_to(FIRST_LOOK, rows) || rows.len() > start);
+            (is_settled || find_up_to(most, rows)).then_some(())
         })?
     }
 }
 
-/// Replaces each TID from `start` on by that of the version which the snapshot sees, or drops it. `None` unless those
+/// Replaces each TID from `start` on by that of the version which the snapshot sees, or drops it. Returns whether those
 /// that stay have ascended.
 ///
 /// # Safety
@@ -334,7 +352,7 @@ unsafe fn keep_visible(
     snapshots: Snapshots<'_>,
     rows: &mut Vec<Tid>,
     start: usize,
-) -> Option<()> {
+) -> bool {
     let (mut next, mut kept, mut latest, mut is_ascending, table) =
         (start, start, None, true, table.as_ptr());
     // SAFETY: the steps of `heapam_index_fetch_tuple`, with one lock for the rows of a page.
@@ -366,7 +384,7 @@ unsafe fn keep_visible(
     // SAFETY: it holds nothing to drop.
     unsafe { guarded(look_at_all) };
     rows.truncate(kept);
-    is_ascending.then_some(())
+    is_ascending
 }
 
 impl Unindexed {
@@ -399,13 +417,6 @@ impl Unindexed {
             _memory: memory,
             scratch: OwnedContext::for_scratch(c"bulkheap child keys"),
         })
-    }
-
-    /// It is the same for all whose hashes are.
-    pub fn identity(&self) -> Vec<u32> {
-        let parts =
-            |it: &HashedColumn| [it.number as u32, it.collation.into(), it.hashes[1].fn_oid.into()];
-        self.columns.iter().flat_map(parts).chain([self.table.into()]).collect()
     }
 
     pub fn block_count(&self) -> u32 {
@@ -456,7 +467,8 @@ impl Unindexed {
         })
     }
 
-    /// Adds those of the rows that have the key. `None` if one has changed since the scan that found it.
+    /// Adds those of the rows that have the key. `None` if one has changed since the scan that found it, or if the action
+    /// only refuses and has one.
     pub fn find(
         &mut self,
         key: &KeyValues<'_>,
@@ -486,7 +498,7 @@ impl Unindexed {
                     })
                 };
                 (!self.columns.iter_mut().enumerate().all(is_equal)
-                    || crate::memory::try_push(rows, tid))
+                    || (key.action.effect != Effect::Refuse && crate::memory::try_push(rows, tid)))
                 .then_some(())
             });
 

@@ -141,6 +141,13 @@ impl KeyAction {
         })?
     }
 
+    /// Whether it looks for the same rows as another does, by values of the same types.
+    pub fn has_children_of(&self, other: &Self) -> bool {
+        let search = |it: &KeyPair| (it.child.number, it.operator, it.parent.kind);
+        (self.child, self.effect) == (other.child, other.effect)
+            && self.columns.iter().map(search).eq(other.columns.iter().map(search))
+    }
+
     /// What its query does to the child's rows. `None` if it only reads them.
     pub fn child_event(&self) -> Option<Events> {
         match self.effect {

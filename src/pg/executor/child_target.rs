@@ -11,9 +11,10 @@ use crate::pg::access::referencing::{KeyValues, Snapshots};
 use crate::pg::catalog::key_action::{Effect, KeyAction};
 use crate::pg::executor::expression;
 use crate::pg::executor::insert_target::InsertTarget;
+use crate::pg::intercept::key_triggers;
 use crate::pg::sys::memory::{self, OwnedContext};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{InsertOptions, Relation, ResultRelInfo, Slot, Tid, nodes, open, version};
+use crate::pg::{Events, InsertOptions, Relation, ResultRelInfo, Slot, Tid, nodes, open, version};
 
 /// After an error the abort releases it.
 #[must_use]
@@ -96,6 +97,27 @@ fn default_of(table: Relation<'_>, column: usize) -> Option<Option<Datum>> {
     }
 }
 
+/// It is only a hint, as the row may be locked a moment later.
+///
+/// # Safety
+/// The slot has just fetched its row from a heap.
+#[inline]
+unsafe fn is_unlocked(slot: *mut pg_sys::BufferHeapTupleTableSlot, options: InsertOptions) -> bool {
+    // SAFETY: the slot has its page pinned.
+    unsafe {
+        let (row, buffer) = ((*slot).base.tuple, (*slot).buffer);
+        u32::from((&raw const (*(*row).t_data).t_infomask).read_volatile())
+            & pg_sys::HEAP_XMAX_INVALID
+            != 0
+            || guarded(|| {
+                raw::LockBuffer(buffer, pg_sys::BUFFER_LOCK_SHARE as i32);
+                let state = raw::HeapTupleSatisfiesUpdate(row, options.command, buffer);
+                raw::LockBuffer(buffer, pg_sys::BUFFER_LOCK_UNLOCK as i32);
+                state == pg_sys::TM_Result::TM_Ok
+            })
+    }
+}
+
 impl Relation<'_> {
     /// Whether a partition's row reads the same in an error as its root's would.
     pub(crate) fn has_layout_of(self, root: Relation<'_>) -> bool {
@@ -103,7 +125,14 @@ impl Relation<'_> {
         let is_same = |(a, b): (&pg_sys::FormData_pg_attribute, &pg_sys::FormData_pg_attribute)| {
             a.attname.data == b.attname.data
         };
+        // SAFETY: a catalog lookup for an open table.
+        let is_shown = |table: Relation<'_>| unsafe {
+            pg_sys::pg_class_aclcheck(table.oid(), root.owner(), pg_sys::ACL_SELECT as _)
+                == pg_sys::AclResult::ACLCHECK_OK
+        };
         self.owner() == root.owner()
+            && is_shown(self)
+            && is_shown(root)
             && own.len() == others.len()
             && own.iter().zip(others.iter()).all(is_same)
     }
@@ -117,7 +146,7 @@ impl ChildTarget {
         // SAFETY: the steps of `ExecInitModifyTable`, in memory that outlasts the subtransaction's statements.
         unsafe {
             let command = if is_update { CmdType::CMD_UPDATE } else { CmdType::CMD_DELETE };
-            pg_sys::CheckCmdReplicaIdentity(table.as_ptr(), command);
+
             let name = c"bulkheap child".as_ptr();
             let context = pg_sys::AllocSetContextCreateInternal(
                 pg_sys::CurTransactionContext,
@@ -144,6 +173,8 @@ impl ChildTarget {
             });
             let slots = target.enter(|node| {
                 (*node.0).operation = command;
+                // The server goes by their own functions to leave out the rows that need no trigger.
+                key_triggers::set_stand_ins(node.root().info().ri_TrigDesc, Events::ALL, false);
                 if is_update {
                     node.root().open_indexes();
                 }
@@ -187,20 +218,22 @@ impl ChildTarget {
     }
 
     /// Inside [`Self::enter`]: gives `work` the row at `tid` with a new key, as `ExecGetUpdateNewTuple` would.
+    /// `None` for a row that is locked.
     #[inline]
     pub fn with_new_version<T>(
         &self,
         result: ResultRelInfo<'_>,
         tid: Tid,
         key: &KeyValues<'_>,
-        work: impl FnOnce(&mut Slot<'_>) -> T,
-    ) -> T {
+        work: impl FnOnce(&mut Slot<'_>) -> Option<T>,
+    ) -> Option<T> {
         let (table, [old, new]) = (result.table(), self.slots);
         // SAFETY: both slots are the table's kind, and the key's columns and values are as in the child.
         unsafe {
             assert!(
                 (*old).tts_tupleDescriptor == table.data().rd_att && table.fetch_into(old, tid)
             );
+            is_unlocked(old.cast(), result.node.options()).then_some(())?;
             let count = Slot::from_raw(old).deform();
             expression::clear(new);
             let (values, nulls) = (

@@ -138,6 +138,13 @@ impl<'q> ModifyTableState<'q> {
         trees.into_iter().filter_map(|tree| unsafe { Node::from_raw(tree) })
     }
 
+    /// Whether its input is a scan of one table through an index.
+    pub fn reads_by_index(self) -> bool {
+        // SAFETY: a ModifyTable has an input.
+        let input = unsafe { (*self.plan().plan.lefttree).type_ };
+        matches!(input, NodeTag::T_IndexScan | NodeTag::T_BitmapHeapScan)
+    }
+
     /// Whether its input is one row of expressions.
     #[inline]
     pub fn is_single_row(self) -> bool {

@@ -110,9 +110,22 @@ impl ResultRelInfo<'_> {
 /// functions back. A rebuild of the table's cache entry does the latter too.
 pub fn lend_stand_in(table: Oid, events: Events, is_lent: bool) {
     WAS_LENT.store(true, Relaxed);
-    // SAFETY: the description is this backend's own, and has `numtriggers` entries.
+    // SAFETY: the description is this backend's own.
     open::if_present(table, |table| unsafe {
-        let all = table.data().trigdesc.as_ref().map_or(&mut [][..], |all| {
+        set_stand_ins(table.data().trigdesc, events, is_lent)
+    });
+}
+
+/// # Safety
+/// The description is null, or this backend's own.
+pub(in crate::pg) unsafe fn set_stand_ins(
+    description: *mut pg_sys::TriggerDesc,
+    events: Events,
+    is_lent: bool,
+) {
+    // SAFETY: it has `numtriggers` entries.
+    unsafe {
+        let all = description.as_ref().map_or(&mut [][..], |all| {
             std::slice::from_raw_parts_mut(all.triggers, all.numtriggers as usize)
         });
         for trigger in all.iter_mut().filter(|it| events.fires(it)) {
@@ -129,7 +142,7 @@ pub fn lend_stand_in(table: Oid, events: Events, is_lent: bool) {
                 trigger.tgfoid = if is_lent { stand_in } else { own }.into();
             }
         }
-    });
+    }
 }
 
 /// Has a table's cache entry rebuilt when it is next used. This reads no catalog during an abort.
@@ -169,8 +182,7 @@ unsafe extern "C-unwind" fn call_screened<S: Screen>(call: FunctionCallInfo) -> 
         let tag = pg_sys::NodeTag::T_TriggerData;
         let Some(data) = crate::pg::nodes::cast::<_, pg_sys::TriggerData>((*call).context, tag)
         else {
-            // Somebody has called the stand-in for its own sake.
-            return raw::fmgr_sql(call);
+            return call_for_its_own_sake(call);
         };
         let (function, is_insert) = ((*call).flinfo, (*data).tg_newslot.is_null());
         let row = if is_insert { (*data).tg_trigslot } else { (*data).tg_newslot };
@@ -214,7 +226,7 @@ unsafe extern "C-unwind" fn call_action<S: ActionScreen>(call: FunctionCallInfo)
         let tag = pg_sys::NodeTag::T_TriggerData;
         let Some(data) = crate::pg::nodes::cast::<_, pg_sys::TriggerData>((*call).context, tag)
         else {
-            return raw::fmgr_sql(call);
+            return call_for_its_own_sake(call);
         };
         let (function, data) = ((*call).flinfo, &*data);
         around_server(|| {
@@ -247,4 +259,15 @@ unsafe extern "C-unwind" fn call_action<S: ActionScreen>(call: FunctionCallInfo)
         });
         null_mut::<()>().into()
     }
+}
+
+/// # Safety
+/// The server has called a stand-in, which is in SQL.
+unsafe fn call_for_its_own_sake(call: FunctionCallInfo) -> Datum {
+    // SAFETY: it returns `void`, which is not null where the planner has inlined it. Our hook prevents that.
+    unsafe {
+        raw::fmgr_sql(call);
+        (*call).isnull = false;
+    }
+    Datum::null()
 }
