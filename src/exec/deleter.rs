@@ -24,7 +24,7 @@ const RUNS_BETWEEN_WAKES: u32 = 64;
 /// In rows that have gained. A rest is long enough for a try after each to cost little.
 const COST_OF_MISS: usize = 4;
 const MOST_DEBT: usize = 32;
-const REST: u64 = 256;
+const REST: u64 = 2048;
 
 pub struct Deleter<'q> {
     decided: Decided<'q>,
@@ -197,7 +197,9 @@ impl<'q> Deleter<'q> {
                     self.tables[table].result.project_deleted(tid, run.inputs.present(number, tid)),
                 );
             } else if run.is_stuck {
-                return Next::ForServer(run.give_up().expect("it has that row"));
+                let row = run.give_up().expect("it has that row");
+                run.is_stuck = self.rest > 0 && run.settled < run.offsets.len();
+                return Next::ForServer(row);
             } else if run.settled < run.offsets.len() {
                 self.delete_due();
             } else if !self.waiting.offsets.is_empty() && (self.is_ended || self.waiting.is_stuck) {

@@ -7,12 +7,13 @@ use std::cell::{Cell, RefCell};
 use std::ffi::CString;
 use std::rc::Rc;
 
+use super::Declined;
 use super::cascade::Cascade;
 use super::children::Children;
 use super::scans::Scans;
 use crate::backend::{self, Hold};
 use crate::backoff::Backoff;
-use crate::decide::{self, Kind, Reason};
+use crate::decide::{self, Kind};
 use crate::pg::access::referencing::{KeyValues, Snapshots, as_action};
 use crate::pg::catalog::key_action::{Effect, KeyAction};
 use crate::pg::executor::child_target::NewKey;
@@ -120,9 +121,10 @@ impl Action {
         };
         let reason = match is_tried.then(|| plan.act(row, command)) {
             Some(Ok(())) => return Some(plan.action.effect),
-            Some(Err(reason)) => {
+            Some(Err(Declined::UntilScanned(reason))) => reason,
+            Some(Err(declined)) => {
                 self.tries.note_miss();
-                reason
+                if let Declined::Because(reason) = declined { Some(reason) } else { None }
             }
             None => {
                 (!plan.is_explained).then(|| Kind::ChildOrder.because_of(plan.action.name.clone()))
@@ -187,23 +189,24 @@ impl Action {
 }
 
 impl Plan {
-    /// An error leaves the rest to the trigger. It has a reason if that will always be so.
+    /// An error leaves the rest to the trigger.
     #[inline]
     fn act(
         &mut self,
         ParentRow { mut old, mut new, command: changed_by }: ParentRow<'_>,
         command: u32,
-    ) -> Result<(), Option<Reason>> {
+    ) -> Result<(), Declined> {
         let Self { action, owner, statement, children, follows_index, new_key, .. } = self;
-        let key = KeyValues::of(action, &mut old).filter(|it| !it.has_null()).ok_or(None)?;
+        let key =
+            KeyValues::of(action, &mut old).filter(|it| !it.has_null()).ok_or(Declined::Once)?;
         let change = |snapshots: Snapshots<'_>| {
-            let children = &mut children.try_borrow_mut().or(Err(None))?;
+            let children = &mut children.try_borrow_mut().or(Err(Declined::Once))?;
             let found = children.find(&key, snapshots, (changed_by, command))?;
             if found.is_empty() {
                 return Ok(());
             }
             let values = match action.effect {
-                Effect::Refuse => return Err(None),
+                Effect::Refuse => return Err(Declined::Once),
                 Effect::Delete => None,
                 _ => {
                     let new_key = new_key
@@ -211,12 +214,12 @@ impl Plan {
                         .ok_or_else(|| Kind::ChildValues.because_of(action.name.clone()))?;
                     let new = new
                         .as_mut()
-                        .map(|row| KeyValues::of(action, row).ok_or(None))
+                        .map(|row| KeyValues::of(action, row).ok_or(Declined::Once))
                         .transpose()?;
-                    Some(new_key.values(&key, new).ok_or(None)?)
+                    Some(new_key.values(&key, new).ok_or(Declined::Once)?)
                 }
             };
-            Cascade::current().ok_or(None)?.change(
+            Cascade::current().ok_or(Declined::Once)?.change(
                 action,
                 found,
                 values.as_ref(),

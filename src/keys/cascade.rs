@@ -6,6 +6,7 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Declined;
 use super::children::FoundRows;
 use super::{Action, Check, lent};
 use crate::backend;
@@ -116,13 +117,13 @@ impl Cascade {
         new_key: Option<&KeyValues<'_>>,
         snapshots: Snapshots<'_>,
         follows_index: bool,
-    ) -> Result<(), Option<Reason>> {
-        let targets = &mut *self.targets.try_borrow_mut().or(Err(None))?;
+    ) -> Result<(), Declined> {
+        let targets = &mut *self.targets.try_borrow_mut().or(Err(Declined::Once))?;
         for (table, tids) in found.by_table() {
             let open = targets.get(action, table)?;
             // A scan of the table would find them in another order than the index has.
             if (open.shows_order || !follows_index) && !tids.is_sorted() {
-                return Err(None);
+                return Err(Declined::Once);
             }
             let count = match new_key {
                 Some(key) => open.update(tids, key, snapshots),
@@ -139,7 +140,7 @@ impl Cascade {
                     })
                 });
             }
-            (count == tids.len()).then_some(()).ok_or(None)?;
+            (count == tids.len()).then_some(()).ok_or(Declined::Once)?;
         }
         Ok(())
     }

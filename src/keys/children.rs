@@ -6,9 +6,10 @@ use std::rc::{Rc, Weak};
 
 use rustc_hash::FxHashMap;
 
+use super::Declined;
 use super::scans::{Scan, Scans};
 use crate::backend;
-use crate::decide::{Kind, Reason};
+use crate::decide::Kind;
 use crate::pg::access::referencing::{ChildTable, KeyValues, Snapshots};
 use crate::pg::catalog::key_action::KeyAction;
 use crate::pg::sys::invalidations;
@@ -76,7 +77,7 @@ impl Children {
         key: &KeyValues<'_>,
         snapshots: Snapshots<'_>,
         commands: (u32, u32),
-    ) -> Result<&FoundRows, Option<Reason>> {
+    ) -> Result<&FoundRows, Declined> {
         let (action, FoundRows { tids, tables }) = (&self.action, &mut self.found);
         tids.clear();
         tables.clear();
@@ -84,22 +85,24 @@ impl Children {
         self.left.push(action.child);
         while let Some(oid) = self.left.pop() {
             let start = tids.len();
-            let most = MOST_ROWS.checked_sub(start).ok_or(None)?;
+            let most = MOST_ROWS.checked_sub(start).ok_or(Declined::Once)?;
             match self.tables.entry(oid).or_insert_with(|| (ChildTable::open(action, oid), None)) {
                 (ChildTable::Partitioned(table), _) => {
                     let first = self.left.len();
                     table.partitions_for(key, &mut self.left).map(|()| self.left[first..].reverse())
                 }
                 (ChildTable::Indexed(table), _) => table.find(key, snapshots, most, tids),
-                (ChildTable::Unindexed(table), scan) => scan
-                    .get_or_insert_with(|| Scans::of(table))
-                    .find(table, key, snapshots, commands, tids),
+                (ChildTable::Unindexed(table), scan) => {
+                    let scan = scan.get_or_insert_with(|| Scans::of(table));
+                    scan.refresh(table, key, snapshots, commands)?;
+                    scan.find(table, key, snapshots, tids)
+                }
                 (ChildTable::OddlyIndexed, _) => {
-                    return Err(Some(Kind::ChildIndex.because_of(key.action.name.clone())));
+                    return Err(Kind::ChildIndex.because_of(key.action.name.clone()).into());
                 }
                 (ChildTable::Closed, _) => None,
             }
-            .ok_or(None)?;
+            .ok_or(Declined::Once)?;
             if tids.len() > start {
                 tables.push((oid, start..tids.len()));
                 if action.child_event().is_none() {

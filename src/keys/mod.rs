@@ -19,7 +19,7 @@ pub use cascade::Cascade;
 pub use check::Check;
 
 use crate::backend;
-use crate::decide::{TableDecision, Verdict};
+use crate::decide::{Reason, TableDecision, Verdict};
 use crate::pg::ResultRelInfo;
 use crate::stats::Tracker;
 
@@ -48,4 +48,19 @@ pub fn aborted(subtransaction: u32) {
     backend::find::<answers::Answers>().inspect(|answers| answers.forget());
     scans::Scans::aborted();
     lent::aborted(subtransaction);
+}
+
+/// Why a parent row is left to its action's trigger.
+enum Declined {
+    /// For something about this row.
+    Once,
+    Because(Reason),
+    /// Its child has no index, and is not worth a scan of ours yet. That has a reason if earlier scans were in vain.
+    UntilScanned(Option<Reason>),
+}
+
+impl From<Reason> for Declined {
+    fn from(reason: Reason) -> Self {
+        Self::Because(reason)
+    }
 }

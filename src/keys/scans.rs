@@ -9,13 +9,15 @@ use std::rc::{Rc, Weak};
 
 use bitvec::vec::BitVec;
 
+use super::Declined;
+use crate::decide::Kind;
 use crate::pg::access::referencing::{KeyValues, Snapshots, Unindexed};
 use crate::pg::catalog::key_action::Effect;
 use crate::pg::{Tid, session, xact};
 use crate::{backend, memory, settings};
 
-/// A scan of ours costs about as much as so many of the trigger's.
-const COST_IN_SCANS: i64 = 3;
+/// A scan of ours takes as long as two or three of the trigger's, and the parents may end just after it.
+const FIRST_PRICE: i64 = 10;
 
 /// Those of this transaction.
 #[derive(Default)]
@@ -58,7 +60,7 @@ impl Scans {
             command: 0,
             aborts: 0,
             blocks,
-            price: COST_IN_SCANS,
+            price: FIRST_PRICE,
             paid: 0,
             pages_read,
         };
@@ -97,15 +99,14 @@ impl Scans {
 }
 
 impl Scan {
-    /// Adds the rows that have a key. `None` leaves the search to the trigger.
-    pub fn find(
+    /// Makes it complete for a parent that has changed in the first of these commands. The second is the current one.
+    pub fn refresh(
         &self,
         table: &mut Unindexed,
         key: &KeyValues<'_>,
         snapshots: Snapshots<'_>,
         (changed_by, command): (u32, u32),
-        rows: &mut Vec<Tid>,
-    ) -> Option<()> {
+    ) -> Result<(), Declined> {
         let (scans, state) = (backend::of_transaction::<Scans>(), &mut *self.0.borrow_mut());
         let (first, end) = scans.harmless.get();
         let is_stale = changed_by >= state.command
@@ -119,13 +120,28 @@ impl Scan {
             let pages = session::pages_read()
                 - std::mem::replace(&mut state.pages_read, session::pages_read());
             state.paid += if 2 * pages >= state.blocks { pages } else { 0 };
-            (state.paid >= state.price * state.blocks).then_some(())?;
+            if state.paid < state.price * state.blocks {
+                let reason = (state.price > 2 * FIRST_PRICE)
+                    .then(|| Kind::ChildIndex.because_of(key.action.name.clone()));
+                return Err(Declined::UntilScanned(reason));
+            }
             (state.command, state.aborts, state.price, state.paid) =
                 (command, scans.aborts.get(), 2 * state.price, 0);
             state.keys = Keys::read(table, snapshots, scans.room());
         }
+        Ok(())
+    }
+
+    /// Adds the rows that have a key. `None` leaves the search to the trigger.
+    pub fn find(
+        &self,
+        table: &mut Unindexed,
+        key: &KeyValues<'_>,
+        snapshots: Snapshots<'_>,
+        rows: &mut Vec<Tid>,
+    ) -> Option<()> {
         let hash = table.hash_of(key)?;
-        match &state.keys {
+        match &self.0.borrow().keys {
             Keys::Unknown => None,
             Keys::Bits(bits) => (!bits[hash as usize % bits.len()]).then_some(()),
             Keys::Rows(all) => {

@@ -80,6 +80,7 @@ fn rows_in_every_state_get_heaps_marks_and_records() {
             "BEGIN; SET bulkheap.enabled = off; INSERT INTO t SELECT n, '', '' FROM generate_series(2000, 2300) AS n;
              UPDATE t SET late = 2 WHERE id BETWEEN 700 AND 720; SET bulkheap.enabled = on;
              SELECT FROM t WHERE id BETWEEN 900 AND 990 FOR SHARE; SAVEPOINT s; SELECT FROM t WHERE id BETWEEN 950 AND 1010 FOR UPDATE;
+             SELECT FROM t WHERE id BETWEEN 1400 AND 2100 FOR KEY SHARE;
              DECLARE earlier CURSOR FOR SELECT count(*) FROM t",
         );
         deletes(twin, "DELETE FROM t WHERE id % 7 > 0");

@@ -2,7 +2,7 @@
 //!
 //! | What `heap_delete` does | Here |
 //! |---|---|
-//! | Wait for a locker or a writer, or join its multixact | Left to heap |
+//! | Wait for another locker or a writer, or join its multixact | Left to heap |
 //! | Clear the page's bit in the visibility map | Left to heap, with the page's first row |
 //! | Delete TOAST values, or check a second snapshot | Left to heap |
 //! | Check for a serializable conflict, make a combined command id, mark the row and its page | Kept |
@@ -164,7 +164,8 @@ impl PageDeleter {
             let mut count = 0;
             for &offset in offsets.iter().take_while(|_| is_open) {
                 let mut row = row_at(page, Tid { block, offset }, self.table);
-                let Some((command, is_combined)) = Self::command_for(&mut row, buffer, command)
+                let Some((command, is_combined)) =
+                    Self::command_for(&mut row, buffer, transaction, command)
                 else {
                     break;
                 };
@@ -206,9 +207,13 @@ impl PageDeleter {
     unsafe fn command_for(
         row: &mut HeapTupleData,
         buffer: Buffer,
+        transaction: pg_sys::TransactionId,
         mut command: CommandId,
     ) -> Option<(CommandId, bool)> {
-        use pg_sys::{HEAP_HASEXTERNAL, HEAP_MOVED, HEAP_XMAX_INVALID, HEAP_XMIN_COMMITTED};
+        use pg_sys::{
+            HEAP_HASEXTERNAL, HEAP_MOVED, HEAP_XMAX_INVALID, HEAP_XMAX_IS_MULTI,
+            HEAP_XMAX_LOCK_ONLY, HEAP_XMIN_COMMITTED,
+        };
         const SETTLED: u32 = HEAP_XMIN_COMMITTED | HEAP_XMAX_INVALID;
         let (header, mut is_combined) = (row.t_data, false);
         // SAFETY: the row's page is locked. The server sets the hints that it can.
@@ -217,8 +222,15 @@ impl PageDeleter {
             (flags() & (HEAP_HASEXTERNAL | HEAP_MOVED) == 0).then_some(())?;
             if flags() & SETTLED != SETTLED {
                 let state = guarded(|| raw::HeapTupleSatisfiesUpdate(row, command, buffer));
-                (state == pg_sys::TM_Result::TM_Ok && flags() & HEAP_XMAX_INVALID != 0)
-                    .then_some(())?;
+                let is_own_lock = flags() & (HEAP_XMAX_IS_MULTI | HEAP_XMAX_LOCK_ONLY)
+                    == HEAP_XMAX_LOCK_ONLY
+                    && (*header).t_choice.t_heap.t_xmax == transaction;
+                match state {
+                    pg_sys::TM_Result::TM_Ok => flags() & HEAP_XMAX_INVALID != 0,
+                    pg_sys::TM_Result::TM_BeingModified => is_own_lock,
+                    _ => false,
+                }
+                .then_some(())?;
                 pg_sys::HeapTupleHeaderAdjustCmax(header, &mut command, &mut is_combined);
             }
         }
@@ -307,7 +319,7 @@ pub(super) unsafe fn row_at(
 }
 
 /// # Safety
-/// The row's page is locked exclusively, and the row has no valid `xmax`.
+/// The row's page is locked exclusively, and no other transaction or subtransaction has the row.
 #[inline(always)]
 unsafe fn mark(
     row: &HeapTupleData,

@@ -327,22 +327,28 @@ impl Indexed {
         // first, so it sees no row that comes to a place after its entry was read.
         with_both(self.table, self.index, |table, index| unsafe {
             let values = &values[..self.order.len()];
+            let only_refuses = key.action.effect == Effect::Refuse;
             let mut find_up_to = |most: usize, rows: &mut Vec<Tid>| {
-                let add = |tid| crate::memory::try_push(rows, tid) && rows.len() - start <= most;
+                let add = |tid| {
+                    let is_in_order = only_refuses || rows[start..].last() < Some(&tid);
+                    is_in_order && crate::memory::try_push(rows, tid) && rows.len() - start <= most
+                };
                 let count = self.search.find_all(index.as_ptr(), table.as_ptr(), values, add);
                 version::count_index_scan(index.as_ptr(), count as i64);
                 let is_whole = count == rows.len() - start && count <= most;
-                (count == 0 || keep_visible(table, snapshots, rows, start)) && is_whole
+                if count > 0 && (is_whole || only_refuses) {
+                    keep_visible(table, snapshots, rows, start);
+                }
+                is_whole
             };
-            let only_refuses = key.action.effect == Effect::Refuse;
+
             let is_settled = only_refuses && (find_up_to(FIRST_LOOK, rows) || rows.len() > start);
             (is_settled || find_up_to(most, rows)).then_some(())
         })?
     }
 }
 
-/// Replaces each TID from `start` on by that of the version which the snapshot sees, or drops it. Returns whether those
-/// that stay have ascended.
+/// Replaces each TID from `start` on by that of the version which the snapshot sees, or drops it.
 ///
 /// # Safety
 /// The table is stored as heap, and its index has had these TIDs since the snapshot was taken.
@@ -352,9 +358,8 @@ unsafe fn keep_visible(
     snapshots: Snapshots<'_>,
     rows: &mut Vec<Tid>,
     start: usize,
-) -> bool {
-    let (mut next, mut kept, mut latest, mut is_ascending, table) =
-        (start, start, None, true, table.as_ptr());
+) {
+    let (mut next, mut kept, table) = (start, start, table.as_ptr());
     // SAFETY: the steps of `heapam_index_fetch_tuple`, with one lock for the rows of a page.
     let look_at_all = || unsafe {
         while let Some(&Tid { block, .. }) = rows.get(next) {
@@ -372,7 +377,6 @@ unsafe fn keep_visible(
                     std::ptr::null_mut(),
                     true,
                 ) {
-                    is_ascending &= latest.replace(root) < Some(root);
                     *rows.get_unchecked_mut(kept) = Tid::from_raw(*tid);
                     kept += 1;
                 }
@@ -384,7 +388,6 @@ unsafe fn keep_visible(
     // SAFETY: it holds nothing to drop.
     unsafe { guarded(look_at_all) };
     rows.truncate(kept);
-    is_ascending
 }
 
 impl Unindexed {
