@@ -16,7 +16,8 @@ use crate::pg::intercept::tableam::AccessMethod;
 use crate::pg::intercept::values_list::ValuesList;
 use crate::pg::intercept::write_plan::PlannedLoad;
 use crate::pg::nodes::utility::{self, AnyUtilityStmt, Firing};
-use crate::pg::{InsertOptions, Oid, QueryDesc, Relation, Slot, UtilityCall, UtilityStmt, session};
+use crate::pg::{InsertOptions, Oid, QueryDesc, Relation, Slot, UtilityCall, UtilityStmt};
+use crate::replication::Parcel;
 use crate::stats::{self, deferred_checks, history::Outcome};
 use crate::{backend, decide, on_commit, parallel};
 
@@ -53,7 +54,7 @@ impl Hooks for Bulkheap {
     }
 
     fn watches_function(function: Oid) -> bool {
-        apply::watches_function(function) || decide::needs_function_hook(function)
+        decide::needs_function_hook(function)
     }
 
     fn before_function(function: Oid) {
@@ -78,10 +79,6 @@ impl Hooks for Bulkheap {
     }
 
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut()) {
-        let _inside_apply = session::is_apply_worker().then(|| {
-            apply::enter_user_code();
-            scopeguard::guard((), |()| apply::leave_user_code())
-        });
         around_writer(query, &mut || {
             modify::run(query, is_limited, &mut || {
                 if query.fills_table() { create_as::run(query, run) } else { run() }
@@ -159,7 +156,7 @@ impl Hooks for Bulkheap {
             TransactionEvent::PreCommit | TransactionEvent::PrePrepare => {
                 deferred_checks::statement_ended(Firing::All);
                 held::finish_since(TOP_SUBTRANSACTION);
-                apply::report_other_changes();
+                apply::transaction_ends();
                 lent::take_back(true);
                 if event == TransactionEvent::PreCommit {
                     on_commit::pre_commit();
@@ -179,8 +176,8 @@ impl Hooks for Bulkheap {
         }
     }
 
-    fn apply_function(starts: bool) {
-        if starts { apply::enter_user_code() } else { apply::leave_user_code() }
+    fn parcel_arrived(parcel: Parcel) {
+        apply::parcel_arrived(parcel);
     }
 }
 
@@ -219,10 +216,8 @@ impl AccessMethod for Bulkheap {
         is_bulk: bool,
     ) -> bool {
         if is_bulk {
-            let load = held::find(table, Some(options)).or_else(|| first_bulk_row(table, options));
+            let load = held::find(table, options).or_else(|| first_bulk_row(table, options));
             load.is_some_and(|load| load.insert(table, row))
-        } else if session::is_apply_worker() {
-            apply::insert(table, row, options)
         } else {
             held::before_access(table);
             false
@@ -240,7 +235,6 @@ impl AccessMethod for Bulkheap {
     }
 
     fn before_access(table: Relation<'_>) {
-        apply::before_access(table);
         held::before_access(table);
     }
 }

@@ -32,7 +32,7 @@ mod settings;
 
 pub mod pg;
 
-use bulkheap_format::{backoff, bloom, btree, memory, page, parse, postings, sort};
+use bulkheap_format::{backoff, bloom, btree, memory, page, parse, postings, replication, sort};
 
 #[cfg(feature = "pg_test")]
 mod in_server_tests;

@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use harness::Session;
+use harness::{Cluster, Session};
 use postgres::types::private::BytesMut;
 use postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 
@@ -274,7 +274,12 @@ impl<'a> Applications<'a> {
         this
     }
 
-    fn fill_in(&self, sql: &str) -> String {
+    /// The same tables and rows, for another server.
+    pub fn schema_for(&self, other: &Cluster) -> String {
+        self.fill_in(&measure::in_directory(other, include_str!("applications.sql")))
+    }
+
+    pub fn fill_in(&self, sql: &str) -> String {
         let sql = sql.replace("{columns}", COLUMNS).replace("{rows}", &self.rows.to_string());
         measure::in_directory(&self.bench.cluster, &sql.replace("{on_conflict}", ON_CONFLICT))
     }

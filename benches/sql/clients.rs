@@ -8,7 +8,7 @@ use harness::{Cluster, digest_query, succeed, wait_until};
 
 use crate::Options;
 use crate::applications::Applications;
-use crate::measure::median_by;
+use crate::measure::{busy_seconds_of_ended, median_by};
 
 struct Client {
     name: &'static str,
@@ -52,7 +52,7 @@ const TURN_ON: &str = "ALTER DATABASE run SET session_preload_libraries = bulkhe
 struct Run {
     seconds: f64,
     /// The processor time of its backends.
-    server_ticks: f64,
+    server_seconds: f64,
     digest: Vec<String>,
     batched_rows: i64,
 }
@@ -84,21 +84,13 @@ impl Client {
     fn run(&self, server: &Applications<'_>, is_ours: bool) -> Run {
         let cluster = &server.bench.cluster;
         let admin = &mut cluster.connect();
-        let postmaster = std::fs::read_to_string(cluster.data().join("postmaster.pid")).unwrap();
-        let postmaster = postmaster.lines().next().unwrap();
         let mut backend_time = || {
             // A backend's time goes to the postmaster's account once that has seen it end.
             wait_until("the clients have gone", || {
                 admin.number("SELECT count(*) FROM pg_stat_activity WHERE datname = 'run'") == 0
             });
             std::thread::sleep(Duration::from_millis(200));
-            let fields = std::fs::read_to_string(format!("/proc/{postmaster}/stat")).unwrap();
-            fields
-                .split(' ')
-                .skip(15)
-                .take(2)
-                .map(|ticks| ticks.parse::<f64>().unwrap())
-                .sum::<f64>()
+            busy_seconds_of_ended(cluster)
         };
         server.reset();
         if is_ours {
@@ -106,7 +98,7 @@ impl Client {
         }
         let (logged, before) = (cluster.log().len(), backend_time());
         let seconds = self.execute(cluster, server.rows / 10);
-        let (server_ticks, session) = (backend_time() - before, &mut cluster.connect_to("run"));
+        let (server_seconds, session) = (backend_time() - before, &mut cluster.connect_to("run"));
         let (log, table) = (cluster.log(), format!("table=\"public.{}", self.table));
         let loads = log[logged..]
             .lines()
@@ -114,7 +106,12 @@ impl Client {
         let batched_rows = loads
             .flat_map(|it| it.split_once(" rows=")?.1.split(' ').next()?.parse::<i64>().ok())
             .sum();
-        Run { seconds, server_ticks, digest: session.run(&digest_query(self.table)), batched_rows }
+        Run {
+            seconds,
+            server_seconds,
+            digest: session.run(&digest_query(self.table)),
+            batched_rows,
+        }
     }
 }
 
@@ -147,7 +144,7 @@ pub fn run(options: &Options) {
             stock.seconds,
             ours.seconds,
             stock.seconds / ours.seconds,
-            stock.server_ticks / ours.server_ticks,
+            stock.server_seconds / ours.server_seconds,
             ours.batched_rows
         );
     }

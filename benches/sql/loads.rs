@@ -105,8 +105,7 @@ fn describe(bench: &Bench<'_>, scenario: Scenario) -> Load {
             &format!("{EMPTY_TABLE}; COPY source TO '{file}'"),
             &format!("COPY t FROM '{file}'"),
         ),
-        Scenario::Apply
-        | Scenario::Citus
+        Scenario::Citus
         | Scenario::Small
         | Scenario::Sweep
         | Scenario::OnCommit

@@ -20,6 +20,7 @@ use clap::builder::{PossibleValue, PossibleValuesParser};
 use clap::{Parser, ValueEnum};
 
 use crate::applications::Applications;
+use crate::apply::Subscriptions;
 use crate::everyday::Everyday;
 use crate::measure::Bench;
 use crate::shape::Shape;
@@ -57,8 +58,6 @@ pub enum Scenario {
     /// COPY FROM a text file
     #[value(name = "narrow-copy")]
     Copy,
-    /// One transaction applied by a subscriber
-    Apply,
     /// Loads through a coordinator with two workers; run it with scripts/citus
     Citus,
     /// Instructions for statements of a few rows; needs valgrind
@@ -126,6 +125,17 @@ fn run_applications(options: &Options) -> Vec<(String, f64)> {
     server.map(|server| server.bench.speedups).unwrap_or_default()
 }
 
+fn run_subscriptions(options: &Options) {
+    let mut servers = None;
+    for name in &options.scenarios {
+        for workload in
+            apply::WORKLOADS.iter().filter(|it| [it.name, "apply"].contains(&name.as_str()))
+        {
+            servers.get_or_insert_with(|| Subscriptions::start(options)).run(workload);
+        }
+    }
+}
+
 fn scenario_names() -> PossibleValuesParser {
     let all = PossibleValue::new("everyday").help("Every workload from here to rewrite");
     let everyday = everyday::WORKLOADS
@@ -143,6 +153,8 @@ fn scenario_names() -> PossibleValuesParser {
             .chain(everyday)
             .chain([group])
             .chain(applications)
+            .chain([PossibleValue::new("apply").help("Every workload from here to apply-pgbench")])
+            .chain(apply::WORKLOADS.iter().map(|it| PossibleValue::new(it.name)))
             .chain([clients])
             .chain(narrow),
     )
@@ -171,7 +183,6 @@ fn run_narrow(options: &Options) -> Vec<(String, f64)> {
     for &shape in &options.shape {
         for &scenario in &scenarios {
             match scenario {
-                Scenario::Apply => apply::run(&mut bench, shape),
                 Scenario::Citus => citus::run(&mut bench, shape),
                 Scenario::Small => transactions::run_small(),
                 Scenario::Sweep => sweep::run(&bench),
@@ -191,6 +202,7 @@ fn main() {
     if options.scenarios.iter().any(|it| it == "clients") {
         clients::run(&options);
     }
+    run_subscriptions(&options);
     let speedups =
         [run_everyday(&options), run_applications(&options), run_narrow(&options)].concat();
     if let Some(path) = &options.chart {

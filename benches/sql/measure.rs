@@ -197,3 +197,13 @@ pub fn memory_of(pid: i64) -> u64 {
     let size = || status.split_once("RssAnon:")?.1.split_whitespace().next()?.parse().ok();
     size().unwrap_or(0)
 }
+
+/// The processor time of all the server's processes that have ended.
+pub fn busy_seconds_of_ended(cluster: &Cluster) -> f64 {
+    const TICKS_PER_SECOND: f64 = 100.0;
+    let lock_file = std::fs::read_to_string(cluster.data().join("postmaster.pid")).unwrap();
+    let postmaster = lock_file.lines().next().unwrap();
+    let fields = std::fs::read_to_string(format!("/proc/{postmaster}/stat")).unwrap();
+    fields.split(' ').skip(15).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>()
+        / TICKS_PER_SECOND
+}

@@ -8,7 +8,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let lines = include_str!("names.txt").lines().filter(|line| !line.starts_with('#'));
     let (headers, names): (Vec<_>, Vec<_>) =
         lines.flat_map(str::split_whitespace).partition(|word| word.ends_with(".h"));
-    let includes: Vec<_> = headers.iter().map(|it| format!("#include \"{it}\"\n")).collect();
+    let include = |it| format!("#if __has_include(\"{it}\")\n#include \"{it}\"\n#endif\n");
+    let includes: Vec<_> = headers.iter().map(include).collect();
     bindgen::builder()
         .header_contents("includes.h", &includes.concat())
         .clang_arg(format!("-I{}", server.includedir_server()?.display()))

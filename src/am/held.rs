@@ -2,7 +2,7 @@
 //!
 //! A callback may hold a row back only if its caller will not use the row's TID. Held rows are
 //! stored before anything that could see them touches their table, and before their subtransaction
-//! ends. A load's rows all get the command id of its first: nothing can read them in between.
+//! ends.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -19,8 +19,8 @@ use crate::pg::{Error, InsertOptions, Oid, Relation, Slot, xact};
 use crate::stats::{Command, Tracker};
 
 /// A table's OID and a command id: a function that one COPY calls can run another, into the same
-/// table. A load that spans commands has none.
-type Key = (u32, Option<u32>);
+/// table.
+type Key = (u32, u32);
 
 /// One load. Its subtransaction owns it.
 pub struct Held {
@@ -38,27 +38,22 @@ struct ByTable(RefCell<BTreeMap<Key, Weak<Held>>>);
 pub struct Holding {
     pub command: Command,
     pub batching: Batching,
-    /// One load takes the rows of many command ids.
-    pub spans_commands: bool,
     /// The command may go on to read the table with no query. Other readers are heard of through
     /// [`pending`](crate::exec::pending).
     pub is_read_directly: bool,
-    /// Those that heap has stored before the load begins.
-    pub earlier_rows: u64,
 }
 
 impl Holding {
     pub fn new(command: Command, options: InsertOptions) -> Self {
         let batching = Batching::new(WriterId::of_setting(), options);
-        Self { command, batching, spans_commands: false, is_read_directly: false, earlier_rows: 0 }
+        Self { command, batching, is_read_directly: false }
     }
 
     /// Starts holding rows for a table, or just counting them unless that is `allowed`.
     pub fn begin(self, table: Relation<'_>, allowed: Allowed) -> Rc<Held> {
         let options = self.batching.options;
-        let key = (table.oid().to_u32(), (!self.spans_commands).then_some(options.command_id()));
-        let mut tracker = Tracker::begin(table.public_oid(), self.command, None);
-        tracker.count_rows(self.earlier_rows);
+        let key = (table.oid().to_u32(), options.command_id());
+        let tracker = Tracker::begin(table.public_oid(), self.command, None);
         let allowed = decide::storable(table, options).and(allowed);
         let held = backend::keep(Held {
             key,
@@ -78,10 +73,10 @@ impl Holding {
     }
 }
 
-/// The load of one command, or without `options` the one that spans commands.
+/// The load of one command.
 #[inline]
-pub fn find(table: Relation<'_>, options: Option<InsertOptions>) -> Option<Rc<Held>> {
-    let key = (table.oid().to_u32(), options.map(InsertOptions::command_id));
+pub fn find(table: Relation<'_>, options: InsertOptions) -> Option<Rc<Held>> {
+    let key = (table.oid().to_u32(), options.command_id());
     backend::find::<ByTable>()?.0.borrow().get(&key)?.upgrade()
 }
 
@@ -90,7 +85,7 @@ pub fn find(table: Relation<'_>, options: Option<InsertOptions>) -> Option<Rc<He
 pub fn before_access(table: Relation<'_>) {
     let Some(by_table) = backend::find::<ByTable>() else { return };
     let table = table.oid().to_u32();
-    let loads: Vec<_> = (by_table.0.borrow().range((table, None)..=(table, Some(u32::MAX))))
+    let loads: Vec<_> = (by_table.0.borrow().range((table, 0)..=(table, u32::MAX)))
         .filter_map(|(_, held)| held.upgrade().filter(|held| held.is_read_directly))
         .collect();
     loads.iter().for_each(|held| held.flush());
@@ -142,11 +137,6 @@ impl Held {
         }
     }
 
-    /// Stores the rows that must precede a write to any other table.
-    pub fn before_other_write(&self) {
-        self.with(Inserter::before_other_write);
-    }
-
     /// Unless it is still `allowed`, stores the held rows and holds no more. Once it has, it does not ask.
     #[inline]
     pub fn stop_unless(&self, allowed: impl FnOnce() -> Allowed) {
@@ -155,11 +145,6 @@ impl Held {
         {
             self.with(|inserter| inserter.stop(reason));
         }
-    }
-
-    #[inline]
-    pub fn memory(&self) -> usize {
-        self.with(|inserter| inserter.memory()).unwrap_or(0)
     }
 
     /// Rows stored in a later subtransaction would be lost if that one rolled back. Those who

@@ -5,8 +5,8 @@ use super::code::search::Search;
 use super::{Allowed, Kind, Reason, Role, TableDecision, why_no_writer};
 use crate::index::{self, Spool, Timing, Unfit};
 use crate::pg::{
-    Events, Format, Oid, OpenIndex, Relation, ResultRelInfo, ServerText, Slot, VarlenaColumns,
-    catalog,
+    Events, Format, Oid, OpenIndex, Operation, Relation, ResultRelInfo, ServerText, Slot,
+    VarlenaColumns, catalog,
 };
 use crate::settings;
 
@@ -37,12 +37,14 @@ impl IndexFacts {
         let arbiters = Vec::from_iter(result.arbiters().filter(|_| role == Role::Change));
         // Its conflict kills a speculative row with no sign to us.
         let exclusion = arbiters.iter().find(|it| it.is_exclusion()).map(|it| it.name());
+        let is_searched = role == Role::Apply && result.node.operation() == Operation::Update;
+        let identity = is_searched.then(|| result.identity_index()).flatten().map(OpenIndex::oid);
         let describe = |index: OpenIndex<'_>| {
             let mut obstacle = Kind::IndexConstraint
                 .if_any(exclusion.clone())
                 .and_then(|()| can_be_merged(index, result.table()));
             let (mut kept, is_direct) =
-                (None, obstacle.is_ok() && role == Role::Change && index.is_unique());
+                (None, obstacle.is_ok() && role != Role::Insert && index.is_unique());
             if is_direct {
                 // While an index is being built, the old version may lack its entry.
                 let is_sure = index.is_valid()
@@ -50,6 +52,9 @@ impl IndexFacts {
                 kept = index.key_columns().filter(|_| is_sure);
                 obstacle = match arbiters.iter().any(|it| it.oid() == index.oid()) {
                     true => Err(Kind::IndexArbiter.because_of(index.name())),
+                    false if identity == Some(index.oid()) => {
+                        Err(Kind::IndexIdentity.because_of(index.name()))
+                    }
                     false => Kind::IndexNewKey.if_any(kept.is_none().then(|| index.name())),
                 };
             }

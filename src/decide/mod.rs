@@ -6,6 +6,7 @@
 //! `pace`, and in [`pending`](crate::exec::pending) for code that no plan shows.
 
 pub mod actions;
+pub mod apply;
 mod code;
 pub mod copy;
 mod decision;

@@ -95,17 +95,18 @@ kinds! {
     AllSkipped: "COPY skipped every row, by its WHERE clause, ON_ERROR or a trigger",
 
     // Logical apply
-    ApplyChange: "logical apply does not batch updates and deletes",
-    ApplyIndex: "logical apply cannot batch into a table with an index",
+    ApplyShortRuns: "a subscription's changes came in short runs of one kind for one table"
+        => "Have the publisher write many rows to a table before it writes to the next",
+    ApplyDelete: "logical apply does not batch deletes",
+    ApplyChange: "a change met a conflict, lacked a privilege or moved a row to another partition",
     ApplyTrigger: "logical apply cannot batch into a table whose triggers fire",
-    ApplyParallel: "a parallel apply worker cannot batch"
-        => "Set the subscription's streaming option to on or off",
+    ApplyFunction: "logical apply calls a function that could use a table",
+    ApplyDefault: "a subscription's partitioned table has a volatile default for a column of its own",
+    ApplyIdentity: "logical apply finds a table's rows by no primary key or replica identity index",
+    ApplyStreamed: "a streamed transaction is batched only from PostgreSQL 16, and with no temp_file_limit"
+        => "Set the subscription's streaming option to off",
     ApplyLoadedLate: "the library was loaded during the apply worker's transaction"
         => "Add bulkheap to shared_preload_libraries",
-    ApplyOther: "logical apply batches only inserts into tables USING bulkheap"
-        => "Convert the table with bulkheap.adopt",
-    ApplyDecoded: "logical apply could reorder a decoded table's changes among others"
-        => "Convert all the subscription's tables with bulkheap.adopt",
 
     // Indexes
     IndexSetting: "bulkheap.batch_indexes is off",
@@ -117,6 +118,7 @@ kinds! {
     IndexOrder: "an index could fail for a row before an unbatched one has seen it",
     IndexArbiter: "an index is an arbiter of ON CONFLICT"
         => "Use MERGE, if no other connection adds the same keys",
+    IndexIdentity: "logical apply finds the rows that it updates through an index",
     IndexNewKey: "a unique index gets keys that must be checked at once",
     IndexOtherWriter: "another transaction was writing to a table with a unique key"
         => "Load while no other connection writes to the table",

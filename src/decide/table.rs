@@ -18,6 +18,8 @@ pub enum Role {
     Change,
     /// Those of a statement that only deletes. They wait for the rest of their page.
     Delete,
+    /// Those of a subscription that are stored at once. Only their entries wait.
+    Apply,
 }
 
 pub struct TableDecision {
@@ -45,7 +47,7 @@ impl TableDecision {
         let is_other = table.format() == Format::Other;
         let writer = match (role, own.clone()) {
             (Role::Insert, Err(_)) if !is_other => Ok(WriterId::SINGLE),
-            (Role::Change | Role::Delete, Ok(_)) if is_other => {
+            (Role::Change | Role::Delete | Role::Apply, Ok(_)) if is_other => {
                 Err(match result.node.operation() {
                     Operation::Upsert => Kind::OnConflict.into(),
                     _ => why_no_writer(table),

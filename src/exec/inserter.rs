@@ -6,7 +6,7 @@ use super::buffers::{Buffers, HasNewSums};
 use super::checks::{Checked, CheckedRow, Checks};
 use super::copy_order::CopyOrder;
 use super::leaf::Leaf;
-use super::pending::{PendingRows, Registered, Scope};
+use super::pending::{Registered, Scope};
 use super::schedule::Schedule;
 use crate::decide::order::{Claims, RowSteps};
 use crate::decide::{Allowed, Decided, Kind, MIN_ROWS_TO_BUILD, Reason, Returning, Role, pace};
@@ -63,8 +63,6 @@ pub struct Batching {
     pub is_visible_at_once: bool,
     /// Another part of the statement may write between any two rows.
     pub is_interleaved: bool,
-    /// `None` for resources of its own.
-    pub resources: Option<Rc<Resources>>,
 }
 
 impl Batching {
@@ -72,14 +70,7 @@ impl Batching {
         // A row that heap inserts singly would keep its page from being all-visible.
         let wants_all_frozen = options.is_frozen() && settings::FREEZE_ROWS.get();
         let unbatched_rows = if wants_all_frozen { 0 } else { settings::min_rows() };
-        Self {
-            writer,
-            options,
-            unbatched_rows,
-            is_visible_at_once: false,
-            is_interleaved: false,
-            resources: None,
-        }
+        Self { writer, options, unbatched_rows, is_visible_at_once: false, is_interleaved: false }
     }
 }
 
@@ -181,8 +172,7 @@ impl<'q> Inserter<'q> {
             inserter.stop(reason);
             return inserter;
         }
-        let resources = batching.resources.unwrap_or_else(Resources::new);
-        let load = ChosenLoad::begin(writer, table, options, resources);
+        let load = ChosenLoad::begin(writer, table, options, Resources::new());
         let steps =
             RowSteps { is_decoded: table.is_decoded(), is_interleaved, ..RowSteps::default() };
         let order = steps.order(&Claims::default(), || false);
@@ -341,11 +331,6 @@ impl<'q> Inserter<'q> {
         }
     }
 
-    /// Call before its command writes to any other table.
-    pub fn before_other_write(&mut self) {
-        self.buffers.with(PendingRows::before_other_write);
-    }
-
     fn after_flush(&mut self) {
         self.look_at_sums();
         self.checks.iter().for_each(|checks| checks.insert.reset_row_memory());
@@ -423,11 +408,6 @@ impl<'q> Inserter<'q> {
     #[inline]
     pub fn has_rows(&self) -> bool {
         !self.buffers.is_busy() && self.buffers.with(|buffers| buffers.needs_flush())
-    }
-
-    #[inline]
-    pub fn memory(&self) -> usize {
-        self.buffers.with(|buffers| buffers.memory())
     }
 
     /// Stores what is left, and completes the indexes. Rows may still be left to return.

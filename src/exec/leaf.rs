@@ -276,7 +276,7 @@ impl<'q> Leaf<'q> {
                 self.has_work_after_storing.then_some(&mut **after),
             );
         }
-        // The apply worker closes the table and drops its snapshot after each message.
+        // Held rows may be stored as their transaction ends, when the table is closed and no snapshot is set.
         open::for_writing(self.load.table(), |table| {
             xact::with_snapshot(|| step(&mut self.load, table, None))
         });

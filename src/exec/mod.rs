@@ -5,8 +5,9 @@
 //! `runs` where that order shows. `pending` has them stored before any code that should see them.
 //!
 //! [`Changer`] is the way in for rows that must be stored at once. `waiting_entries` has their index
-//! entries.
+//! entries. [`Applier`] takes a subscription's changes to one or the other.
 
+mod applier;
 mod buffers;
 mod changer;
 pub mod checks;
@@ -20,6 +21,7 @@ mod runs;
 mod schedule;
 mod waiting_entries;
 
+pub use applier::Applier;
 pub use changer::Changer;
 pub use deleter::Deleter;
 pub use inserter::{Batching, Inserter, Watch};

@@ -134,8 +134,11 @@ impl Catcher for Net<'_> {
     fn conflict_found(&self, tid: Tid) {
         self.0.with(|waiting| {
             let table = &mut waiting.tables[self.1.0];
-            table.killed = Some(tid);
-            table.spool.forget(tid);
+            // An apply worker keeps its row, if the other one turns out to be gone.
+            if table.result.node.has_on_conflict() {
+                table.killed = Some(tid);
+                table.spool.forget(tid);
+            }
         });
     }
 }
@@ -201,6 +204,10 @@ impl<'q> WaitingEntries<'q> {
                 waiting.store();
             }
         });
+    }
+
+    pub fn merge(&self) {
+        self.waiting.with(Waiting::store);
     }
 
     pub fn finish(self, tracker: &mut Tracker) {

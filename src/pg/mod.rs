@@ -11,6 +11,7 @@ pub(crate) mod commands;
 pub(crate) mod executor;
 pub(crate) mod intercept;
 pub(crate) mod nodes;
+pub(crate) mod replication;
 pub(crate) mod storage;
 pub(crate) mod sys;
 

@@ -92,7 +92,7 @@ pub struct LoadStats {
 
     pub batched_indexes: usize,
     pub batched_foreign_keys: usize,
-    /// The rows of a COPY that our own code split into fields.
+    /// The rows of a COPY, or a subscription's changes, that our own code split into fields.
     pub parsed_rows: u64,
     /// Those that foreign keys' actions have deleted or updated.
     pub cascaded_rows: u64,
@@ -181,6 +181,15 @@ impl Report {
         progress.phase().set(Phase::CheckingForeignKeys);
         self.progress.insert(progress).cascades()
     }
+
+    /// Adds a later load of the same transaction, which gets no report of its own.
+    pub fn add(&mut self, later: Self) {
+        let parsed_rows = self.stats.parsed_rows + later.stats.parsed_rows;
+        self.stats.add(later.stats);
+        self.stats.parsed_rows = parsed_rows;
+        self.account.iter().for_each(|account| account.0.rows.set(self.stats.totals.rows));
+    }
+
     /// Makes it this connection's last load, and adds it to the totals, the history and the log.
     pub fn publish(self) {
         let Self { stats, account, .. } = self;

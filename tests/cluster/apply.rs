@@ -1,282 +1,235 @@
-//! Logical replication into tables USING bulkheap.
-
-use harness::{Cluster, Session};
+//! What a subscription applies, against a stock subscriber of the same publisher.
 
 use crate::fixtures::*;
+use crate::subscribers::Subscribers;
 
-const SCHEMA: &str = "
-    CREATE TABLE t (id int, v text); CREATE TABLE u (id int, v text); CREATE TABLE keyed (id int PRIMARY KEY, v text);
-    CREATE TABLE parted (id int, v text) PARTITION BY HASH (id);
-    CREATE TABLE parted_0 PARTITION OF parted FOR VALUES WITH (MODULUS 2, REMAINDER 0);
-    CREATE TABLE parted_1 PARTITION OF parted FOR VALUES WITH (MODULUS 2, REMAINDER 1);
-    ALTER TABLE t REPLICA IDENTITY FULL; ALTER TABLE u REPLICA IDENTITY FULL;
-    CREATE PUBLICATION everything FOR TABLE t, u, keyed, parted";
-const TABLES: [&str; 4] = ["t", "u", "keyed", "parted"];
+const ORDERS: &str = "
+    CREATE TYPE mood AS ENUM ('a', 'b'); CREATE DOMAIN small AS int CHECK (VALUE < 100);
+    CREATE TABLE t (id int PRIMARY KEY, code varchar(40) UNIQUE, m mood, n numeric(9, 2), tags text[], j jsonb, at timestamptz,
+        p point, s small, v text);
+    CREATE INDEX ON t (m, at); CREATE INDEX ON t (lower(code)); CREATE INDEX ON t USING gin (tags); CREATE INDEX ON t USING gist (p);
+    CREATE TABLE log (LIKE t); CREATE TABLE indexed_log (LIKE t); CREATE INDEX ON indexed_log (code)";
 
-struct Server {
-    session: Session,
-    cluster: Cluster,
-}
-
-impl Server {
-    fn new(cluster: Cluster, access_method: &str) -> Self {
-        let mut session = cluster.with_extension();
-        session.run(&format!("SET default_table_access_method = {access_method}; {SCHEMA}"));
-        Self { session, cluster }
-    }
-
-    /// Streams any transaction of more than a few hundred rows, if the subscriber asks.
-    fn publisher() -> Self {
-        let mut server =
-            Self::new(Cluster::start(&[LOGICAL, "logical_decoding_work_mem = 64kB"]), "heap");
-        server.session.run(MIXED);
-        server
-    }
-
-    fn subscriber() -> Self {
-        Self::new(Cluster::preloaded(&[LOGICAL, "bulkheap.min_rows = 0"]), "bulkheap")
-    }
-
-    fn subscribe(&mut self, publisher: &Self, options: &str) {
-        let connection = publisher.cluster.connection_string("postgres");
-        self.session.run(&format!("CREATE SUBSCRIPTION s CONNECTION '{connection}' PUBLICATION everything WITH ({options})"));
-        self.session.wait_for("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
-    }
-
-    /// Waits for a marker row, which arrives after all that was committed before it.
-    #[track_caller]
-    fn assert_follows(&mut self, publisher: &mut Self) {
-        let marker = publisher
-            .session
-            .number("INSERT INTO keyed SELECT least(min(id), 0) - 1 FROM keyed RETURNING id");
-        self.session.wait_for(&format!("EXISTS (SELECT FROM keyed WHERE id = {marker})"));
-        for table in TABLES {
-            assert_eq!(self.session.digest(table), publisher.session.digest(table), "{table}");
-        }
-    }
-
-    fn rows_with_reason(&mut self, condition: &str) -> i64 {
-        self.session.number(&format!(
-            "SELECT coalesce(sum(rows), 0) FROM bulkheap.stats WHERE reason {condition}"
-        ))
-    }
-
-    /// Those of the loads that have written whole pages.
-    fn batched_rows(&mut self) -> i64 {
-        self.session.number("SELECT coalesce(sum(rows), 0) FROM bulkheap.history WHERE pages > 0")
-    }
+fn orders(table: &str, first: u32) -> String {
+    format!(
+        "INSERT INTO {table} SELECT n, md5(n::text), (ARRAY['a', 'b'])[n % 3]::mood, n / 7.0, ARRAY['x' || n % 9, NULL, 'é\"'],
+             jsonb_build_object('k', n, 'é', ARRAY[n % 5]), timestamptz '2026-01-01' + n * interval '1.5 s', point(n, 1), n % 100,
+             CASE WHEN n % 1999 = 0 THEN noise(n, 2000000) WHEN n % 299 = 0 THEN noise(n, 9000) ELSE E'\\t\\\\' || n END
+         FROM generate_series({first}, {first} + 4999) AS n"
+    )
 }
 
 #[test]
-fn later_changes_and_a_third_server_see_every_row() {
-    let (mut first, mut second, mut third) =
-        (Server::publisher(), Server::subscriber(), Server::subscriber());
-    first.session.run("INSERT INTO t TABLE mixed");
-    second.subscribe(&first, "streaming = off");
-    assert_eq!(second.batched_rows(), 6000, "the initial sync");
-    third.subscribe(&second, "streaming = on");
-    for transaction in [
-        format!("{LOAD}; UPDATE t SET v = 'last' WHERE id = 5000"),
-        format!("{LOAD}; DELETE FROM t WHERE id = 4999; {LOAD}"),
-        format!("{LOAD}; TRUNCATE t; {LOAD}; TRUNCATE t; INSERT INTO t TABLE mixed"),
-        "DO $$ BEGIN FOR n IN 1..2000 LOOP
-             INSERT INTO t VALUES (n); INSERT INTO u VALUES (n); INSERT INTO keyed VALUES (n); INSERT INTO parted VALUES (n);
-         END LOOP; INSERT INTO u SELECT generate_series(1, 5000); END $$"
-            .to_owned(),
-    ] {
-        let before = second.batched_rows();
-        first.session.run(&transaction);
-        second.assert_follows(&mut first);
-        third.assert_follows(&mut first);
-        assert!(second.batched_rows() >= before + 5000);
+fn every_way_of_streaming_gives_stocks_rows_in_text_and_binary() {
+    let mut all = Subscribers::start(&[]);
+    let tables = &["t", "log", "indexed_log"];
+    all.everywhere(ORDERS);
+    all.publish("CREATE PUBLICATION p FOR TABLE t, log, indexed_log");
+    for (number, way) in all.ways().iter().chain(&["off"]).enumerate() {
+        all.unsubscribe();
+        all.everywhere("TRUNCATE t, log, indexed_log");
+        tables.iter().for_each(|table| all.publish(&orders(table, 1)));
+        all.subscribe(&format!("streaming = {way}, binary = {}", number % 2 == 1));
+        all.assert_same(tables);
+        assert!(all.batched().0 > 13_000, "the initial sync");
+        all.assert_batched(&tables.map(|table| orders(table, 5001)).join(";"), tables, 10_000);
+        // Each finds rows that the run before it has written, and the second finds its own.
+        all.assert_batched(
+            &format!(
+                "{}; UPDATE t SET m = 'b', at = at + '1 day' WHERE id > 9000; UPDATE t SET n = 0 WHERE id > 14000;
+                 UPDATE t SET id = -id, code = code || '!' WHERE id % 5 = 0; DELETE FROM t WHERE id % 7 = 0",
+                orders("t", 10_001)
+            ),
+            tables,
+            10_000,
+        );
+        all.assert_batched("DO 'BEGIN FOR k IN 1..900 LOOP UPDATE t SET n = k, tags = ARRAY[k] WHERE id = k % 2 + 1; END LOOP; END'", tables, 700);
+        all.assert_batched(
+            &format!("{}; TRUNCATE log; {}", orders("log", 1), orders("log", 9)),
+            tables,
+            5000,
+        );
+        let stored = "SELECT md5(string_agg(id::text, ',' ORDER BY ctid)) FROM t";
+        assert_eq!(all.ours.session.text(stored), all.stock.session.text(stored));
     }
-    assert!(second.rows_with_reason("LIKE '%index%'") >= 2000);
-    TABLES.iter().for_each(|table| second.session.check_integrity(table));
+    let [pages, indexes] =
+        ["pages", "batched_indexes"].map(|it| format!("count(*) FILTER (WHERE {it} > 0) > 0"));
+    let gains = format!(
+        "SELECT table_name, {pages}, {indexes} FROM bulkheap.history WHERE command ~ 'APPLY' AND table_name <> 'marks' GROUP BY 1 ORDER BY 1"
+    );
+    assert_eq!(all.ours.session.run(&gains), ["indexed_log|t|t", "log|t|f", "t|f|t"]);
 }
 
 #[test]
-fn streamed_parallel_and_prepared_transactions_drop_their_rolled_back_savepoints() {
+fn savepoints_and_prepared_transactions_keep_only_what_was_not_rolled_back() {
+    let mut all = Subscribers::start(&[]);
+    all.everywhere("CREATE TABLE t (id int, v text); CREATE TABLE u (id serial PRIMARY KEY, v text); CREATE INDEX ON u (v)");
+    all.publish("CREATE PUBLICATION p FOR TABLE t, u");
+    let both = format!("{LOAD}; INSERT INTO u (v) SELECT generate_series(1, 5000)");
     let work = format!(
-        "BEGIN; {LOAD}; SAVEPOINT s; {LOAD}; ROLLBACK TO s; SAVEPOINT s; INSERT INTO u TABLE mixed; RELEASE s; {LOAD}"
+        "BEGIN; {both}; SAVEPOINT a; {both}; SAVEPOINT b; {both}; ROLLBACK TO a; SAVEPOINT c; {LOAD}; RELEASE c; {both};
+         DO 'BEGIN FOR n IN 1..40 LOOP BEGIN
+             INSERT INTO u (v) SELECT generate_series(1, n * 9); PERFORM 1 / (n % 3);
+         EXCEPTION WHEN division_by_zero THEN END; END LOOP; END'"
     );
-    for (since, options, is_batched) in [
-        (14, "streaming = on", true),
-        (15, "streaming = off, two_phase = on", true),
-        (15, "streaming = on, two_phase = on", true),
-        (16, "streaming = parallel, two_phase = on", false),
-    ] {
-        let (mut publisher, mut subscriber) = (Server::publisher(), Server::subscriber());
-        if publisher.session.major_version() < since {
-            break;
+    let two_phase = if all.version() > 14 { ", two_phase = on" } else { "" };
+    for way in all.ways() {
+        all.subscribe(&format!("copy_data = off, streaming = {way} {two_phase}"));
+        all.assert_batched(&format!("{work}; COMMIT"), &["t", "u"], 22_000);
+        // Stock 18 crashes on savepoints of a transaction that was rolled back before it was decoded.
+        all.assert_batched(&format!("BEGIN; {both}; ROLLBACK"), &["t", "u"], 0);
+        for (ending, least) in [("COMMIT", 22_000), ("ROLLBACK", 0)] {
+            all.publish(&format!("{work}; PREPARE TRANSACTION 'p'"));
+            all.catch_up();
+            all.publish(&format!("{ending} PREPARED 'p'"));
+            all.assert_same(&["t", "u"]);
+            assert!(all.batched().0 >= least);
         }
-        subscriber.subscribe(&publisher, options);
-        subscriber.session.wait_for("SELECT to_jsonb(s) ->> 'subtwophasestate' IS DISTINCT FROM 'p' FROM pg_subscription AS s");
-        subscriber.assert_follows(&mut publisher);
-        publisher.session.run(&format!("{work}; COMMIT"));
-        for ending in ["COMMIT", "ROLLBACK"] {
-            publisher.session.run(&format!("{work}; PREPARE TRANSACTION 'p'"));
-            publisher.session.run(&format!("{ending} PREPARED 'p'"));
-        }
-        subscriber.assert_follows(&mut publisher);
-        assert!(if is_batched {
-            subscriber.batched_rows() >= 32_000
-        } else {
-            subscriber.rows_with_reason("LIKE '%parallel%'") > 0
-        });
+        assert_eq!(all.ours.session.digest("u"), all.publisher.session.digest("u"));
     }
 }
 
 #[test]
-fn a_replica_trigger_can_read_and_alter_a_table_in_mid_transaction() {
-    let (mut publisher, mut subscriber) = (Server::publisher(), Server::subscriber());
-    subscriber.session.run(
-        "CREATE TABLE seen (rows int8);
-         CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql AS $$ DECLARE rows int8; BEGIN
-             BEGIN
-                 SELECT count(*) INTO rows FROM public.t;
-                 INSERT INTO public.t VALUES (-1);
-                 RAISE division_by_zero;
-             EXCEPTION WHEN division_by_zero THEN END;
-             INSERT INTO public.seen VALUES (rows);
-             IF NEW.v IS NOT NULL THEN EXECUTE NEW.v; END IF;
-             RETURN NULL;
+fn a_subscribers_table_may_have_other_columns_rows_and_partitions() {
+    let mut all = Subscribers::start(&[]);
+    let is_old = all.version() < 15;
+    all.publish(&format!(
+        "CREATE TABLE t (id int PRIMARY KEY, v text {}); CREATE TABLE u (id int PRIMARY KEY, v text) PARTITION BY RANGE (id);
+         CREATE TABLE u_all PARTITION OF u DEFAULT; CREATE TABLE w (id int, v text);
+         CREATE PUBLICATION p FOR TABLE t {}, u, w WITH (publish_via_partition_root)",
+        if is_old { "" } else { ", secret text DEFAULT 'x'" },
+        if is_old { "" } else { "(id, v) WHERE (id % 10 <> 0)" },
+    ));
+    all.on_subscribers(
+        "CREATE TABLE t (gone int, own serial, v varchar(20) NOT NULL, id int8 PRIMARY KEY, fixed text DEFAULT 'f', none int,
+             long text GENERATED ALWAYS AS (v || id) STORED UNIQUE, counted int GENERATED ALWAYS AS IDENTITY, CHECK (length(v) > 0));
+         ALTER TABLE t DROP gone;
+         CREATE TABLE u (id int PRIMARY KEY, v text, fixed int DEFAULT 7) PARTITION BY HASH (id); CREATE INDEX ON u (v);
+         CREATE TABLE u_0 PARTITION OF u FOR VALUES WITH (MODULUS 2, REMAINDER 0);
+         CREATE TABLE u_1 (gone int, fixed int, v text, id int NOT NULL); ALTER TABLE u_1 DROP gone;
+         ALTER TABLE u ATTACH PARTITION u_1 FOR VALUES WITH (MODULUS 2, REMAINDER 1);
+         CREATE TABLE w (v text, id int) PARTITION BY RANGE (id); CREATE TABLE w_1 PARTITION OF w FOR VALUES FROM (0) TO (4000);
+         CREATE TABLE w_2 PARTITION OF w DEFAULT; CREATE UNIQUE INDEX ON w_2 (id)",
+    );
+    let tables = &["t", "u", "w"];
+    let load = |first| {
+        tables.map(|it| format!("INSERT INTO {it} SELECT n, 'v' || n FROM generate_series({first}, {first} + 4999) AS n")).join(";")
+    };
+    for way in all.ways() {
+        all.unsubscribe();
+        all.everywhere("TRUNCATE t, u, w");
+        all.publish(&load(10_001));
+        all.subscribe(&format!("streaming = {way}"));
+        assert!(all.batched().0 > 13_000, "the initial sync");
+        all.assert_batched(&load(1), tables, 12_000);
+        all.assert_batched("UPDATE t SET v = v || '+'; UPDATE u SET v = v || '+'", tables, 17_000);
+        all.assert_batched(
+            "UPDATE u SET id = id + 50000 * (id % 500 = 0)::int, v = ''",
+            tables,
+            500,
+        );
+    }
+}
+
+#[test]
+fn a_schema_may_change_in_the_middle_of_a_transaction() {
+    let mut all = Subscribers::start(&[]);
+    all.publish(&format!("{TABLE}; CREATE PUBLICATION p FOR TABLE t"));
+    all.on_subscribers(
+        "CREATE TABLE t (extra int8 DEFAULT 5, v text, id int8); CREATE INDEX ON t (extra)",
+    );
+    for way in all.ways() {
+        all.subscribe(&format!("copy_data = off, streaming = {way}"));
+        all.assert_batched(
+            &format!(
+                "{LOAD}; ALTER TABLE t ADD extra int8 DEFAULT 9; {LOAD}; ALTER TABLE t ALTER id TYPE int8, DROP v;
+                 INSERT INTO t SELECT generate_series(5000000001, 5000005000); ALTER TABLE t ADD v text, DROP extra; {LOAD}"
+            ),
+            &["t"],
+            18_000,
+        );
+    }
+}
+
+#[test]
+fn code_that_could_see_the_rows_leaves_them_to_the_server() {
+    let mut all = Subscribers::start(&[]);
+    all.everywhere(&format!(
+        "{TABLE}; CREATE TABLE u (LIKE t); ALTER TABLE t REPLICA IDENTITY FULL"
+    ));
+    all.publish("CREATE PUBLICATION p FOR TABLE t, u");
+    all.on_subscribers(&format!(
+        "{ROWS_SO_FAR}; CREATE TABLE seen (rows int8); CREATE INDEX ON t (v);
+         CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO public.seen SELECT count(*) FROM public.t WHERE v > ''; RETURN NULL;
          END $$;
-         CREATE TRIGGER look AFTER INSERT ON u FOR EACH ROW EXECUTE FUNCTION look();
-         ALTER TABLE u ENABLE REPLICA TRIGGER look",
-    );
-    subscriber.subscribe(&publisher, "streaming = off");
-    let widen = "ALTER TABLE public.t ALTER id TYPE int8";
-    publisher.session.run(&format!(
-        "{LOAD}; INSERT INTO u VALUES (1); {LOAD}; {widen}; INSERT INTO u VALUES (2, '{widen}');
-         INSERT INTO t SELECT generate_series(5000000001, 5000001000)"
+         CREATE TRIGGER look AFTER INSERT ON u FOR EACH ROW EXECUTE FUNCTION look()"
     ));
-    subscriber.assert_follows(&mut publisher);
-    assert_eq!(subscriber.session.run("TABLE seen"), ["5000", "10000"]);
-    assert!(subscriber.batched_rows() >= 11_000);
+    let (tables, few) = (&["t", "u", "seen"], "INSERT INTO u SELECT generate_series(1, 200)");
+    for way in all.ways() {
+        all.subscribe(&format!("copy_data = off, streaming = {way}"));
+        all.assert_batched(few, tables, 100);
+        all.on_subscribers("ALTER TABLE u ENABLE REPLICA TRIGGER look");
+        all.assert_batched(&format!("{LOAD}; {few}; {LOAD}"), tables, 9000);
+        all.assert_unbatched(few, tables, "triggers fire: look");
+        all.on_subscribers(
+            "ALTER TABLE u ENABLE TRIGGER look, ADD so_far int DEFAULT public.rows_so_far()",
+        );
+        all.assert_unbatched(few, tables, "could use a table: rows_so_far");
+        all.on_subscribers("ALTER TABLE u DROP so_far");
+        all.assert_unbatched("UPDATE t SET id = 0 WHERE id <= 70", tables, "no primary key");
+        all.assert_unbatched("DELETE FROM t WHERE id = 0", tables, "deletes");
+        all.publish("TRUNCATE t");
+    }
 }
 
 #[test]
-fn a_subscriber_stopped_in_mid_apply_gets_every_row_once() {
-    let mut publisher = Server::publisher();
-    // With no preloading, and the default bulkheap.min_rows.
-    let mut subscriber = Server::new(Cluster::start(&[]), "bulkheap");
-    subscriber.subscribe(&publisher, "streaming = off");
-    publisher.session.run(LOAD);
-    subscriber.assert_follows(&mut publisher);
-    // The apply worker waits at this key, with rows of `t` written and more held.
-    subscriber.session.run("BEGIN; INSERT INTO keyed VALUES (1)");
-    let before = subscriber.session.wal_position();
-    publisher.session.run(&format!(
-        "INSERT INTO t SELECT generate_series(1, 100000); INSERT INTO keyed VALUES (1); {LOAD}"
-    ));
-    subscriber.cluster.connect().wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
-    assert!(subscriber.session.wal_position() - before < 30 * 100_000, "the rows were not batched");
-
-    subscriber.cluster.crash_and_recover();
-    subscriber.session = subscriber.cluster.connect();
-    subscriber.assert_follows(&mut publisher);
-    subscriber.session.check_integrity("t");
-}
-
-#[test]
-fn an_index_that_appears_in_mid_apply_gets_every_row() {
-    let (mut publisher, mut subscriber) = (Server::publisher(), Server::subscriber());
-    subscriber.subscribe(&publisher, "streaming = off");
-    subscriber.assert_follows(&mut publisher);
-    // The apply worker waits at this key, with rows of `t` held.
-    subscriber.session.run("BEGIN; INSERT INTO keyed VALUES (1)");
-    publisher
-        .session
-        .run(&format!("{LOAD}; INSERT INTO keyed VALUES (1); INSERT INTO u VALUES (1); {LOAD}"));
-    let (mut builder, mut watcher) = (subscriber.cluster.connect(), subscriber.cluster.connect());
-    watcher.wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
-    let pid = builder.pid();
-    std::thread::scope(|threads| {
-        threads.spawn(|| builder.run("CREATE INDEX CONCURRENTLY ON t (id)"));
-        wait_until_blocked(&mut watcher, pid);
-        subscriber.session.run("ROLLBACK");
-    });
-    subscriber.assert_follows(&mut publisher);
-    assert_eq!(subscriber.rows_with_reason("LIKE '%index%'"), 10_000 + 3);
-    assert_eq!(
-        watcher.number("SET enable_seqscan = off; SELECT count(*) FROM t WHERE id > 0"),
-        10_000
+fn a_subscribers_decoder_sees_stocks_order() {
+    let mut all = Subscribers::start(&[LOGICAL]);
+    all.publish("CREATE TABLE t (id int, v text)");
+    all.on_subscribers(&hash_partitions(3));
+    all.everywhere(
+        "CREATE TABLE u (id int, v text); CREATE TABLE keyed (id serial PRIMARY KEY, v text)",
     );
-    watcher.check_integrity("t");
-}
-
-#[test]
-fn changes_that_are_not_batched_are_reported() {
-    let (mut publisher, mut subscriber) =
-        (Server::publisher(), Server::new(Cluster::preloaded(&[ALL]), "heap"));
-    subscriber.session.run("SELECT bulkheap.adopt('keyed')");
-    publisher.session.run("INSERT INTO u TABLE mixed");
-    subscriber.subscribe(&publisher, "streaming = off");
-    publisher.session.run(&format!("{LOAD}; INSERT INTO keyed {ROWS}; INSERT INTO u VALUES (0)"));
-    publisher
-        .session
-        .run("UPDATE keyed SET v = '' WHERE id <= 300; DELETE FROM keyed WHERE id > 4900");
-    subscriber.assert_follows(&mut publisher);
-    let reported = subscriber.session.run(
-        "SELECT table_name, rows, outcome, wal_bytes > 20 * rows FROM bulkheap.history
-         WHERE command = 'LOGICAL APPLY' AND reason ~ CASE table_name WHEN 'keyed' THEN 'updates' ELSE 'only inserts' END ORDER BY id",
-    );
-    assert_eq!(reported, ["u|6000|committed|t", "t|5000|committed|t", "keyed|400|committed|t"]);
-
-    let seen = subscriber.session.number(
-        "DO 'BEGIN PERFORM bulkheap.adopt(''u''); END'; CREATE TABLE audit (n int);
-         CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql
-             AS 'BEGIN INSERT INTO public.audit SELECT generate_series(1, 100); RETURN NULL; END';
-         CREATE TRIGGER a AFTER INSERT ON u FOR EACH ROW WHEN (NEW.id = 1) EXECUTE FUNCTION audit();
-         ALTER TABLE u ENABLE ALWAYS TRIGGER a; SELECT max(id) FROM bulkheap.history",
-    );
-    publisher
-        .session
-        .run("INSERT INTO u SELECT generate_series(1, 40) UNION ALL SELECT generate_series(1, 40)");
-    publisher.session.run("INSERT INTO u SELECT generate_series(2, 61)");
-    publisher.session.run("INSERT INTO keyed SELECT generate_series(20001, 21000)");
-    subscriber.assert_follows(&mut publisher);
-    let reported = format!(
-        "SELECT table_name, command, rows FROM bulkheap.history WHERE id > {seen} ORDER BY id"
-    );
-    assert_eq!(
-        subscriber.session.run(&reported),
-        [
-            "audit|INSERT|100",
-            "audit|INSERT|100",
-            "u|LOGICAL APPLY|80",
-            "u|LOGICAL APPLY|60",
-            "keyed|LOGICAL APPLY|1000"
-        ]
-    );
-}
-
-#[test]
-fn a_subscribers_decoder_sees_the_publishers_order() {
+    all.publish("CREATE PUBLICATION p FOR TABLE t, u, keyed");
+    all.on_subscribers(CREATE_SLOT);
     let changes = "SELECT count(*), md5(string_agg(data, ',')) FROM pg_logical_slot_get_changes('slot', NULL, NULL)
                    WHERE data LIKE 'table public.%'";
-    for (conversion, reason) in
-        [("", "short runs"), ("SELECT bulkheap.release('keyed')", "could reorder")]
-    {
-        let (mut publisher, mut subscriber) = (Server::publisher(), Server::subscriber());
-        subscriber.session.run(conversion);
-        subscriber.subscribe(&publisher, "streaming = off");
-        subscriber.assert_follows(&mut publisher);
-        [&mut publisher, &mut subscriber]
-            .into_iter()
-            .for_each(|server| _ = server.session.run(CREATE_SLOT));
-        publisher.session.run(
-            "DO $$ BEGIN FOR n IN 1..60 LOOP
-                 INSERT INTO t SELECT generate_series(1, n); INSERT INTO keyed VALUES (n);
-                 INSERT INTO u SELECT generate_series(1, 40); UPDATE keyed SET v = 'new' WHERE id = n;
-                 INSERT INTO t SELECT generate_series(1, 40); INSERT INTO parted SELECT generate_series(1, 9);
-                 INSERT INTO u SELECT generate_series(1, 40); DELETE FROM keyed WHERE id = n - 1;
+    for way in all.ways() {
+        all.subscribe(&format!("copy_data = off, streaming = {way}"));
+        all.assert_batched(
+            "DO $$ BEGIN FOR n IN 1..12 LOOP
+                 INSERT INTO t SELECT generate_series(1, n * 30); INSERT INTO keyed (v) SELECT generate_series(1, 100);
+                 INSERT INTO u SELECT k, noise(k, k % 99 / 98 * 9000) FROM generate_series(1, 300) AS k; UPDATE keyed SET v = n WHERE id % 3 = 0;
+                 INSERT INTO t SELECT 1 FROM generate_series(1, 200); DELETE FROM keyed WHERE id = n;
              END LOOP; END $$",
+            &["t", "u", "keyed"],
+            6000,
         );
-        subscriber.assert_follows(&mut publisher);
         // The worker commits without waiting for its WAL.
-        subscriber.session.run("CHECKPOINT");
-        assert_eq!(subscriber.session.text(changes), publisher.session.text(changes));
-        assert!(subscriber.rows_with_reason(&format!("~ '{reason}'")) > 4000, "{reason}");
+        all.on_subscribers("CHECKPOINT");
+        assert_eq!(all.ours.session.text(changes), all.stock.session.text(changes));
     }
+}
+
+#[test]
+fn a_table_using_bulkheap_gains_with_no_preloading_and_others_are_left_alone() {
+    let mut all = Subscribers::start(&[]);
+    all.ours.cluster.configure(&["shared_preload_libraries = ''", "bulkheap.tables = bulkheap"]);
+    all.ours.crash_and_recover();
+    all.everywhere(&format!("{TABLE}; CREATE TABLE u (LIKE t)"));
+    all.ours.session.run("SELECT bulkheap.adopt('t')");
+    all.publish("CREATE PUBLICATION p FOR TABLE t, u");
+    let mut bytes_for_each_row = |work: &dyn Fn(&mut Subscribers)| {
+        let before = all.ours.session.wal_position();
+        work(&mut all);
+        all.catch_up();
+        (all.ours.session.wal_position() - before) / 5000
+    };
+    bytes_for_each_row(&|all| all.subscribe("streaming = off"));
+    let costs = ["t", "t", "u"].map(|table| {
+        bytes_for_each_row(&|all| all.publish(&format!("INSERT INTO {table} {ROWS}")))
+    });
+    assert_eq!(costs.map(|bytes| bytes < 40), [false, true, false], "{costs:?}");
+    all.assert_same(&["t", "u"]);
 }

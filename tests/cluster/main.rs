@@ -3,6 +3,7 @@
 mod access_method;
 mod accounts;
 mod apply;
+mod apply_faults;
 mod before_triggers;
 mod cascades;
 mod checks;
@@ -50,6 +51,7 @@ mod remedies;
 mod repros;
 mod returning;
 mod rewrite;
+mod subscribers;
 mod text_keys;
 mod toast;
 mod unique_keys;

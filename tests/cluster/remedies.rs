@@ -190,8 +190,8 @@ fn advice_about_other_sessions_and_the_server_lifts_its_reason() {
 
 #[test]
 fn advice_about_a_subscription_lifts_its_reason() {
-    let publisher = Cluster::start(&[LOGICAL, "logical_decoding_work_mem = 64kB"]);
-    let mut subscriber = Cluster::start(&[LOGICAL, ALL, "bulkheap.log_min_rows = 1000"]);
+    let publisher = Cluster::start(&[LOGICAL, "logical_decoding_work_mem = 512kB"]);
+    let mut subscriber = Cluster::start(&[ALL, "bulkheap.log_min_rows = 1000"]);
     let tables = format!("{TABLE}; CREATE TABLE u (LIKE t)");
     publisher.connect().run(&format!("{tables}; CREATE PUBLICATION everything FOR ALL TABLES"));
     let mut session = subscriber.with_extension();
@@ -200,36 +200,28 @@ fn advice_about_a_subscription_lifts_its_reason() {
         "CREATE SUBSCRIPTION s CONNECTION '{}' PUBLICATION everything WITH (copy_data = off, streaming = off)",
         publisher.connection_string("postgres")
     ));
-    let applied = |subscriber: &Cluster, table: &str| {
+    let applied = |subscriber: &Cluster, sql: &str| {
         let (seen, mut source) = (subscriber.log().len(), publisher.connect());
-        source.run(&format!("INSERT INTO {table} {ROWS}"));
-        let count = format!("SELECT count(*) FROM {table}");
-        subscriber.connect().wait_for(&format!("({count}) = {}", source.number(&count)));
+        source.run(sql);
+        let count = "SELECT count(*) FROM t";
+        subscriber.connect().wait_for(&format!("({count}) = {}", source.number(count)));
         let log = subscriber.log();
         let line =
             log[seen..].lines().find(|line| line.contains("LOGICAL APPLY")).expect("it was logged");
         line.split_once(" reason=").map_or("", |it| it.1).to_owned()
     };
-    let late = applied(&subscriber, "t");
+    let late = applied(&subscriber, LOAD);
     subscriber.stop();
-    subscriber.configure(&["shared_preload_libraries = bulkheap"]);
+    subscriber.configure(&["shared_preload_libraries = bulkheap", "temp_file_limit = 1GB"]);
     subscriber.resume();
-    let [decoded, other] = ["t", "u"].map(|table| applied(&subscriber, table));
-    let mut session = subscriber.connect();
-    session.run("SELECT bulkheap.adopt('u')");
-    assert_lifted("ApplyOther", &other, &applied(&subscriber, "u"));
-    let after = applied(&subscriber, "t");
-    assert_lifted("ApplyDecoded", &decoded, &after);
+    let after = applied(&subscriber, LOAD);
     assert_lifted("ApplyLoadedLate", &late, &after);
-    if session.major_version() >= 16 {
-        let worker =
-            "SELECT coalesce(min(pid), 0) FROM pg_stat_subscription WHERE leader_pid IS NULL";
-        let [before, after] = ["parallel", "on"].map(|streaming| {
-            let old = session.number(worker);
-            session.run(&format!("ALTER SUBSCRIPTION s SET (streaming = {streaming})"));
-            session.wait_for(&format!("({worker}) NOT IN (0, {old})"));
-            applied(&subscriber, "t")
-        });
-        assert_lifted("ApplyParallel", &before, &after);
-    }
+    let mixed = "DO 'BEGIN FOR n IN 1..2000 LOOP INSERT INTO t VALUES (n); INSERT INTO u VALUES (n); END LOOP; END'";
+    assert_lifted("ApplyShortRuns", &applied(&subscriber, mixed), &after);
+    let mut session = subscriber.connect();
+    let worker = "SELECT coalesce(min(pid), 0) FROM pg_stat_subscription";
+    let old = session.number(worker);
+    session.run("ALTER SUBSCRIPTION s SET (streaming = on)");
+    session.wait_for(&format!("({worker}) NOT IN (0, {old})"));
+    assert_lifted("ApplyStreamed", &applied(&subscriber, LOAD), &after);
 }

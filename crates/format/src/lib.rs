@@ -10,6 +10,7 @@ pub mod memory;
 pub mod page;
 pub mod parse;
 pub mod postings;
+pub mod replication;
 pub mod sort;
 
 /// The same cases on every run.

@@ -9,7 +9,7 @@ use crate::am::held::{self, Holding};
 use crate::decide::Kind;
 use crate::modify::WriterId;
 use crate::pg::nodes::utility;
-use crate::pg::{InsertOptions, Relation, Slot, session};
+use crate::pg::{InsertOptions, Relation, Slot};
 use crate::stats::{Command, status};
 use crate::{backend, decide};
 
@@ -19,8 +19,7 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
         held::before_access(table);
         return false;
     }
-    let (load, is_first) = match (held::find(table, Some(options)), decide::held::copy_batch(table))
-    {
+    let (load, is_first) = match (held::find(table, options), decide::held::copy_batch(table)) {
         (Some(load), allowed) => {
             load.stop_unless(|| allowed.map_err(|reason| reason()));
             (load, false)
@@ -28,9 +27,7 @@ pub fn insert_batch(table: Relation<'_>, rows: &mut [Slot<'_>], options: InsertO
         (None, Err(reason)) => {
             let copy = backend::find()
                 .unwrap_or_else(|| backend::keep(Running::new(Unbatched::default())));
-            // A subscription's initial sync passes no hook in any case.
-            let is_late =
-                copy.call.is_none() && !session::is_apply_worker() && !status::is_preloaded();
+            let is_late = copy.call.is_none() && !status::is_preloaded();
             copy.count(
                 table,
                 || if is_late { Kind::CopyLoadedLate.into() } else { reason() },

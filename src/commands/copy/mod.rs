@@ -66,17 +66,40 @@ pub fn is_running() -> bool {
 pub fn write_permitted(table: Relation<'_>) {
     let Some(copy) = backend::find::<Running>() else { return };
     let Some(call) = copy.call.filter(|call| call.has_reached_server()) else { return };
-    match decide::copy::command(table) {
-        None => {}
-        Some(Err(reason)) => copy.unbatched.decline(table, reason),
-        Some(Ok(())) => {
-            // The server copies the table's triggers before we have control.
-            if table.may_have_triggers() && decide::keys::can_be_screened(table).is_ok() {
-                lent::add(table.oid(), Events::INSERT, false);
-            }
-            backend::keep(Set(Trap::set(table, call, take), copy));
+    set_trap(table, call, copy);
+}
+
+/// Returns whether it has.
+fn set_trap(table: Relation<'_>, call: UtilityCall, copy: Rc<Running>) -> bool {
+    let allowed = decide::copy::command(table);
+    let is_allowed = allowed
+        .is_some_and(|it| it.map_err(|reason| copy.unbatched.decline(table, reason)).is_ok());
+    if is_allowed {
+        // The server copies the table's triggers before we have control.
+        if table.may_have_triggers() && decide::keys::can_be_screened(table).is_ok() {
+            lent::add(table.oid(), Events::INSERT, false);
         }
+        backend::keep(Set(Trap::set(table, call, take), copy));
     }
+    is_allowed
+}
+
+/// Call when a subscription's worker is about to copy a table, which passes no hook. Returns whether we may take its rows.
+pub fn begin_sync(table: Relation<'_>, call: UtilityCall) -> bool {
+    set_trap(
+        table,
+        call,
+        backend::keep(Running { call: Some(call), ..Running::new(Unbatched::default()) }),
+    )
+}
+
+/// Call when it has, if it has. Returns why the server has kept the rows.
+pub fn end_sync() -> Option<Reason> {
+    let copy = backend::take(|_: &Running| true).pop()?;
+    backend::take(|_: &Set| true).iter().for_each(|set| set.0.end());
+    lent::take_back(false);
+    copy.finish();
+    copy.unbatched.reason()
 }
 
 pub fn relation_changed() {

@@ -15,8 +15,8 @@ pub fn inserted_rows(table: Oid) -> u64 {
 
 pub struct Written {
     pub table: Oid,
-    pub inserted: u64,
-    /// With those that were updated or deleted.
+    pub deleted: u64,
+    /// With those that were inserted or updated.
     pub rows: u64,
 }
 
@@ -36,7 +36,7 @@ pub fn written_tables() -> Vec<Written> {
             std::iter::successors((*(*counts).trans).next.as_ref(), |it| it.next.as_ref());
         let read = |entry: &pg_sys::PgStat_TableXactStatus| Written {
             table: *version::counted_table(&mut *entry.parent),
-            inserted: entry.tuples_inserted as u64,
+            deleted: entry.tuples_deleted as u64,
             rows: (entry.tuples_inserted + entry.tuples_updated + entry.tuples_deleted) as u64,
         };
         entries.map(read).collect()

@@ -57,12 +57,16 @@ impl Relation<'_> {
         self.insert_trigger_where(|it| it.tgtype as u32 & BEFORE_ROW == BEFORE_ROW)
     }
 
-    /// One that an insert by logical replication fires.
-    pub(crate) fn replica_insert_trigger(self) -> Option<ServerText> {
-        self.insert_trigger_where(|trigger| {
-            trigger.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
-                && (trigger.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
+    /// One that logical replication fires for these changes.
+    pub(crate) fn replica_trigger(self, events: Events) -> Option<ServerText> {
+        let fires = |it: &&pg_sys::Trigger| {
+            events.fires(it)
+                && it.tgtype as u32 & TRIGGER_TYPE_ROW != 0
+                && it.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
+                && (it.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
                     || !session::acts_as_replica())
-        })
+        };
+        // SAFETY: a trigger has a name.
+        self.triggers().iter().find(fires).map(|it| unsafe { ServerText::from_ptr(it.tgname) })
     }
 }

@@ -170,26 +170,6 @@ pub fn is_keyword(word: &[u8]) -> bool {
     unsafe { raw::ScanKeywordLookup(word.as_ptr(), &raw const raw::ScanKeywords) >= 0 }
 }
 
-/// The formats of the tables that this apply worker's subscription writes to, partitions too.
-pub fn subscribed_formats() -> Vec<Format> {
-    let (mut formats, no_lock) = (Vec::new(), pg_sys::NoLock as pg_sys::LOCKMODE);
-    // SAFETY: the subscription is null or the worker's. The rows are of that catalog.
-    unsafe {
-        let Some(subscription) = raw::MySubscription.as_ref() else { return formats };
-        scan((raw::SubscriptionRelRelationId.into(), 0), (1, subscription.oid), |row, _| {
-            let table =
-                (*pg_sys::heap_tuple_get_struct::<raw::FormData_pg_subscription_rel>(row)).srrelid;
-            let members =
-                raw::guarded(|| raw::find_all_inheritors(table, no_lock, std::ptr::null_mut()));
-            let classes = nodes::oids(members).into_iter().filter_map(class_of);
-            let stored =
-                classes.filter(|class| class.relkind as u8 != pg_sys::RELKIND_PARTITIONED_TABLE);
-            formats.extend(stored.map(|class| format_of(&class)));
-        });
-    }
-    formats
-}
-
 /// For a cache whose first key is a name, and whose rows begin with their OID.
 fn objects_named(cache: SysCacheIdentifier::Type, name: &[u8]) -> Vec<Oid> {
     let mut key = [0; pg_sys::NAMEDATALEN as usize];

@@ -25,6 +25,23 @@ pub struct Column {
     modifier: i32,
 }
 
+/// What is known of the text in a field. A binary one has not been converted or checked.
+pub(in crate::pg) fn known_encoding(is_binary: bool) -> Encoding {
+    // SAFETY: these only read variables.
+    unsafe {
+        let database = pg_sys::GetDatabaseEncoding();
+        if is_binary && pg_sys::pg_get_client_encoding() != database {
+            Encoding::Other
+        } else if database == pg_sys::pg_enc::PG_UTF8 as i32 {
+            Encoding::Utf8
+        } else if pg_sys::pg_database_encoding_max_length() == 1 {
+            Encoding::SingleByte
+        } else {
+            Encoding::Other
+        }
+    }
+}
+
 impl CopyFromState<'_> {
     pub(super) fn columns(self) -> Box<[Column]> {
         let (table, state) = (self.table(), self.data());
@@ -51,21 +68,8 @@ impl CopyFromState<'_> {
         self.listed_columns().into_iter().map(column).collect()
     }
 
-    /// What is known of the text in its fields. A binary one has not been converted or checked.
     pub(super) fn encoding(self) -> Encoding {
-        // SAFETY: these only read variables.
-        unsafe {
-            let database = pg_sys::GetDatabaseEncoding();
-            if self.data().opts.binary && pg_sys::pg_get_client_encoding() != database {
-                Encoding::Other
-            } else if database == pg_sys::pg_enc::PG_UTF8 as i32 {
-                Encoding::Utf8
-            } else if pg_sys::pg_database_encoding_max_length() == 1 {
-                Encoding::SingleByte
-            } else {
-                Encoding::Other
-            }
-        }
+        known_encoding(self.data().opts.binary)
     }
 
     /// Runs `work` with errors naming a column and its text.

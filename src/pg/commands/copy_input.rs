@@ -10,7 +10,7 @@ use pgrx::pg_sys;
 
 use super::copy_state::CopyFromState;
 use crate::parse::{Eol, Input, Preview};
-use crate::pg::sys::raw::CopySource::{COPY_FILE, COPY_FRONTEND};
+use crate::pg::sys::raw::CopySource::{COPY_CALLBACK, COPY_FILE, COPY_FRONTEND};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{Error, version};
 
@@ -102,6 +102,10 @@ impl CopyFromState<'_> {
     /// Shows `goes_on` the input piece by piece, and consumes none. Returns whether the input has ended
     /// within one buffer, with no piece refused. Call before reading any.
     pub fn ends_while(self, mut goes_on: impl FnMut(&[u8]) -> bool) -> bool {
+        // A subscription's rows come when they come.
+        if self.data().copy_src == COPY_CALLBACK {
+            return false;
+        }
         let (is_binary, mut size) = (self.data().opts.binary, 0);
         assert!(is_binary || self.data().raw_buf_len == 0, "the input is being read");
         let mut is_within = |bytes: &[u8]| {

@@ -16,7 +16,7 @@ getters! {
 
 /// What reads a column's values.
 #[derive(Clone, PartialEq)]
-pub(super) struct Reading {
+pub(in crate::pg) struct Reading {
     pub parser: Parser,
     /// The domain whose constraints the server must then check, if it has any.
     pub checked_as: Option<Oid>,

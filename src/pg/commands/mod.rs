@@ -6,6 +6,6 @@ pub mod copy_lines;
 pub mod copy_reader;
 pub mod copy_row;
 pub mod copy_state;
-mod copy_types;
+pub(in crate::pg) mod copy_types;
 
 pub mod explain;

@@ -16,7 +16,7 @@ pub trait Catcher {
     fn offer(&self, values: IndexValues<'_>, tid: Tid, needs_answer: bool) -> bool;
     /// Before anyone else in this backend looks for a duplicate while inserting.
     fn before_unique_check(&self);
-    /// The speculative row at `tid` will be killed.
+    /// The row at `tid` may have a duplicate. A speculative one will be killed.
     fn conflict_found(&self, tid: Tid);
 }
 

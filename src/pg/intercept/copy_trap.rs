@@ -21,7 +21,7 @@ use crate::pg::sys::raw::{self, called_by_server};
 use crate::pg::sys::{memory, stack};
 use crate::pg::{CopyFromState, Relation};
 
-/// A call of our utility hook.
+/// A call of our utility hook, or the place at which a subscription starts to copy a table.
 #[derive(Clone, Copy)]
 pub struct UtilityCall {
     /// An address in its frame.
@@ -34,7 +34,7 @@ pub struct UtilityCall {
 
 impl UtilityCall {
     /// # Safety
-    /// `local` is in the hook's frame, and the result is not used once that has ended.
+    /// `local` is in the hook's frame, and `completion` is null or outlasts the result.
     pub(in crate::pg) unsafe fn new<T>(
         local: &T,
         has_next_hook: bool,

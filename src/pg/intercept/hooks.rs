@@ -12,13 +12,14 @@ use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::intercept::key_triggers::{self, ActionScreen, Screen};
 use crate::pg::intercept::values_list::ValuesList;
 use crate::pg::intercept::write_plan::PlannedLoad;
-use crate::pg::intercept::{outer_hook, plpgsql, relcache};
+use crate::pg::intercept::{mailbox, outer_hook, plpgsql, relcache};
 use crate::pg::nodes::utility::{AnyUtilityStmt, Firing};
 use crate::pg::sys::raw::{self, called_by_server, guarded};
 use crate::pg::sys::{invalidations, reserve};
 use crate::pg::{
     Node, QueryDesc, Relation, UtilityCall, UtilityStmt, nodes, open, session, version,
 };
+use crate::replication::Parcel;
 
 /// The moments in a transaction's life that matter here.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,8 +74,7 @@ pub trait Hooks {
     fn before_planning(values: ValuesList);
     /// Before a load's query starts.
     fn load_planned(load: PlannedLoad<'_>);
-    /// Around the run of a query that writes, and of any query in an apply worker. With `is_limited`
-    /// the caller wants only some of its rows.
+    /// Around the run of a query that writes. With `is_limited` the caller wants only some of its rows.
     fn executor_run(query: QueryDesc<'_>, is_limited: bool, run: &mut dyn FnMut());
     /// After the start of a query that may be explained. Unless `will_run`, that is all it is for.
     fn explained_query_started(query: QueryDesc<'_>, will_run: bool);
@@ -99,8 +99,8 @@ pub trait Hooks {
     /// `None` means any relation. Must not read catalogs.
     fn relation_changed(relation: Option<Oid>);
     fn transaction(event: TransactionEvent);
-    /// In an apply worker, before a function that it watches starts, and after that returns or fails.
-    fn apply_function(starts: bool);
+    /// In a subscription's worker, inside the message that has brought it.
+    fn parcel_arrived(parcel: Parcel);
 }
 
 struct Previous {
@@ -220,7 +220,7 @@ macro_rules! define_executor_run {
                 if H::watches_readers() {
                     called_by_server(|| H::before_query(query));
                 }
-                if query.writes() || session::is_apply_worker() {
+                if query.writes() {
                     around_server(|| H::executor_run(query, count > 0, &mut || guarded(run)));
                 } else {
                     run();
@@ -350,6 +350,9 @@ unsafe extern "C-unwind" fn object_access<H: Hooks>(
             pg_sys::ObjectAccessType::OAT_DROP if class == pg_sys::DatabaseRelationId => {
                 called_by_server(|| H::database_dropped(object))
             }
+            pg_sys::ObjectAccessType::OAT_NAMESPACE_SEARCH if session::is_apply_worker() => {
+                around_server(|| mailbox::take().into_iter().for_each(H::parcel_arrived))
+            }
             _ if class != pg_sys::RelationRelationId || column != 0 => {}
             pg_sys::ObjectAccessType::OAT_POST_CREATE => {
                 called_by_server(|| H::relation_created(object))
@@ -427,9 +430,6 @@ unsafe extern "C-unwind" fn function<H: Hooks>(
         }
         if starts && H::watches_readers() {
             called_by_server(|| H::before_function((*function).fn_oid));
-        }
-        if session::is_apply_worker() {
-            called_by_server(|| H::apply_function(starts));
         }
     }
 }

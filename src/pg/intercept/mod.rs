@@ -11,6 +11,8 @@
 //! | `modify_input` | The input of a ModifyTable node | A run of that node |
 //! | `dest` | The receiver that fills a new table | A run of its query |
 //! | `write_plan`, `write_node` | The top of a plan, by a copy that has our node | One query |
+//! | `walreceiver` | Two functions of a subscription's connection | The worker |
+//! | `mailbox` | Nothing: it adds an entry to a subscription's map of tables | The worker |
 //!
 //! Only `relcache` and `key_triggers` change what a cache invalidation undoes. The first renews its
 //! changes by itself. The second needs the catalogs for that, so its caller does it between queries.
@@ -21,6 +23,7 @@ pub mod dest;
 pub mod finishing;
 pub mod hooks;
 pub mod key_triggers;
+pub mod mailbox;
 mod modify_input;
 mod outer_hook;
 pub mod plpgsql;
@@ -28,5 +31,6 @@ pub mod receiver;
 pub mod relcache;
 pub mod tableam;
 pub mod values_list;
+pub mod walreceiver;
 pub mod write_node;
 pub mod write_plan;

@@ -65,8 +65,7 @@ macro_rules! forward_to_heap {
     )*};
 }
 
-// The other callbacks continue a scan, or take the TID of a row that one of these found. An apply
-// worker locks each row that it is about to update or delete.
+// The other callbacks continue a scan, or take the TID of a row that one of these found.
 forward_to_heap! {
     scan_begin(
         snapshot: pg_sys::Snapshot, key_count: c_int, keys: *mut pg_sys::ScanKeyData,
@@ -80,11 +79,6 @@ forward_to_heap! {
         slot: *mut TupleTableSlot, command: pg_sys::CommandId, flags: c_int,
         state: pg_sys::BulkInsertState, token: u32
     );
-    tuple_lock(
-        tid: pg_sys::ItemPointer, snapshot: pg_sys::Snapshot, slot: *mut TupleTableSlot,
-        command: pg_sys::CommandId, mode: pg_sys::LockTupleMode::Type,
-        wait: pg_sys::LockWaitPolicy::Type, flags: u8, failure: *mut pg_sys::TM_FailureData
-    ) -> pg_sys::TM_Result::Type;
     relation_nontransactional_truncate();
     relation_copy_data(file: *const version::FileLocator);
     relation_size(fork: pg_sys::ForkNumber::Type) -> u64;
@@ -101,7 +95,6 @@ pub fn routine<A: AccessMethod>() -> pg_sys::Datum {
             parallelscan_initialize: Some(parallelscan_initialize::<A>),
             tuple_fetch_row_version: Some(tuple_fetch_row_version::<A>),
             tuple_insert_speculative: Some(tuple_insert_speculative::<A>),
-            tuple_lock: Some(tuple_lock::<A>),
             relation_nontransactional_truncate: Some(relation_nontransactional_truncate::<A>),
             relation_copy_data: Some(relation_copy_data::<A>),
             relation_size: Some(relation_size::<A>),

@@ -7,8 +7,8 @@ use pgrx::pg_sys::{self, Datum, Oid, SysCacheIdentifier::*};
 
 static COUNT: AtomicU64 = AtomicU64::new(1);
 
-/// What its owner has last seen of the changes to relations, roles, schemas, functions, operators, types, labels, casts
-/// and subscriptions' tables that this backend hears of. A new one has seen nothing.
+/// What its owner has last seen of the changes to relations, roles, schemas, functions, operators, types, labels
+/// and casts that this backend hears of. A new one has seen nothing.
 #[derive(Default)]
 pub struct Watch(Cell<u64>);
 
@@ -51,7 +51,6 @@ pub(in crate::pg) unsafe fn install() {
             TYPEOID,
             ENUMOID,
             CASTSOURCETARGET,
-            SUBSCRIPTIONRELMAP,
         ] {
             pg_sys::CacheRegisterSyscacheCallback(cache as i32, Some(row_changed), 0.into());
         }

@@ -6,6 +6,7 @@ mod families;
 mod plans;
 mod schedules;
 mod streams;
+mod subscriptions;
 
 use harness::{Cluster, Outcome, Session, Twin, Way, from_env};
 

@@ -40,6 +40,12 @@ pub fn non_digits(values: u64) -> u64 {
 }
 
 impl<'a> Text<'a> {
+    /// The first `length` bytes of `rest`, if it has so many.
+    #[inline(always)]
+    pub fn first(length: usize, rest: &'a [u8]) -> Option<Self> {
+        (length <= rest.len()).then_some(Self { rest, length })
+    }
+
     #[inline(always)]
     pub fn bytes(self) -> &'a [u8] {
         &self.rest[..self.length]

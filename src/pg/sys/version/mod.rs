@@ -7,7 +7,7 @@
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
 
-use pgrx::pg_sys::{self, *};
+use pgrx::pg_sys::*;
 
 use super::raw::{self, BTScanInsertData, BTStack};
 
@@ -26,6 +26,7 @@ mod copy;
 mod explain;
 mod modify;
 mod pgstat;
+pub mod replication;
 pub use copy::{
     RangeTable, call_input_function, check_domain, default_marker, has_client_data,
     init_range_table, nth_default, range_table_for, range_table_of_copy, range_table_of_query,
@@ -365,19 +366,20 @@ pub fn is_own_worker(holder: VirtualTransactionId) -> bool {
     unsafe { process.as_ref().is_some_and(|it| it.lockGroupLeader == MyProc) }
 }
 
-pub fn is_parallel_apply_worker() -> bool {
-    by_version! {
-        "pg14" | "pg15" => { false }
-        _ => { unsafe { pg_sys::IsLogicalParallelApplyWorker() } }
-    }
-}
-
 /// Whether the current role has the privileges of the table's owner.
 pub fn owns_table(table: Oid) -> bool {
     by_version! {
-        "pg14" | "pg15" => { unsafe { pg_sys::pg_class_ownercheck(table, GetUserId()) } }
+        "pg14" | "pg15" => { unsafe { pg_class_ownercheck(table, GetUserId()) } }
         _ => { unsafe { object_ownercheck(RelationRelationId, table, GetUserId()) } }
     }
+}
+
+pub fn may_use_schema(schema: Oid) -> bool {
+    AclResult::ACLCHECK_OK
+        == by_version! {
+            "pg14" | "pg15" => { unsafe { pg_namespace_aclcheck(schema, GetUserId(), ACL_USAGE as _) } }
+            _ => { unsafe { object_aclcheck(NamespaceRelationId, schema, GetUserId(), ACL_USAGE as _) } }
+        }
 }
 
 /// From 17, a partitioned table names the access method of its future partitions.

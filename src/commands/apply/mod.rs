@@ -1,0 +1,117 @@
+//! A subscription's workers.
+//!
+//! A worker's connection passes through a [`Gatherer`], which takes runs of changes out of its messages. Their parcels
+//! go to `run`: at once, or for a streamed transaction when the server has carried them to its turn. The initial
+//! sync is a COPY. `report` sums each transaction up.
+
+mod report;
+mod run;
+
+use std::cell::{Cell, RefCell};
+
+use crate::backend;
+use crate::commands::copy;
+use crate::pg::intercept::mailbox;
+use crate::pg::intercept::walreceiver::{self, Connection, Receiver};
+use crate::pg::{UtilityCall, open, replication, session};
+use crate::replication::{
+    Gatherer, Parcel, Publisher, Received, Run, Transaction, Worker, join_copy_data,
+};
+use crate::{decide, stats};
+
+#[derive(Default)]
+struct Stream {
+    gatherer: RefCell<Gatherer>,
+    /// While a table is being copied: its latest rows, and whether the publisher's last finding is left over.
+    is_copying: Cell<bool>,
+    rows: RefCell<Vec<u8>>,
+    is_ahead: Cell<bool>,
+}
+
+struct Subscription;
+
+impl Receiver for Subscription {
+    #[inline]
+    fn receive(publisher: &mut Connection, give: impl FnOnce(Option<&[u8]>)) {
+        let stream = backend::of_session::<Stream>();
+        if !stream.is_copying.get() {
+            mailbox::discard();
+            return give(stream.gatherer.borrow_mut().next(publisher, &mut Self));
+        }
+        if !stream.is_ahead.take() {
+            publisher.advance();
+        }
+        let rows = &mut stream.rows.borrow_mut();
+        let is_left = join_copy_data(publisher, rows) && !rows.is_empty();
+        // The server's loop looks for the end once more after ours, when the connection would fail.
+        stream.is_ahead.set(is_left || publisher.current() == Received::End);
+        give((!rows.is_empty()).then_some(rows));
+    }
+
+    fn copy_started(call: UtilityCall) {
+        if let Some(table) = replication::synchronized_table() {
+            let is_wanted = open::locked(table, |table| copy::begin_sync(table, call));
+            backend::of_session::<Stream>().is_copying.set(is_wanted);
+        }
+    }
+
+    fn before_command() {
+        backend::of_session::<Stream>().is_copying.set(false);
+        if let Some((table, reason)) = replication::synchronized_table().zip(copy::end_sync()) {
+            report::refuse(table, reason);
+        }
+    }
+}
+
+impl Worker for Subscription {
+    #[inline]
+    fn rows_before_batching(&self, transaction: Transaction) -> Option<u64> {
+        decide::apply::rows_before_batching(transaction)
+            .filter(|_| replication::synchronized_table().is_none())
+    }
+
+    fn apply(&mut self, parcel: &Parcel, transaction: Transaction) -> usize {
+        run::apply(parcel, transaction)
+    }
+}
+
+/// The transaction that this worker is applying, if it has a connection and we have seen that begin.
+fn transaction() -> Option<Transaction> {
+    backend::find::<Stream>()?.gatherer.borrow().transaction()
+}
+
+/// Applies a parcel of a streamed transaction.
+pub fn parcel_arrived(parcel: Parcel) {
+    let in_parallel = Transaction { id: parcel.transaction, finish_lsn: 0, is_streamed: true };
+    let taken = run::apply(&parcel, transaction().unwrap_or(in_parallel));
+    // The server's file of a transaction has no subtransactions.
+    let subtransaction =
+        parcel.run.subtransaction.filter(|_| replication::is_parallel_apply_worker());
+    let mut message = Vec::new();
+    for change in parcel.changes().skip(taken) {
+        pgrx::check_for_interrupts!();
+        message.clear();
+        Run { subtransaction, ..parcel.run }.write_message(change, &mut message);
+        replication::dispatch(&mut message);
+    }
+}
+
+pub fn library_loaded() {
+    if session::is_apply_worker() {
+        walreceiver::install::<Subscription>();
+    }
+}
+
+/// Call before each commit, and before a transaction is prepared. A worker's first comes before it connects.
+#[inline]
+pub fn transaction_ends() {
+    if session::is_apply_worker() {
+        walreceiver::install::<Subscription>();
+        if stats::status::loading() == stats::status::Loading::Shared {
+            mailbox::open();
+        }
+        run::finish();
+        let in_parallel = replication::is_parallel_apply_worker().then_some(true);
+        report::publish(in_parallel.or(transaction().map(|it| it.is_streamed)));
+    }
+}
