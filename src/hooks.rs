@@ -193,6 +193,7 @@ fn around_writer(query: QueryDesc<'_>, run: &mut dyn FnMut()) {
 
 fn abort(subtransaction: u32) {
     keys::aborted(subtransaction);
+    apply::aborted(subtransaction);
     deferred_checks::aborted(subtransaction);
     on_commit::aborted();
     end(subtransaction, Outcome::RolledBack);

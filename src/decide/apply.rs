@@ -14,7 +14,7 @@ use crate::settings;
 /// Whether a transaction's changes may be taken out of its messages. Of a streamed one, not even the tables are
 /// known by then.
 #[inline]
-pub fn messages(is_streamed: bool) -> Allowed {
+fn messages(is_streamed: bool) -> Allowed {
     enabled()?;
     if is_streamed {
         Kind::ApplyStreamed
@@ -75,13 +75,13 @@ fn sees_nothing(parts: impl Iterator<Item = Part>) -> Allowed {
     Kind::ApplyFunction.if_any(could_tell.map(|function| function.name))
 }
 
-/// Why many changes to a table have come to no load, though none was refused. `is_streamed` is `None` for a
-/// transaction whose start we have not seen.
-pub fn unbatched(is_streamed: Option<bool>, are_most_deletions: bool) -> Reason {
-    match is_streamed.map(messages) {
+/// Why many changes to a table have come to no load, though none was refused. The transaction is `None` if we have not
+/// seen it begin.
+pub fn unbatched(transaction: Option<Transaction>, are_most_deletions: bool) -> Reason {
+    match transaction {
         _ if are_most_deletions => Kind::ApplyDelete.into(),
         None => Kind::ApplyLoadedLate.into(),
-        Some(Err(reason)) => reason,
-        Some(Ok(())) => Kind::ApplyShortRuns.into(),
+        Some(it) if it.has_outgrown_file => Kind::ApplyFileSize.into(),
+        Some(it) => messages(it.is_streamed).err().unwrap_or(Kind::ApplyShortRuns.into()),
     }
 }

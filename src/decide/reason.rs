@@ -98,13 +98,15 @@ kinds! {
     ApplyShortRuns: "a subscription's changes came in short runs of one kind for one table"
         => "Have the publisher write many rows to a table before it writes to the next",
     ApplyDelete: "logical apply does not batch deletes",
-    ApplyChange: "a change met a conflict, lacked a privilege or moved a row to another partition",
+    ApplyChange: "a change needed the server's own steps, as for a conflict or a move to another partition",
     ApplyTrigger: "logical apply cannot batch into a table whose triggers fire",
     ApplyFunction: "logical apply calls a function that could use a table",
     ApplyDefault: "a subscription's partitioned table has a volatile default for a column of its own",
     ApplyIdentity: "logical apply finds a table's rows by no primary key or replica identity index",
     ApplyStreamed: "a streamed transaction is batched only from PostgreSQL 16, and with no temp_file_limit"
         => "Set the subscription's streaming option to off",
+    ApplyFileSize: "batches of a streamed transaction would have made the worker's file larger"
+        => "Set the subscription's streaming option to parallel or off",
     ApplyLoadedLate: "the library was loaded during the apply worker's transaction"
         => "Add bulkheap to shared_preload_libraries",
 

@@ -16,12 +16,15 @@ use crate::pg::replication::{AppliedTable, Mapping, RemoteRows, SimpleTarget};
 use crate::pg::storage::wal;
 use crate::pg::{OpenIndex, ResultRelInfo};
 use crate::replication::{Action, Change, Parcel, Transaction};
-use crate::stats::{Command, Report, Tracker};
+use crate::stats::{Command, LoadStats, Tracker};
 
 /// The worker does not answer its publisher during a merge, and must not seem dead. So the first has so many rows
 /// at most, and each further one as many as would take so long.
 const FIRST_MERGE: u64 = 16_384;
 const LONGEST_MERGE: Duration = Duration::from_secs(2);
+
+const MOST_MEMORY: usize = 4 << 20;
+const MEMORY_FOR_PARTITION: usize = 128 << 10;
 
 /// It must be finished, or dropped, before the current subtransaction has ended.
 pub struct Applier {
@@ -99,23 +102,27 @@ impl Applier {
         (taken, allowed)
     }
 
+    /// Some of the server's functions keep a little for each row, which stock frees with its executor.
+    pub fn has_grown(&self) -> bool {
+        self.table.memory() > MOST_MEMORY + MEMORY_FOR_PARTITION * self.load.targets.len()
+    }
+
     /// Stores what is left. `None` if it has taken no change.
-    pub fn finish(self) -> Option<Report> {
+    pub fn finish(self) -> Option<LoadStats> {
         let Self { load, table } = self;
-        let report = table.enter(|| {
+        let stats = table.enter(|| {
             let Load { way, count, .. } = { load };
-            let mut report = match way? {
+            let report = match way? {
                 Way::Waiting(inserter) => inserter.finish(),
                 Way::AtOnce(entries, mut tracker) => {
                     entries.finish(&mut tracker);
                     tracker.finish(Default::default())
                 }
             };
-            report.stats.parsed_rows = count;
-            (count > 0).then_some(report)
+            (count > 0).then_some(LoadStats { parsed_rows: count, ..report.stats })
         });
         table.close();
-        report
+        stats
     }
 }
 
@@ -165,9 +172,7 @@ impl Load<'static> {
         decision.writer.clone()?;
         let way = self.way.get_or_insert_with(|| {
             let (node, scope) = (result.node, &Scope::unlimited());
-            let root = node.root().table().oid();
-            let tracker =
-                Tracker::begin(root, Command::Apply, None).of_node(root.to_u32() as usize);
+            let tracker = Tracker::begin(node.root().table().oid(), Command::Apply, None);
             match is_at_once {
                 true => {
                     Way::AtOnce(WaitingEntries::new(scope, node, tracker.progress.phase()), tracker)

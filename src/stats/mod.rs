@@ -152,10 +152,12 @@ impl LoadStats {
     pub fn add(&mut self, later: Self) {
         let earlier = std::mem::replace(self, later);
         self.totals += earlier.totals;
+        self.parsed_rows += earlier.parsed_rows;
         self.peak_memory = self.peak_memory.max(earlier.peak_memory);
         // The part with more rows speaks for both.
         if 2 * earlier.totals.rows > self.totals.rows {
-            *self = Self { totals: self.totals, peak_memory: self.peak_memory, ..earlier };
+            let Self { totals, parsed_rows, peak_memory, .. } = *self;
+            *self = Self { totals, parsed_rows, peak_memory, ..earlier };
         }
     }
 }
@@ -180,14 +182,6 @@ impl Report {
         progress.set_rows(self.stats.totals.rows);
         progress.phase().set(Phase::CheckingForeignKeys);
         self.progress.insert(progress).cascades()
-    }
-
-    /// Adds a later load of the same transaction, which gets no report of its own.
-    pub fn add(&mut self, later: Self) {
-        let parsed_rows = self.stats.parsed_rows + later.stats.parsed_rows;
-        self.stats.add(later.stats);
-        self.stats.parsed_rows = parsed_rows;
-        self.account.iter().for_each(|account| account.0.rows.set(self.stats.totals.rows));
     }
 
     /// Makes it this connection's last load, and adds it to the totals, the history and the log.

@@ -46,7 +46,7 @@ impl Tracker {
         self
     }
 
-    /// For one of several loads that fail as one: those of a ModifyTable node, or a subscription's for a table.
+    /// For a load that may be one of several of this ModifyTable node, and that fail as one.
     pub fn of_node(self, node: usize) -> Self {
         self.account.iter().for_each(|account| account.0.node.set(Some(node)));
         self

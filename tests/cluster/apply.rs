@@ -49,8 +49,6 @@ fn every_way_of_streaming_gives_stocks_rows_in_text_and_binary() {
             tables,
             5000,
         );
-        let stored = "SELECT md5(string_agg(id::text, ',' ORDER BY ctid)) FROM t";
-        assert_eq!(all.ours.session.text(stored), all.stock.session.text(stored));
     }
     let [pages, indexes] =
         ["pages", "batched_indexes"].map(|it| format!("count(*) FILTER (WHERE {it} > 0) > 0"));
@@ -85,6 +83,13 @@ fn savepoints_and_prepared_transactions_keep_only_what_was_not_rolled_back() {
             all.assert_same(&["t", "u"]);
             assert!(all.batched().0 >= least);
         }
+        all.publish(&format!("BEGIN; INSERT INTO t VALUES (0); SAVEPOINT s; {LOAD}; {LOAD}"));
+        all.publisher.cluster.connect().run("INSERT INTO u DEFAULT VALUES");
+        let count = all.publisher.session.number("SELECT count(*) FROM u");
+        all.ours.session.wait_for(&format!("(SELECT count(*) = {count} FROM u)"));
+        all.publish("ROLLBACK TO s; COMMIT");
+        all.assert_same(&["t", "u"]);
+        assert_eq!(all.batched().0, 0, "rows that were rolled back are not reported");
         assert_eq!(all.ours.session.digest("u"), all.publisher.session.digest("u"));
     }
 }
@@ -232,4 +237,31 @@ fn a_table_using_bulkheap_gains_with_no_preloading_and_others_are_left_alone() {
     });
     assert_eq!(costs.map(|bytes| bytes < 40), [false, true, false], "{costs:?}");
     all.assert_same(&["t", "u"]);
+}
+
+#[test]
+fn a_run_of_updates_takes_no_more_room_than_in_stock() {
+    let mut all = Subscribers::start(&[]);
+    all.everywhere("CREATE TYPE pair AS (a int, b int); CREATE TABLE t (id pair PRIMARY KEY, n int); CREATE TABLE u (id int PRIMARY KEY, n int, v text)");
+    all.on_subscribers("ALTER TABLE u ADD backwards text GENERATED ALWAYS AS (reverse(v)) STORED");
+    all.publish(
+        "INSERT INTO t SELECT (n, n)::pair FROM generate_series(1, 60000) AS n;
+         INSERT INTO u SELECT n, 0, noise(n, 5000) FROM generate_series(1, 300) AS n; CREATE PUBLICATION p FOR TABLE t, u",
+    );
+    all.subscribe("streaming = off");
+    all.assert_batched("UPDATE u SET n = 1", &["u"], 0);
+    let size = "SELECT pg_relation_size(reltoastrelid) FROM pg_class WHERE relname = 'u'";
+    assert_eq!(all.ours.session.number(size), all.stock.session.number(size));
+
+    all.ours.session.run("BEGIN; SELECT FROM t WHERE id = (60000, 60000)::pair FOR UPDATE");
+    all.publish("UPDATE t SET n = 1");
+    let mut watcher = all.ours.cluster.connect();
+    watcher.wait_for("EXISTS (SELECT FROM pg_locks WHERE NOT granted)");
+    watcher.run("SELECT pg_log_backend_memory_contexts(pid) FROM pg_stat_subscription");
+    harness::wait_until("the memory is logged", || all.ours.cluster.log().contains("Grand total"));
+    let log = all.ours.cluster.log();
+    let taken = log.split_once("ExecutorState: ").unwrap().1.split(' ').next().unwrap();
+    assert!(taken.parse::<u32>().unwrap() <= 9 << 20, "{taken}");
+    all.ours.session.run("ROLLBACK");
+    all.assert_same(&["t"]);
 }

@@ -54,7 +54,14 @@ fn an_error_is_stocks_and_its_transaction_can_be_skipped() {
                 "ALTER TABLE t ALTER v TYPE text",
             ),
         ];
-        for (harm, work, error, cure) in cases {
+        let conflict = if all.version() < 18 { "constraint \"once\"" } else { "index \"once\"" };
+        let within_a_run = (
+            "CREATE UNIQUE INDEX once ON t (greatest(id, 304000)) WHERE id > 303998",
+            more(300_001),
+            conflict,
+            "DROP INDEX once",
+        );
+        for (harm, work, error, cure) in cases.into_iter().chain([within_a_run]) {
             all.on_subscribers(harm);
             all.publish(&work);
             let messages = all.assert_same_messages(error);
@@ -219,4 +226,22 @@ fn a_parallel_worker_takes_parcels_from_a_file_when_its_queue_is_full() {
         );
         assert!(all.ours.cluster.log().contains("will serialize the remaining changes"));
     }
+}
+
+#[test]
+fn a_worker_that_is_told_to_exit_in_a_run_drops_its_temporary_tables() {
+    let mut all = keyed(&[]);
+    all.on_subscribers(
+        "CREATE FUNCTION make() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN CREATE TEMP TABLE IF NOT EXISTS own (); RETURN NULL; END';
+         CREATE TRIGGER make AFTER INSERT ON marks FOR EACH ROW EXECUTE FUNCTION make(); ALTER TABLE marks ENABLE ALWAYS TRIGGER make",
+    );
+    all.subscribe("copy_data = off, streaming = off");
+    all.ours.session.run("BEGIN; INSERT INTO t VALUES (3000)");
+    all.publish(LOAD);
+    let mut watcher = all.ours.cluster.connect();
+    watcher.wait_for(BLOCKED);
+    watcher.run("SELECT pg_terminate_backend(pid) FROM pg_stat_subscription");
+    watcher.wait_for("NOT EXISTS (SELECT FROM pg_class WHERE relname = 'own')");
+    all.ours.session.run("ROLLBACK");
+    all.assert_same(&["t"]);
 }

@@ -220,8 +220,21 @@ fn advice_about_a_subscription_lifts_its_reason() {
     assert_lifted("ApplyShortRuns", &applied(&subscriber, mixed), &after);
     let mut session = subscriber.connect();
     let worker = "SELECT coalesce(min(pid), 0) FROM pg_stat_subscription";
-    let old = session.number(worker);
-    session.run("ALTER SUBSCRIPTION s SET (streaming = on)");
-    session.wait_for(&format!("({worker}) NOT IN (0, {old})"));
+    let set_streaming = |session: &mut Session, way: &str| {
+        let old = session.number(worker);
+        session.run(&format!("ALTER SUBSCRIPTION s SET (streaming = {way})"));
+        session.wait_for(&format!("({worker}) NOT IN (0, {old})"));
+    };
+    set_streaming(&mut session, "on");
     assert_lifted("ApplyStreamed", &applied(&subscriber, LOAD), &after);
+    if session.major_version() >= 16 {
+        session.run("ALTER DATABASE postgres SET temp_file_limit = -1");
+        let dense =
+            "INSERT INTO t SELECT n, sha512(n::text::bytea) FROM generate_series(1, 5000) AS n";
+        let [after, before] = ["parallel", "on"].map(|way| {
+            set_streaming(&mut session, way);
+            applied(&subscriber, dense)
+        });
+        assert_lifted("ApplyFileSize", &before, &after);
+    }
 }

@@ -9,11 +9,13 @@ mod run;
 
 use std::cell::{Cell, RefCell};
 
+pub use report::aborted;
+
 use crate::backend;
 use crate::commands::copy;
 use crate::pg::intercept::mailbox;
 use crate::pg::intercept::walreceiver::{self, Connection, Receiver};
-use crate::pg::{UtilityCall, open, replication, session};
+use crate::pg::{UtilityCall, open, replication, session, xact};
 use crate::replication::{
     Gatherer, Parcel, Publisher, Received, Run, Transaction, Worker, join_copy_data,
 };
@@ -70,20 +72,30 @@ impl Worker for Subscription {
             .filter(|_| replication::synchronized_table().is_none())
     }
 
+    fn is_spooling(&self) -> bool {
+        // A leader has no transaction open while it passes messages to a parallel worker.
+        xact::in_transaction()
+    }
+
     fn apply(&mut self, parcel: &Parcel, transaction: Transaction) -> usize {
         run::apply(parcel, transaction)
     }
 }
 
-/// The transaction that this worker is applying, if it has a connection and we have seen that begin.
-fn transaction() -> Option<Transaction> {
-    backend::find::<Stream>()?.gatherer.borrow().transaction()
+/// The one that this worker is applying, if we have seen it begin. A parallel worker knows only that it is streamed.
+fn transaction(id_in_parallel: u32) -> Option<Transaction> {
+    match replication::is_parallel_apply_worker() {
+        true => {
+            Some(Transaction { id: id_in_parallel, is_streamed: true, ..Transaction::default() })
+        }
+        // A worker that is told to exit may commit once more, with no frame unwound.
+        false => backend::find::<Stream>()?.gatherer.try_borrow().ok()?.transaction(),
+    }
 }
 
 /// Applies a parcel of a streamed transaction.
 pub fn parcel_arrived(parcel: Parcel) {
-    let in_parallel = Transaction { id: parcel.transaction, finish_lsn: 0, is_streamed: true };
-    let taken = run::apply(&parcel, transaction().unwrap_or(in_parallel));
+    let taken = run::apply(&parcel, transaction(parcel.transaction).expect("it has begun"));
     // The server's file of a transaction has no subtransactions.
     let subtransaction =
         parcel.run.subtransaction.filter(|_| replication::is_parallel_apply_worker());
@@ -111,7 +123,6 @@ pub fn transaction_ends() {
             mailbox::open();
         }
         run::finish();
-        let in_parallel = replication::is_parallel_apply_worker().then_some(true);
-        report::publish(in_parallel.or(transaction().map(|it| it.is_streamed)));
+        report::publish(transaction(0));
     }
 }

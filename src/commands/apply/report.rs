@@ -7,9 +7,10 @@ use std::collections::BTreeMap;
 
 use crate::decide::{self, Reason, pace};
 use crate::pg::access::pgstat;
-use crate::pg::{Format, Oid, Relation, catalog, open};
-use crate::stats::{self, Command, Mark, Report, Tracker};
-use crate::{backend, settings};
+use crate::pg::{Format, Oid, Relation, catalog, open, xact};
+use crate::replication::Transaction;
+use crate::stats::{self, Command, LoadStats, Mark, Tracker};
+use crate::{backend, memory, settings};
 
 /// By the table that the publisher has named, if we know that, and else by partition.
 #[derive(Default)]
@@ -17,7 +18,8 @@ struct Tables(RefCell<BTreeMap<u32, Changes>>);
 
 #[derive(Default)]
 struct Changes {
-    loads: Option<Report>,
+    /// The sum for each subtransaction that had any, oldest first.
+    loads: Vec<(u32, LoadStats)>,
     /// The first reason for which a load has left any to the server.
     refusal: Option<Reason>,
     counted: u64,
@@ -36,19 +38,29 @@ pub fn refuse(table: Oid, reason: Reason) {
     change(table, |it| _ = it.refusal.get_or_insert(reason));
 }
 
-pub fn add_load(table: Oid, load: Report) {
-    change(table, |it| match &mut it.loads {
-        Some(earlier) => earlier.add(load),
-        none => *none = Some(load),
+pub fn add_load(table: Oid, load: LoadStats) {
+    change(table, |it| match it.loads.last_mut() {
+        Some((subtransaction, sum)) if *subtransaction == xact::subtransaction() => sum.add(load),
+        _ => memory::push(&mut it.loads, (xact::subtransaction(), load)),
     });
+}
+
+/// Forgets the loads of a subtransaction that has been rolled back, and of those within it.
+#[inline]
+pub fn aborted(subtransaction: u32) {
+    if let Some(tables) = backend::find::<Tables>() {
+        for Changes { loads, .. } in tables.0.borrow_mut().values_mut() {
+            while loads.pop_if(|load| load.0 >= subtransaction).is_some() {}
+        }
+    }
 }
 
 fn is_reported(table: Relation<'_>) -> bool {
     table.is_plain_table() && (table.format() == Format::Bulkheap || settings::covers(Format::Heap))
 }
 
-/// Call as a transaction ends. `is_streamed` is `None` if we have not seen it begin.
-pub fn publish(is_streamed: Option<bool>) {
+/// Call as a transaction ends. It is `None` if we have not seen it begin.
+pub fn publish(transaction: Option<Transaction>) {
     let previous = backend::of_session::<Previous>().0.replace(Mark::now());
     let (written, least) = (pgstat::written_tables(), settings::least_reported().max(1));
     if !backend::has::<Tables>() && written.iter().all(|it| it.rows < least) {
@@ -69,22 +81,21 @@ pub fn publish(is_streamed: Option<bool>) {
     for (table, Changes { loads, refusal, counted, deleted }) in tables {
         // An initial sync, and a trigger's statement, have reports of their own.
         let rows = counted.saturating_sub(stats::published_rows(table.into()));
-        let reason = |rest| decide::apply::unbatched(is_streamed, 2 * deleted > rest);
-        if let Some(mut loads) = loads {
-            let stats = &mut loads.stats;
-            let rest = rows.saturating_sub(stats.parsed_rows);
-            let is_much = rest > 2 * settings::min_rows() && pace::runs(rest, rows).is_err();
-            refusal
-                .or_else(|| is_much.then(|| reason(rest)))
-                .into_iter()
-                .for_each(|it| stats.verdict.add(it.into()));
-            stats.totals.rows += rest;
-            loads.publish();
-        } else if rows >= least {
-            let mut tracker = Tracker::unlisted(table.into(), Command::Apply, None)
-                .since(previous.at_transaction_start());
-            tracker.add(refusal.unwrap_or_else(|| reason(rows)));
-            tracker.finish_unbatched(rows).publish();
+        let sum = loads.into_iter().map(|it| it.1).reduce(|mut sum, later| (sum.add(later), sum).1);
+        if sum.is_none() && rows < least {
+            continue;
         }
+        let mut tracker = Tracker::unlisted(table.into(), Command::Apply, None)
+            .since(previous.at_transaction_start());
+        sum.into_iter().for_each(|sum| tracker.stats = sum);
+        let rest = rows.saturating_sub(tracker.stats.parsed_rows);
+        tracker.count_rows(rest);
+        // The first changes of any run are the server's.
+        let is_much =
+            rest == rows || (rest > 2 * settings::min_rows() && pace::runs(rest, rows).is_err());
+        tracker.note(refusal.or_else(|| {
+            (is_much && rest > 0).then(|| decide::apply::unbatched(transaction, 2 * deleted > rest))
+        }));
+        tracker.into_report().publish();
     }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::report;
 use crate::backend;
-use crate::decide::{self, Allowed};
+use crate::decide;
 use crate::exec::Applier;
 use crate::pg::replication::{self, Mapping};
 use crate::pg::sys::invalidations::Watch;
@@ -20,7 +20,7 @@ struct Current {
     applier: RefCell<Option<Applier>>,
 }
 
-/// Returns how many of a parcel's changes it has applied. Unless those are all, and more are to come, no load is left.
+/// Returns how many of a parcel's changes it has applied. A load is left only if those are all, and more are to come.
 pub fn apply(parcel: &Parcel, transaction: Transaction) -> usize {
     // The server has started one for the run's first change, unless it is ignoring them.
     if !xact::in_transaction() {
@@ -37,15 +37,18 @@ pub fn apply(parcel: &Parcel, transaction: Transaction) -> usize {
         return 0;
     };
     assert!(current.run == parcel.run && current.subtransaction == xact::subtransaction());
-    let (taken, allowed) = current.applier.borrow_mut().as_mut().expect("it is open").apply(parcel);
-    if !is_allowed(current.table, allowed) || parcel.is_last {
+    let ((taken, allowed), has_grown) = {
+        let mut applier = current.applier.borrow_mut();
+        let applier = applier.as_mut().expect("it is open");
+        (applier.apply(parcel), applier.has_grown())
+    };
+    if allowed.map_err(|reason| report::refuse(current.table, reason)).is_err()
+        || parcel.is_last
+        || has_grown
+    {
         finish();
     }
     taken
-}
-
-fn is_allowed(table: Oid, allowed: Allowed) -> bool {
-    allowed.map_err(|reason| report::refuse(table, reason)).is_ok()
 }
 
 fn begin(run: Run, transaction: Transaction) -> Option<std::rc::Rc<Current>> {
@@ -65,8 +68,8 @@ fn begin(run: Run, transaction: Transaction) -> Option<std::rc::Rc<Current>> {
 #[inline]
 pub fn finish() {
     for current in backend::take(|_: &Current| true) {
-        if let Some(report) = current.applier.take().and_then(Applier::finish) {
-            report::add_load(current.table, report);
+        if let Some(load) = current.applier.take().and_then(Applier::finish) {
+            report::add_load(current.table, load);
         }
     }
 }

@@ -3,8 +3,12 @@
 //! The worker calls that connection through a table of functions, of which it gets a copy with two of ours.
 
 use std::ffi::{c_char, c_int};
+use std::mem::ManuallyDrop;
+use std::net::TcpStream;
+use std::os::fd::FromRawFd;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use pgrx::pg_sys::{self, Oid, pgsocket};
 
@@ -12,8 +16,6 @@ use crate::pg::UtilityCall;
 use crate::pg::intercept::hooks::around_server;
 use crate::pg::sys::raw::{self, WalReceiverConn, called_by_server, guarded};
 use crate::replication::{Publisher, Received};
-
-const PAUSE_MICROSECONDS: i64 = 200;
 
 /// What the extension does with a worker's connection.
 pub trait Receiver {
@@ -69,10 +71,16 @@ impl Publisher for Connection {
         }
     }
 
-    fn pause(&mut self) {
+    fn is_tcp(&self) -> bool {
+        // SAFETY: the connection names its socket on finding nothing, and keeps that open.
+        let socket = ManuallyDrop::new(unsafe { TcpStream::from_raw_fd(self.socket) });
+        socket.nodelay().is_ok()
+    }
+
+    fn pause(&mut self, length: Duration) {
+        // SAFETY: it only sleeps, and a signal ends that.
+        unsafe { pg_sys::pg_usleep(length.as_micros() as _) };
         pgrx::check_for_interrupts!();
-        // SAFETY: it only sleeps.
-        unsafe { pg_sys::pg_usleep(PAUSE_MICROSECONDS) }
     }
 }
 

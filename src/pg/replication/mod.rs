@@ -12,7 +12,7 @@
 //! | Find and lock the row, and report a conflict over it | Kept, in `simple`. The server takes a change that has one |
 //! | Check, store and index the row, and report a duplicate | Kept: the server's own functions |
 //! | Fire row triggers | Needless: the server takes the changes of a table with any that fire |
-//! | Start a new command | Kept for an UPDATE. Nothing that runs for an INSERT reads a table |
+//! | Start a new command | Kept for a row that is stored at once. Nothing looks for one that waits |
 
 mod mapping;
 mod row;

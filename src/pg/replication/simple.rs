@@ -10,7 +10,7 @@ use crate::pg::executor::expression;
 use crate::pg::sys::raw;
 use crate::pg::version::replication::{REPORTS_CONFLICTS, is_of_other_origin};
 use crate::pg::{OpenIndex, Operation, ResultRelInfo, Slot, version, xact};
-use crate::replication::Change;
+use crate::replication::{Change, Column};
 
 impl<'q> ResultRelInfo<'q> {
     /// Whether the server's checks of the current role would pass, for changes of its node's kind.
@@ -101,6 +101,8 @@ impl<'q> SimpleTarget<'q> {
             self.result.indexes().for_each(|index| (*index.info).ii_UniqueOps = null_mut());
         }
         self.result.node.reset_row_memory();
+        // The next change may lock this row, to update it or to report a conflict.
+        xact::fresh_command();
     }
 
     /// For a row of the root's type that belongs here.
@@ -120,6 +122,10 @@ impl<'q> SimpleTarget<'q> {
         let Self { result, update: Some(update), .. } = self else {
             panic!("the run is of INSERTs")
         };
+        // The server would not compute a column again that depends only on such values.
+        if result.has_stored_generated_columns() && change.new.contains(&Column::Unchanged) {
+            return false;
+        }
         let (table, estate, [old, new]) = (result.table(), result.node.estate(), update.slots);
         // SAFETY: the steps of `apply_handle_update_internal` and `slot_modify_data`, with slots of this table's
         // type. With no trigger, nothing asks for EvalPlanQual.
@@ -166,7 +172,6 @@ impl<'q> SimpleTarget<'q> {
                 pg_sys::ExecSimpleRelationUpdate(result.info, estate, null_mut(), old, new)
             });
         }
-        xact::fresh_command();
         true
     }
 }

@@ -113,6 +113,14 @@ impl AppliedTable {
         }
     }
 
+    /// The bytes that its executor has taken.
+    pub fn memory(&self) -> usize {
+        // SAFETY: it is open.
+        unsafe {
+            pg_sys::MemoryContextMemAllocated((*self.target.node().estate()).es_query_cxt, false)
+        }
+    }
+
     pub fn close(self) {
         // SAFETY: its memory has nothing else.
         unsafe {

@@ -3,8 +3,10 @@
 //! A run's last parcel is delivered before any later message, so all changes keep their order.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use super::message::{Header, Message};
+use super::pauses::{self, Pauses};
 use super::{Parcel, Run, Transaction};
 use crate::memory;
 
@@ -31,14 +33,16 @@ pub trait Publisher {
     fn advance(&mut self);
     /// What that has found.
     fn current(&self) -> Received<'_>;
-    /// Sleeps briefly. Waiting on the socket would have the publisher wake us for each row, which costs
-    /// both sides more than the row itself.
-    fn pause(&mut self);
+    /// Call these only when it has found nothing.
+    fn is_tcp(&self) -> bool;
+    fn pause(&mut self, length: Duration);
 }
 
 pub trait Worker {
     /// How many of a run's changes go to the server first. `None` if all do.
     fn rows_before_batching(&self, transaction: Transaction) -> Option<u64>;
+    /// Whether the server is writing the current stream to a file.
+    fn is_spooling(&self) -> bool;
     /// For a run that is not streamed. Returns how many of the changes it has applied. Unless those are all, and
     /// more are to come, it has ended its load.
     fn apply(&mut self, parcel: &Parcel, transaction: Transaction) -> usize;
@@ -48,6 +52,8 @@ pub trait Worker {
 pub struct Gatherer {
     /// `None` until one has begun.
     transaction: Option<Transaction>,
+    /// The latest that has had too large a parcel.
+    outgrown: Option<u32>,
     run: Option<Run>,
     /// The run's changes that have gone to the server.
     passed: u64,
@@ -59,6 +65,7 @@ pub struct Gatherer {
     header: Header,
     /// The server has yet to get what the publisher has found last.
     is_ahead: bool,
+    pauses: Pauses,
     outbox: VecDeque<Vec<u8>>,
     /// The message of ours that the server has.
     lent: Vec<u8>,
@@ -68,6 +75,7 @@ impl Gatherer {
     /// The one that the server is applying, or receiving.
     pub fn transaction(&self) -> Option<Transaction> {
         self.transaction
+            .map(|it| Transaction { has_outgrown_file: self.outgrown == Some(it.id), ..it })
     }
 
     /// The server's next message, or `None` for what the publisher has found last.
@@ -95,9 +103,13 @@ impl Gatherer {
                 }
                 Message::Change(_, run, _) => {
                     (self.run, self.passed, self.refusals) = (Some(run), 1, 0);
+                    self.pauses.run_ended();
                     return None;
                 }
                 Message::Begin(transaction) => {
+                    if self.transaction.is_none_or(|it| it.id != transaction.id) {
+                        self.pauses = Pauses::default();
+                    }
                     (self.run, self.transaction) = (None, Some(transaction));
                     return None;
                 }
@@ -141,7 +153,7 @@ impl Gatherer {
                 }
                 Received::Nothing => {
                     count_at_pause = count;
-                    publisher.pause();
+                    publisher.pause(self.pauses.next(Instant::now(), publisher.is_tcp()));
                 }
                 Received::End => break self.is_ahead = true,
                 Received::Message(bytes) => {
@@ -151,6 +163,7 @@ impl Gatherer {
                         break self.is_ahead = true;
                     };
                     parcel.push(change);
+                    self.pauses.count_change();
                     (self.header, count) = (*header, count + 1);
                     if parcel.changes.len() >= PARCEL_SIZE && count >= FIRST_PARCEL {
                         break;
@@ -172,8 +185,7 @@ impl Gatherer {
         let taken = if !self.is_open && count < FIRST_PARCEL {
             0
         } else if transaction.is_streamed {
-            self.outbox.extend(parcel.carriers(&self.header));
-            count
+            self.carry(parcel, count, worker.is_spooling())
         } else {
             let taken = worker.apply(parcel, transaction);
             self.refusals += u32::from(taken < count);
@@ -188,6 +200,28 @@ impl Gatherer {
             parcel.run.write_message(change, &mut message);
             self.outbox.push_back(message);
         }
+    }
+
+    /// Returns how many of its changes are on their way: all, or none if the server's file would be larger for that.
+    fn carry(&mut self, parcel: &Parcel, count: usize, is_spooling: bool) -> usize {
+        // There each message has a length, a kind and a table. A parcel has only the length.
+        const SAVED_BY_CHANGE: usize = 5;
+        let carriers = parcel.carriers(&self.header, is_spooling);
+        if !is_spooling
+            || count < FIRST_PARCEL
+            || carriers[0].len() <= parcel.changes.len() + count * SAVED_BY_CHANGE
+        {
+            self.outbox.extend(carriers);
+            return count;
+        }
+        if self.is_open {
+            self.outbox.extend(
+                Parcel { is_last: true, changes: Vec::new(), ..*parcel }
+                    .carriers(&self.header, false),
+            );
+        }
+        (self.refusals, self.outgrown) = (self.refusals + 1, Some(parcel.transaction));
+        0
     }
 }
 
@@ -206,7 +240,7 @@ pub fn join_copy_data(publisher: &mut impl Publisher, joined: &mut Vec<u8>) -> b
             }
             Received::Nothing => {
                 size_at_pause = joined.len();
-                publisher.pause();
+                publisher.pause(pauses::SHORT);
             }
             Received::Message(_) | Received::End => return true,
         }

@@ -44,12 +44,14 @@ impl Run {
 }
 
 /// One of the publisher's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Transaction {
     pub id: u32,
     /// Where it has been committed or prepared. That is 0 while it is being streamed.
     pub finish_lsn: u64,
     pub is_streamed: bool,
+    /// Some of its changes were not worth their room in a file as a parcel.
+    pub has_outgrown_file: bool,
 }
 
 pub(super) enum Message<'a> {
@@ -92,6 +94,6 @@ impl<'a> Message<'a> {
         };
         let finish_lsn = lsn_at.map_or(Some(0), |at| take_u64(&mut rest.get(at..)?))?;
         let id = take_u32(&mut rest.get(id_at..)?)?;
-        Some(Self::Begin(Transaction { id, finish_lsn, is_streamed }))
+        Some(Self::Begin(Transaction { id, finish_lsn, is_streamed, has_outgrown_file: false }))
     }
 }

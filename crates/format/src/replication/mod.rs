@@ -4,6 +4,7 @@ mod change;
 mod gather;
 mod message;
 mod parcel;
+mod pauses;
 #[cfg(test)]
 mod tests;
 

@@ -45,13 +45,17 @@ impl Parcel {
         })
     }
 
-    /// For a run that is streamed. Compressing makes up for the growth of the bytes as text.
-    pub(super) fn carriers(&self, header: &Header) -> [Vec<u8>; 2] {
+    /// For a run that is streamed. A name must be valid text, which is a third larger. For most values, compressing
+    /// them makes up for that.
+    pub(super) fn carriers(&self, header: &Header, compresses: bool) -> [Vec<u8>; 2] {
         let Run { action, relation, subtransaction } = self.run;
-        let mut bytes = vec![action as u8, self.is_last.into()];
+        let mut bytes = vec![action as u8, self.is_last.into(), compresses.into()];
         let numbers = [relation, subtransaction.expect("it is streamed"), self.transaction];
         bytes.extend(numbers.into_iter().flat_map(u32::to_be_bytes));
-        bytes.extend(lz4_flex::compress_prepend_size(&self.changes));
+        match compresses {
+            true => bytes.extend(lz4_flex::compress_prepend_size(&self.changes)),
+            false => bytes.extend(&self.changes),
+        }
 
         let [mut relation, mut insert] = [header.to_vec(), header.to_vec()];
         self.run.write_start(b'R', MAILBOX, &mut relation);
@@ -69,13 +73,17 @@ impl Parcel {
     pub fn of_name(name: &[u8]) -> Option<Self> {
         let bytes = BASE64_STANDARD.decode(name).ok()?;
         let rest = &mut &bytes[..];
-        let [action, is_last] = take(rest)?;
+        let [action, is_last, is_compressed] = take(rest)?;
         let (action, relation) = (Action::of(action)?, take_u32(rest)?);
         Some(Self {
             run: Run { action, relation, subtransaction: Some(take_u32(rest)?) },
             transaction: take_u32(rest)?,
             is_last: is_last != 0,
-            changes: lz4_flex::decompress_size_prepended(rest).ok()?,
+            changes: if is_compressed == 0 {
+                rest.to_vec()
+            } else {
+                lz4_flex::decompress_size_prepended(rest).ok()?
+            },
         })
     }
 }

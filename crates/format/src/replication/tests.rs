@@ -19,7 +19,11 @@ impl Publisher for Script {
         }
     }
 
-    fn pause(&mut self) {}
+    fn is_tcp(&self) -> bool {
+        true
+    }
+
+    fn pause(&mut self, _: std::time::Duration) {}
 }
 
 /// Notes every message but a keepalive, whoever has handled it.
@@ -65,10 +69,20 @@ impl Worker for Log {
         Some(3)
     }
 
+    fn is_spooling(&self) -> bool {
+        self.refused % 2 == 1
+    }
+
     fn apply(&mut self, parcel: &Parcel, transaction: Transaction) -> usize {
         assert_eq!((transaction.id, transaction.finish_lsn), (0x0707_0707, 0x0707_0707_0707_0707));
         self.take(parcel, parcel.changes().take_while(|it| it[0] != self.refused).count())
     }
+}
+
+/// Those of an odd size do not compress.
+fn value(n: usize, size: usize) -> Vec<u8> {
+    let byte = |at| xxhash_rust::xxh3::xxh3_64(&((n << 32 | at) * (size % 2)).to_le_bytes()) as u8;
+    (0..size).map(byte).collect()
 }
 
 /// A kind, a table, a subtransaction, a count, a size, and how often the messages pause.
@@ -80,7 +94,7 @@ fn transaction(is_streamed: bool, bursts: &[Burst]) -> Vec<Vec<u8>> {
     for &(kind, table, subtransaction, count, size, pauses) in bursts {
         for n in 1..=count {
             let id = &[subtransaction; 4][..4 * usize::from(is_streamed)];
-            all.push(wal(&[&[kind], id, &[table; 4], &n.to_le_bytes(), &vec![kind; size]]));
+            all.push(wal(&[&[kind], id, &[table; 4], &n.to_le_bytes(), &value(n, size)]));
             all.extend((n % pauses == 0).then(Vec::new));
             all.extend(
                 (n % (3 * pauses) == 0).then(|| [Vec::new(), vec![b'k'; 18]]).into_iter().flatten(),
@@ -142,7 +156,7 @@ fn a_long_run_is_taken_and_a_short_or_large_one_is_not() {
     for is_streamed in [false, true] {
         let taken =
             |count, size| run(transaction(is_streamed, &[(b'I', 1, 1, count, size, 999)]), 0).taken;
-        assert_eq!([taken(200, 10), taken(18, 10), taken(20, 2 << 20)], [197, 0, 0]);
+        assert_eq!([taken(200, 10), taken(18, 10), taken(5, 2 << 20)], [197, 0, 0]);
     }
 }
 
