@@ -185,6 +185,7 @@ fn code_that_could_see_the_rows_leaves_them_to_the_server() {
         all.assert_unbatched("UPDATE t SET id = 0 WHERE id <= 70", tables, "no primary key");
         all.assert_unbatched("DELETE FROM t WHERE id = 0", tables, "deletes");
         all.publish("TRUNCATE t");
+        all.catch_up();
     }
 }
 
@@ -249,9 +250,10 @@ fn a_run_of_updates_takes_no_more_room_than_in_stock() {
          INSERT INTO u SELECT n, 0, noise(n, 5000) FROM generate_series(1, 300) AS n; CREATE PUBLICATION p FOR TABLE t, u",
     );
     all.subscribe("streaming = off");
-    all.assert_batched("UPDATE u SET n = 1", &["u"], 0);
     let size = "SELECT pg_relation_size(reltoastrelid) FROM pg_class WHERE relname = 'u'";
-    assert_eq!(all.ours.session.number(size), all.stock.session.number(size));
+    let before = all.ours.session.number(size);
+    all.assert_unbatched("UPDATE u SET n = 1", &["u"], "the server's own steps");
+    assert_eq!(all.ours.session.number(size), before);
 
     all.ours.session.run("BEGIN; SELECT FROM t WHERE id = (60000, 60000)::pair FOR UPDATE");
     all.publish("UPDATE t SET n = 1");

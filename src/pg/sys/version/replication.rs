@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char};
 
 use pgrx::pg_sys::*;
 
-use crate::pg::sys::raw::{self, guarded};
+use crate::pg::sys::raw;
 
 /// Whether an extension can hand the server one message, which it must for any change of a parcel.
 pub const CAN_DISPATCH: bool = !cfg!(any(feature = "pg14", feature = "pg15"));
@@ -30,7 +30,7 @@ pub fn is_handling_message() -> bool {
 pub unsafe fn dispatch(_message: &mut StringInfoData) {
     by_version! {
         "pg14" | "pg15" => { unreachable!("no parcel is carried") }
-        _ => { unsafe { guarded(|| raw::apply_dispatch(_message)) } }
+        _ => { unsafe { raw::guarded(|| raw::apply_dispatch(_message)) } }
     }
 }
 
@@ -51,9 +51,9 @@ pub unsafe fn as_applier<T>(_owner: Oid, work: impl FnOnce() -> T) -> T {
                 return work();
             }
             let mut context = std::mem::zeroed();
-            guarded(|| raw::SwitchToUntrustedUser(_owner, &mut context));
+            raw::guarded(|| raw::SwitchToUntrustedUser(_owner, &mut context));
             let result = work();
-            guarded(|| raw::RestoreUserContext(&mut context));
+            raw::guarded(|| raw::RestoreUserContext(&mut context));
             result
         } }
     }
@@ -64,7 +64,7 @@ pub unsafe fn is_of_other_origin(_row: *mut TupleTableSlot) -> bool {
     by_version! {
         "pg18" => { unsafe {
             let (mut id, mut origin, mut time) = Default::default();
-            guarded(|| raw::GetTupleTransactionInfo(_row, &mut id, &mut origin, &mut time))
+            raw::guarded(|| raw::GetTupleTransactionInfo(_row, &mut id, &mut origin, &mut time))
                 && origin != replorigin_session_origin
         } }
         _ => { false }
@@ -72,6 +72,7 @@ pub unsafe fn is_of_other_origin(_row: *mut TupleTableSlot) -> bool {
 }
 
 /// What the context of an apply worker's error says.
+#[cfg_attr(feature = "pg14", expect(dead_code, reason = "it names only a column"))]
 pub struct ApplyContext<'a> {
     pub origin: &'a CStr,
     pub action: &'a CStr,
