@@ -162,7 +162,7 @@ impl Load<'static> {
         let target = SimpleTarget::new(result, &self.rows).ok_or(Kind::ApplyIdentity)?;
         let has_keys = result.indexes().any(|it| it.is_unique() || OpenIndex::is_exclusion(it));
         let is_at_once = match self.way {
-            Some(Way::Waiting(_)) if has_keys => return Err(Kind::ApplyShortRuns.into()),
+            Some(Way::Waiting(_)) if has_keys => return Err(Kind::ApplyChange.into()),
             Some(Way::Waiting(_)) => false,
             Some(Way::AtOnce(..)) => true,
             None => has_keys,
