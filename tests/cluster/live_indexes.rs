@@ -8,7 +8,9 @@ use harness::{Cluster, from_env};
 
 use crate::fixtures::*;
 
+/// The collation is a stand-in, for a server that has no ICU.
 const SCHEMA: &str = "
+    CREATE COLLATION \"en-x-icu\" (locale = 'en_US.UTF-8');
     CREATE TABLE parent (id int PRIMARY KEY); INSERT INTO parent SELECT generate_series(0, 199);
     CREATE TABLE t (id int PRIMARY KEY, block int, parent int REFERENCES parent ON DELETE CASCADE, name text COLLATE \"en-x-icu\");
     CREATE INDEX by_parent ON t (parent); CREATE UNIQUE INDEX by_name ON t (name);
