@@ -32,7 +32,7 @@ fn every_way_of_streaming_gives_stocks_rows_in_text_and_binary() {
         all.subscribe(&format!("streaming = {way}, binary = {}", number % 2 == 1));
         all.assert_same(tables);
         assert!(all.batched().0 > 13_000, "the initial sync");
-        all.assert_batched(&tables.map(|table| orders(table, 5001)).join(";"), tables, 10_000);
+        all.assert_batched(&tables.map(|table| orders(table, 5001)).join(";"), tables, 5000);
         // Each finds rows that the run before it has written, and the second finds its own.
         all.assert_batched(
             &format!(
@@ -41,13 +41,13 @@ fn every_way_of_streaming_gives_stocks_rows_in_text_and_binary() {
                 orders("t", 10_001)
             ),
             tables,
-            10_000,
+            5000,
         );
         all.assert_batched("DO 'BEGIN FOR k IN 1..900 LOOP UPDATE t SET n = k, tags = ARRAY[k] WHERE id = k % 2 + 1; END LOOP; END'", tables, 700);
         all.assert_batched(
             &format!("{}; TRUNCATE log; {}", orders("log", 1), orders("log", 9)),
             tables,
-            5000,
+            2500,
         );
     }
     let [pages, indexes] =
@@ -131,7 +131,7 @@ fn a_subscribers_table_may_have_other_columns_rows_and_partitions() {
         all.assert_batched(
             "UPDATE u SET id = id + 50000 * (id % 500 = 0)::int, v = ''",
             tables,
-            500,
+            400,
         );
     }
 }

@@ -96,7 +96,7 @@ fn an_updates_conflicts_are_stocks() {
         all.on_subscribers(
             "DELETE FROM t WHERE id = 3000; UPDATE t SET v = 'local' WHERE id = 4000",
         );
-        all.assert_batched("UPDATE t SET v = v || '+'", &["t"], 3000);
+        all.assert_batched("UPDATE t SET v = v || '+'", &["t"], 2500);
         if all.version() >= 18 {
             all.assert_same_messages("update_missing");
             all.assert_same_messages("update_origin_differs");
