@@ -81,7 +81,8 @@ impl Worker for Log {
 
 /// Those of an odd size do not compress.
 fn value(n: usize, size: usize) -> Vec<u8> {
-    let byte = |at| xxhash_rust::xxh3::xxh3_64(&((n << 32 | at) * (size % 2)).to_le_bytes()) as u8;
+    let byte =
+        |at: usize| xxhash_rust::xxh3::xxh3_64(&((n << 32 | at) * (size % 2)).to_le_bytes()) as u8;
     (0..size).map(byte).collect()
 }
 
