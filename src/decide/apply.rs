@@ -4,7 +4,6 @@ use super::code::reads_no_table::reads_no_table;
 use super::code::search::{Part, Search};
 use super::code::volatile;
 use super::{Allowed, Kind, Reason, enabled, why_no_writer};
-use crate::pg::catalog::Volatility;
 use crate::pg::intercept::mailbox;
 use crate::pg::replication::{self, RemoteRows};
 use crate::pg::{Events, OpenIndex, Relation, ResultRelInfo};
@@ -67,9 +66,7 @@ pub fn partition(result: ResultRelInfo<'_>) -> Allowed {
 /// Stock gives each row a snapshot that shows the earlier ones, and values with long headers.
 fn sees_nothing(parts: impl Iterator<Item = Part>) -> Allowed {
     let could_tell = parts.filter_map(Part::into_function).find(|it| match it.symbol {
-        Some(_) => {
-            !volatile::is_harmless(it) || (it.is_polymorphic && it.volatility == Volatility::Stable)
-        }
+        Some(_) => !volatile::is_harmless(it) || volatile::may_tell_form(it),
         None => !reads_no_table(it.oid),
     });
     Kind::ApplyFunction.if_any(could_tell.map(|function| function.name))

@@ -6,7 +6,6 @@ use super::code::search::{Part, Search};
 use super::code::{inert, volatile};
 use super::{Allowed, Kind, enabled, pace, why_no_writer};
 use crate::parse::RowCounter;
-use crate::pg::catalog::Volatility;
 use crate::pg::catalog::partitions::{self, Partition};
 use crate::pg::{CopyFromState, Format, Relation};
 use crate::settings;
@@ -56,7 +55,7 @@ fn expressions(copy: CopyFromState<'_>, leaves: Vec<Partition>, uses_batches: bo
         .collect();
     let fits = parts.iter().try_for_each(|part| match part {
         Part::Call(function) => {
-            let is_open = function.is_polymorphic && function.volatility == Volatility::Stable;
+            let is_open = volatile::may_tell_form(function);
             let is_users = !function.is_built_in && function.symbol.is_none();
             Kind::CopyFunction
                 .if_any((is_open || (is_users && uses_batches)).then(|| function.name.clone()))

@@ -52,6 +52,11 @@ pub fn is_harmless(function: &Function) -> bool {
         || function.symbol.as_ref().is_some_and(|symbol| is_listed(&symbol.0))
 }
 
+/// Whether it could tell our parsers' short headers from the server's long ones, as `pg_column_size` can.
+pub fn may_tell_form(function: &Function) -> bool {
+    function.is_polymorphic && function.volatility == Volatility::Stable
+}
+
 fn is_within_the_net(function: &Function) -> bool {
     let is_listed =
         |symbol: &[u8]| WITHIN_THE_NET.iter().any(|it| symbol.starts_with(it.as_bytes()));

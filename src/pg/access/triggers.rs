@@ -1,6 +1,6 @@
 //! A table's triggers, as the relation cache has them.
 
-use pgrx::pg_sys::{self, TRIGGER_TYPE_BEFORE, TRIGGER_TYPE_INSERT, TRIGGER_TYPE_ROW};
+use pgrx::pg_sys::{self, TRIGGER_TYPE_BEFORE, TRIGGER_TYPE_ROW};
 
 use crate::pg::{Events, Relation, ServerText, session};
 
@@ -35,38 +35,38 @@ impl Relation<'_> {
         self.triggers().iter().any(crate::pg::intercept::key_triggers::checks_key)
     }
 
-    /// The name of the first that `is_it`.
-    fn insert_trigger_where(self, is_it: impl Fn(&pg_sys::Trigger) -> bool) -> Option<ServerText> {
-        let found = self
-            .triggers()
-            .iter()
-            .find(|it| it.tgtype as u32 & TRIGGER_TYPE_INSERT != 0 && is_it(it))?;
+    /// The name of the first for these events that `is_it`.
+    fn trigger_where(
+        self,
+        events: Events,
+        is_it: impl Fn(&pg_sys::Trigger) -> bool,
+    ) -> Option<ServerText> {
+        let found = self.triggers().iter().find(|it| events.fires(it) && is_it(it))?;
         // SAFETY: a trigger has a name.
         Some(unsafe { ServerText::from_ptr(found.tgname) })
     }
 
     pub(crate) fn insert_trigger(self) -> Option<ServerText> {
-        self.insert_trigger_where(|_| true)
+        self.trigger_where(Events::INSERT, |_| true)
     }
 
     pub(crate) fn before_statement_insert_trigger(self) -> Option<ServerText> {
-        self.insert_trigger_where(|it| it.tgtype as u32 & BEFORE_ROW == TRIGGER_TYPE_BEFORE)
+        self.trigger_where(Events::INSERT, |it| {
+            it.tgtype as u32 & BEFORE_ROW == TRIGGER_TYPE_BEFORE
+        })
     }
 
     pub(crate) fn before_row_insert_trigger(self) -> Option<ServerText> {
-        self.insert_trigger_where(|it| it.tgtype as u32 & BEFORE_ROW == BEFORE_ROW)
+        self.trigger_where(Events::INSERT, |it| it.tgtype as u32 & BEFORE_ROW == BEFORE_ROW)
     }
 
     /// One that logical replication fires for these changes.
     pub(crate) fn replica_trigger(self, events: Events) -> Option<ServerText> {
-        let fires = |it: &&pg_sys::Trigger| {
-            events.fires(it)
-                && it.tgtype as u32 & TRIGGER_TYPE_ROW != 0
+        self.trigger_where(events, |it| {
+            it.tgtype as u32 & TRIGGER_TYPE_ROW != 0
                 && it.tgenabled as u8 != pg_sys::TRIGGER_DISABLED
                 && (it.tgenabled as u8 != pg_sys::TRIGGER_FIRES_ON_ORIGIN
                     || !session::acts_as_replica())
-        };
-        // SAFETY: a trigger has a name.
-        self.triggers().iter().find(fires).map(|it| unsafe { ServerText::from_ptr(it.tgname) })
+        })
     }
 }

@@ -3,8 +3,6 @@
 //! The action's own query would make and end one for each parent row. Like that query's, its AFTER triggers join
 //! those of the statement that has changed the parent.
 
-use std::ptr::null_mut;
-
 use pgrx::pg_sys::{self, CmdType, Datum, NodeTag};
 
 use crate::pg::access::referencing::{KeyValues, Snapshots};
@@ -12,9 +10,9 @@ use crate::pg::catalog::key_action::{Effect, KeyAction};
 use crate::pg::executor::expression;
 use crate::pg::executor::insert_target::InsertTarget;
 use crate::pg::intercept::key_triggers;
-use crate::pg::sys::memory::{self, OwnedContext};
+use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{Events, InsertOptions, Relation, ResultRelInfo, Slot, Tid, nodes, open, version};
+use crate::pg::{Events, InsertOptions, Relation, ResultRelInfo, Slot, Tid, nodes, open};
 
 /// After an error the abort releases it.
 #[must_use]
@@ -147,30 +145,12 @@ impl ChildTarget {
         unsafe {
             let command = if is_update { CmdType::CMD_UPDATE } else { CmdType::CMD_DELETE };
 
-            let name = c"bulkheap child".as_ptr();
-            let context = pg_sys::AllocSetContextCreateInternal(
-                pg_sys::CurTransactionContext,
-                name,
-                0,
-                1024,
-                8192,
+            let updated = action.columns.iter().filter(|it| is_update && it.is_set);
+            let target = InsertTarget::open_kept(
+                c"bulkheap child",
+                table,
+                updated.map(|it| it.child.number),
             );
-            let target = memory::within(context, || {
-                let updated = action.columns.iter().filter(|it| is_update && it.is_set).fold(
-                    null_mut(),
-                    |set, it| {
-                        pg_sys::bms_add_member(
-                            set,
-                            it.child.number as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber,
-                        )
-                    },
-                );
-                InsertTarget::open(
-                    version::range_table_for(table.as_ptr(), updated),
-                    1,
-                    InsertOptions::current_command(),
-                )
-            });
             let slots = target.enter(|node| {
                 (*node.0).operation = command;
                 // The server goes by their own functions to leave out the rows that need no trigger.
@@ -258,13 +238,11 @@ impl ChildTarget {
     }
 
     pub fn close(self) {
-        // SAFETY: its owner is that of a statement that is still running. Its memory has nothing else.
+        // SAFETY: its owner is that of a statement that is still running. It is from `open_kept`.
         unsafe {
             let current = (&raw mut pg_sys::CurrentResourceOwner).replace(self.owner);
             scopeguard::defer!(pg_sys::CurrentResourceOwner = current);
-            let context = (*(*self.target.node().estate()).es_query_cxt).parent;
-            self.target.close();
-            pg_sys::MemoryContextDelete(context);
+            self.target.close_kept();
         }
     }
 }

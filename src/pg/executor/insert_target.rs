@@ -1,5 +1,6 @@
-//! Executor state for rows whose own is out of reach: a COPY's, an INSERT's in its workers, and a cascade's.
+//! Executor state for rows whose own is out of reach: a COPY's, an INSERT's in its workers, a cascade's and a subscription's.
 
+use std::ffi::CStr;
 use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, CmdType, NodeTag};
@@ -66,6 +67,49 @@ impl InsertTarget {
                     ..Default::default()
                 }))
             })
+        }
+    }
+
+    /// For a table that is locked for writing, in memory of its own that outlasts the subtransaction's statements.
+    /// `updated` has the columns, from 0, that an UPDATE assigns to.
+    ///
+    /// # Safety
+    /// It is not used once the current subtransaction has ended.
+    pub(in crate::pg) unsafe fn open_kept(
+        name: &'static CStr,
+        table: Relation<'_>,
+        updated: impl Iterator<Item = usize>,
+    ) -> Self {
+        // SAFETY: the range table is in the same memory.
+        unsafe {
+            let parent = pg_sys::CurTransactionContext;
+            memory::within(
+                pg_sys::AllocSetContextCreateInternal(parent, name.as_ptr(), 0, 1024, 8192),
+                || {
+                    let updated = updated.fold(null_mut(), |set, column| {
+                        pg_sys::bms_add_member(
+                            set,
+                            column as i32 + 1 - pg_sys::FirstLowInvalidHeapAttributeNumber,
+                        )
+                    });
+                    Self::open(
+                        version::range_table_for(table.as_ptr(), updated),
+                        1,
+                        InsertOptions::current_command(),
+                    )
+                },
+            )
+        }
+    }
+
+    /// # Safety
+    /// It is from [`Self::open_kept`].
+    pub(in crate::pg) unsafe fn close_kept(self) {
+        // SAFETY: its memory has nothing else.
+        unsafe {
+            let context = (*(*(*self.0).ps.state).es_query_cxt).parent;
+            self.close();
+            pg_sys::MemoryContextDelete(context);
         }
     }
 

@@ -9,9 +9,9 @@ use pgrx::pg_sys::{self, CmdType, Oid};
 
 use super::Mapping;
 use crate::pg::executor::insert_target::InsertTarget;
-use crate::pg::sys::{memory, raw, reserve};
+use crate::pg::sys::{raw, reserve};
 use crate::pg::version::replication::{ApplyContext, as_applier, describe_apply};
-use crate::pg::{InsertOptions, ModifyTableState, open, version, xact};
+use crate::pg::{ModifyTableState, open, xact};
 use crate::replication::{Action, Transaction};
 
 /// The table of a run. After an error the abort releases it.
@@ -51,24 +51,14 @@ impl AppliedTable {
     /// It must be closed, or dropped, before the current subtransaction has ended.
     pub fn open(mapping: Mapping, action: Action, transaction: Transaction) -> Self {
         let is_update = action == Action::Update;
-        let sent = (1..).zip(&mapping.sources).filter(|it| is_update && it.1.is_some());
+        let sent =
+            (0..mapping.sources.len()).filter(|&it| is_update && mapping.sources[it].is_some());
         // SAFETY: the steps of `create_edata_for_relation`, in memory that outlasts the message. Only a
         // subscription's worker has a mapping.
         unsafe {
-            let (parent, name) = (pg_sys::CurTransactionContext, c"bulkheap apply".as_ptr());
-            let context = pg_sys::AllocSetContextCreateInternal(parent, name, 0, 1024, 8192);
             let (target, owner) = open::locked(mapping.table, |table| {
-                memory::within(context, || {
-                    let updated = sent.fold(null_mut(), |set, (number, _)| {
-                        pg_sys::bms_add_member(
-                            set,
-                            number - pg_sys::FirstLowInvalidHeapAttributeNumber,
-                        )
-                    });
-                    let tables = version::range_table_for(table.as_ptr(), updated);
-                    let open = || InsertTarget::open(tables, 1, InsertOptions::current_command());
-                    (xact::with_snapshot(open), table.owner())
-                })
+                let open = || InsertTarget::open_kept(c"bulkheap apply", table, sent);
+                (xact::with_snapshot(open), table.owner())
             });
             if is_update {
                 (*target.node().0).operation = CmdType::CMD_UPDATE;
@@ -122,11 +112,7 @@ impl AppliedTable {
     }
 
     pub fn close(self) {
-        // SAFETY: its memory has nothing else.
-        unsafe {
-            let context = (*(*self.target.node().estate()).es_query_cxt).parent;
-            self.target.close();
-            pg_sys::MemoryContextDelete(context);
-        }
+        // SAFETY: it is from `open_kept`.
+        unsafe { self.target.close_kept() }
     }
 }
