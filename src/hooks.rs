@@ -5,10 +5,11 @@ use std::rc::Rc;
 use crate::am::held::{self, Held};
 
 use crate::commands::{
-    self, apply, cascades, copy, create_as, explain, modify, rewrite, unpublished,
+    self, apply, cascades, copy, create_as, explain, index_build, modify, rewrite, unpublished,
 };
 use crate::exec::pending;
 use crate::keys::{self, lent};
+use crate::pg::access::build::{IndexBuild, Scanned};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::intercept::hooks::{Hooks, TransactionEvent};
 use crate::pg::intercept::relcache;
@@ -140,6 +141,10 @@ impl Hooks for Bulkheap {
 
     fn relation_dropped(relation: Oid, was_lent: bool) {
         rewrite::relation_dropped(relation, was_lent);
+    }
+
+    fn index_build(build: &IndexBuild<'_>, stock: &mut dyn FnMut() -> Scanned) -> Scanned {
+        index_build::run(build, stock)
     }
 
     fn database_dropped(database: Oid) {

@@ -32,7 +32,9 @@ mod settings;
 
 pub mod pg;
 
-use bulkheap_format::{backoff, bloom, btree, memory, page, parse, postings, replication, sort};
+use bulkheap_format::{
+    backoff, bloom, btree, memory, page, parse, postings, replication, sort, team,
+};
 
 #[cfg(feature = "pg_test")]
 mod in_server_tests;
@@ -55,6 +57,7 @@ extern "C-unwind" fn _PG_init() {
     stats::history::reserve();
     stats::status::library_loaded();
     pg::intercept::write_node::register(parallel::PARTS);
+    pg::access::build_workers::register(index::build::help);
     pg::intercept::hooks::install::<hooks::Bulkheap>();
     pg::commands::explain::install(commands::explain::print);
     commands::apply::library_loaded();

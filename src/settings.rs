@@ -25,6 +25,7 @@ pub static TABLES: GucSetting<Tables> = GucSetting::<Tables>::new(Tables::Bulkhe
 pub static PARALLEL: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static EXPLAIN: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static DEFER_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
+pub static BUILD_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_FOREIGN_KEYS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static COPY: GucSetting<bool> = GucSetting::<bool>::new(true);
@@ -81,6 +82,11 @@ pub fn define() {
             c"bulkheap.defer_indexes",
             c"Builds an empty table's indexes once, after a large load.",
             &DEFER_INDEXES,
+        ),
+        (
+            c"bulkheap.build_indexes",
+            c"Sorts the entries of a new B-tree and packs its pages.",
+            &BUILD_INDEXES,
         ),
         (c"bulkheap.batch_indexes", c"Sorts B-tree entries and merges them in.", &BATCH_INDEXES),
         (

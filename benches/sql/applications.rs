@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::time::{Duration, Instant};
 
-use harness::{Cluster, Session};
+use harness::{Cluster, Session, succeed};
 use postgres::types::private::BytesMut;
 use postgres::types::{Format, IsNull, ToSql, Type, to_sql_checked};
 
@@ -31,6 +31,8 @@ enum Work {
     Repeated(u32, &'static str),
     /// A quarter of the incoming rows, in statements of so many.
     Batches(usize, Form),
+    /// `pg_restore` of the orders and their accounts, with so many jobs.
+    Restore(u32),
 }
 
 #[derive(Clone, Copy)]
@@ -48,7 +50,8 @@ enum Form {
     Single,
 }
 
-const INSERT: Work = Work::Once("INSERT INTO orders ({columns}) SELECT {columns} FROM incoming");
+const ALL_ROWS: &str = "INSERT INTO orders ({columns}) SELECT {columns} FROM incoming";
+const INSERT: Work = Work::Once(ALL_ROWS);
 const COPY: Work = Work::Once("COPY orders ({columns}) FROM '{files}/incoming.csv' (FORMAT csv)");
 const DELETE: Work = Work::Once("DELETE FROM orders WHERE id % 2 = 0");
 const RETURNING: Form = Form::Values("RETURNING id");
@@ -120,7 +123,10 @@ pub const WORKLOADS: &[Workload] = &[
     keys!("keys-icu", "text COLLATE \"en-x-icu\"", "translate(hash, '012345abc', 'ABC-_ .Xy') || n"),
     keys!("keys-caseless", "text COLLATE caseless", "translate(hash, '012345abc', 'ABC-_ .Xy') || n"),
     keys!("keys-pinyin", "text COLLATE pinyin", "translate(left(hash, 8), '0123456789abcdef', '王李张刘陈杨黄赵周吴徐孙马朱胡郭') || n"),
-    plain("build-indexes", "INSERT INTO orders ({columns}) SELECT {columns} FROM incoming", Work::Once("CALL add_indexes()")),
+    plain("build-indexes", ALL_ROWS, Work::Once("CALL add_indexes()")),
+    plain("build-indexes-2-cores", ALL_ROWS, Work::Once("SET max_parallel_maintenance_workers = 1; CALL add_indexes()")),
+    keyed("restore-orders", ALL_ROWS, Work::Restore(1)),
+    keyed("restore-orders-2-jobs", ALL_ROWS, Work::Restore(2)),
     keyed("orders-rewrite", "", Work::Once("ALTER TABLE orders ALTER amount TYPE numeric(14, 3)")),
     keyed("delete-cascade", children!("", "ON DELETE CASCADE"), DELETE),
     keyed("delete-set-null", children!("", "ON DELETE SET NULL"), DELETE),
@@ -293,6 +299,7 @@ impl<'a> Applications<'a> {
                     .collect();
             }
             Work::Batches(size, form) => (size, form),
+            Work::Restore(_) => return Vec::new(),
         };
         let source = if matches!(form, Form::Upsert) { "overlapping" } else { "incoming" };
         let rows = self
@@ -341,16 +348,25 @@ impl<'a> Applications<'a> {
         };
         let cluster = &self.bench.cluster;
         self.prepare(workload.has_keys, &prepare);
+        if let Work::Restore(_) = workload.work {
+            let dump =
+                "--table=orders --table=accounts --format=custom --file=orders.dump prepared";
+            succeed(cluster.tool("pg_dump").args(dump.split(' ')));
+            cluster.connect_to("prepared").run("DROP TABLE orders, accounts");
+        }
         let variants = [
             Variant::stock("stock", ""),
             Variant::stock("bulkheap", "LOAD 'bulkheap'; SET bulkheap.tables = 'all'"),
         ];
         let samples = self.bench.sample(&variants, |_, variant| {
             self.reset();
-let mut others = Vec::from_iter((0..workload.clients).map(|_| cluster.connect_to("run")));
+            let mut others = Vec::from_iter((0..workload.clients).map(|_| cluster.connect_to("run")));
             others.iter_mut().for_each(|it| _ = it.run(&variant.settings));
             let (session, mut slowest) = (&mut others.remove(0), Duration::ZERO);
             let mut sample = Sample::of(session, |session| {
+                if let Work::Restore(jobs) = workload.work {
+                    return measure::restore(cluster, variant, &format!("--jobs={jobs} --dbname=run orders.dump"));
+                }
                 let clients = std::iter::once(session).chain(&mut others).enumerate();
                 let (steps, prepared) = (|first| steps.iter().skip(first).step_by(workload.clients), prepared.as_deref());
                 slowest = std::thread::scope(|scope| {

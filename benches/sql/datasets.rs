@@ -17,7 +17,7 @@ pub enum Dataset {
     /// With `earlier_events`.
     Events,
     Documents,
-    /// No table, but `pg_dump`'s directory of all eight. It needs the first two.
+    /// No table, but `pg_dump`'s directory of all eight with their keys. It needs the first two.
     TpchDump,
 }
 
@@ -27,6 +27,18 @@ const LINEITEM: &str = "orderkey bigint, partkey int, suppkey int, linenumber in
     shipinstruct char(25), shipmode char(10), comment varchar(44)";
 const ORDERS: &str = "orderkey bigint, custkey int, orderstatus char(1), totalprice numeric(15, 2),
     orderdate date, orderpriority char(15), clerk char(15), shippriority int, comment varchar(79)";
+/// The primary and foreign keys of TPC-H's specification, and three more indexes.
+const TPCH_KEYS: &str = "ALTER TABLE region ADD PRIMARY KEY (regionkey);
+    ALTER TABLE nation ADD PRIMARY KEY (nationkey), ADD FOREIGN KEY (regionkey) REFERENCES region;
+    ALTER TABLE supplier ADD PRIMARY KEY (suppkey), ADD FOREIGN KEY (nationkey) REFERENCES nation;
+    ALTER TABLE customer ADD PRIMARY KEY (custkey), ADD FOREIGN KEY (nationkey) REFERENCES nation;
+    ALTER TABLE part ADD PRIMARY KEY (partkey);
+    ALTER TABLE partsupp ADD PRIMARY KEY (partkey, suppkey), ADD FOREIGN KEY (partkey) REFERENCES part,
+        ADD FOREIGN KEY (suppkey) REFERENCES supplier;
+    ALTER TABLE orders ADD PRIMARY KEY (orderkey), ADD FOREIGN KEY (custkey) REFERENCES customer;
+    ALTER TABLE lineitem ADD PRIMARY KEY (orderkey, linenumber), ADD FOREIGN KEY (orderkey) REFERENCES orders,
+        ADD FOREIGN KEY (partkey, suppkey) REFERENCES partsupp;
+    CREATE INDEX ON orders (custkey); CREATE INDEX ON lineitem (partkey); CREATE INDEX ON lineitem (shipdate)";
 const AFTER_ORDERKEY: &str = "partkey, suppkey, linenumber, quantity, extendedprice, discount, tax,
     returnflag, linestatus, shipdate, commitdate, receiptdate, shipinstruct, shipmode, comment";
 
@@ -95,7 +107,7 @@ impl Dataset {
                     from_csv("lineitem", LINEITEM),
                 ];
                 session.run(&format!(
-                    "CREATE SCHEMA tpch; SET search_path = tpch; {}; RESET search_path",
+                    "CREATE SCHEMA tpch; SET search_path = tpch; {}; {TPCH_KEYS}; RESET search_path",
                     tables.join(";")
                 ));
                 succeed(cluster.tool("pg_dump").args([

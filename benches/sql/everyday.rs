@@ -10,7 +10,7 @@ use harness::{Cluster, Session, succeed};
 use crate::Options;
 use crate::datasets::Dataset::{self, *};
 use crate::measure::{Bench, Sample, Variant};
-use crate::measure::{in_directory, memory_of};
+use crate::measure::{in_directory, memory_of, restore};
 
 /// Every other setting is PostgreSQL's default.
 const SETTINGS: &[&str] = &[
@@ -21,6 +21,7 @@ const SETTINGS: &[&str] = &[
     "max_parallel_maintenance_workers = 0",
 ];
 
+const TPCH: &[Dataset] = &[Lineitem, Orders, TpchDump];
 const EMPTY: &str = "CREATE TABLE t (LIKE lineitem)";
 const EMPTY_EVENTS: &str = "CREATE TABLE t (LIKE events)";
 const WITH_KEY: &str =
@@ -45,7 +46,7 @@ pub struct Workload {
     datasets: &'static [Dataset],
     prepare: &'static str,
     /// `{files}` is the datasets' directory. A backslash command is run by psql, and
-    /// `pg_restore` restores the dump.
+    /// `pg_restore` is that program, with its arguments.
     statement: &'static str,
 }
 
@@ -144,7 +145,7 @@ pub const WORKLOADS: &[Workload] = &[
     workload("rewrite", &[Lineitem], CTAS, "ALTER TABLE t ALTER partkey TYPE bigint"),
 ];
 
-/// More loads with workers, and COPY of files as other programs write them and of a dump.
+/// More loads with workers, COPY of files as other programs write them, restores and index builds.
 pub const OTHERS: &[Workload] = &[
     workload("insert-indexed-2-cores", &[Lineitem], FILLED, APPEND),
     workload("insert-partitions-2-cores", &[Lineitem], MONTHLY, INSERT),
@@ -176,7 +177,11 @@ pub const OTHERS: &[Workload] = &[
          COPY (SELECT id, at::timestamp, device, value, note FROM events) TO '{files}/other' CSV",
         "SET TimeZone = 'America/New_York'; COPY t FROM '{files}/other' CSV",
     ),
-    workload("restore", &[Lineitem, Orders, TpchDump], "", "pg_restore"),
+    workload("restore", TPCH, "", "pg_restore --jobs=2 --section=pre-data --section=data"),
+    workload("restore-keys", TPCH, "", "pg_restore --jobs=1"),
+    workload("restore-keys-2-jobs", TPCH, "", "pg_restore --jobs=2"),
+    workload("build-lineitem", &[Lineitem], "CREATE TABLE t AS TABLE lineitem UNION ALL TABLE later",
+        "ALTER TABLE t ADD PRIMARY KEY (orderkey, linenumber); CREATE INDEX ON t (partkey); CREATE INDEX ON t (shipdate)"),
 ];
 
 /// A server with the datasets that have been asked for so far.
@@ -242,11 +247,8 @@ fn measure(cluster: &Cluster, session: &mut Session, variant: &Variant, statemen
                         .args(["--no-psqlrc", "--set=ON_ERROR_STOP=1"])
                         .args(commands),
                 );
-            } else if statement == "pg_restore" {
-                let ours = "-c session_preload_libraries=bulkheap -c bulkheap.tables=all";
-                let options = if variant.label == "stock" { "" } else { ours };
-                let arguments = ["--jobs=2", "--exit-on-error", "--dbname=postgres", "dump"];
-                succeed(cluster.tool("pg_restore").env("PGOPTIONS", options).args(arguments));
+            } else if let Some(arguments) = statement.strip_prefix("pg_restore ") {
+                restore(cluster, variant, &format!("{arguments} --dbname=postgres dump"));
             } else {
                 session.run(&statement);
             }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use harness::{Cluster, Session};
+use harness::{Cluster, Session, succeed};
 
 use crate::Options;
 use crate::shape::Shape;
@@ -189,6 +189,14 @@ fn busy_seconds(pid: i64) -> f64 {
 
 pub fn in_directory(cluster: &Cluster, sql: &str) -> String {
     sql.replace("{files}", &cluster.directory().display().to_string().replace('\'', "''"))
+}
+
+/// Runs `pg_restore`, whose sessions have the library unless the variant is stock.
+pub fn restore(cluster: &Cluster, variant: &Variant, arguments: &str) {
+    let ours = "-c session_preload_libraries=bulkheap -c bulkheap.tables=all";
+    let options = if variant.label == "stock" { "" } else { ours };
+    let arguments = arguments.split(' ').chain(["--exit-on-error"]);
+    succeed(cluster.tool("pg_restore").env("PGOPTIONS", options).args(arguments));
 }
 
 /// A backend's own memory, in kilobytes.

@@ -131,6 +131,7 @@ fn print_figures(stats: &LoadStats, output: &ExplainState) {
         (c"Workers", stats.workers as u64),
         (c"Batched Indexes", stats.batched_indexes as u64),
         (c"Deferred Indexes", stats.deferred_indexes as u64),
+        (c"Built Indexes", stats.built_indexes as u64),
         (c"Batched Foreign Keys", stats.batched_foreign_keys as u64),
     ] {
         if count > 0 || !output.is_text() {

@@ -5,6 +5,7 @@ pub mod cascades;
 pub mod copy;
 pub mod create_as;
 pub mod explain;
+pub mod index_build;
 
 pub mod modify;
 pub mod rewrite;

@@ -7,6 +7,7 @@
 
 pub mod actions;
 pub mod apply;
+pub mod builds;
 mod code;
 pub mod copy;
 mod decision;

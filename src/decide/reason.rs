@@ -127,6 +127,11 @@ kinds! {
     IndexReader: "an index calls a function that could read the table"
         => "Have the function compute its result from its arguments alone",
 
+    // Index builds
+    BuildSetting: "bulkheap.build_indexes is off",
+    BuildKey: "an index has a key whose order bulkheap cannot guess",
+    BuildElsewhere: "another extension keeps the table's rows",
+
     // Foreign keys
     KeySetting: "bulkheap.batch_foreign_keys is off",
     KeyLookup: "a foreign key needs a cast, a period or another collation"

@@ -17,7 +17,7 @@ use crate::pg::executor::caller::Caller;
 use crate::pg::{
     ErrorContext, InsertOptions, ModifyTableState, Relation, Slot, SlotPlace, SlotPool, xact,
 };
-use crate::stats::{Phase, Report, Tracker};
+use crate::stats::{self, Phase, Report, Tracker};
 use crate::{keys, settings};
 
 /// How often a statement with one table asks who else is writing to it. That takes a few microseconds.
@@ -420,7 +420,8 @@ impl<'q> Inserter<'q> {
                 buffers.report(tracker);
                 if let Some(deferred) = buffers.take_deferred() {
                     tracker.progress.phase().set(Phase::BuildingIndexes);
-                    tracker.stats.deferred_indexes = deferred.build();
+                    tracker.stats.deferred_indexes =
+                        stats::around_builds(&mut tracker.stats, || deferred.build());
                 }
                 totals
             })

@@ -2,14 +2,14 @@
 
 use std::cmp::Ordering;
 
-use super::{IndexBatch, NewBatch, Rows, Unfit};
-use crate::btree::Position;
+use super::{IndexBatch, NewBatch, Rows, Unfit, with_team_for};
+use crate::btree::{KeyField, Position};
 use crate::memory;
-use crate::pg::access::gin::Gin;
+use crate::pg::access::gin::{Gin, column_of};
 use crate::pg::catalog::functions;
 use crate::pg::{IndexValues, OpenIndex, Relation};
 use crate::postings::Postings;
-use crate::sort::{Items, Order};
+use crate::sort::{Guesses, Items};
 
 /// Adding rows to a key rewrites its list, which takes as much WAL as about so many pending entries.
 const ENTRIES_FOR_EACH_KEY: usize = 64;
@@ -86,10 +86,14 @@ impl IndexBatch for Batch<'_> {
 }
 
 impl Batch<'_> {
+    fn compare(&self, a: u32, b: u32) -> Ordering {
+        self.gin.compare(self.postings.key(a), self.postings.key(b))
+    }
+
     fn append(&self, rows: &Rows<'_, '_>) {
         let mut sorted = Vec::new();
         for (position, keys) in self.postings.rows() {
-            self.check_for_cancel();
+            pgrx::check_for_interrupts!();
             rows.lines.blame(position as usize);
             sorted.clear();
             memory::extend(&mut sorted, keys);
@@ -113,7 +117,10 @@ impl Batch<'_> {
         let (lists, mut keys, mut tids) = (self.postings.invert(), Items::default(), Vec::new());
         let used = (0..self.postings.key_count()).filter(|&key| !lists.rows_of(key).is_empty());
         used.for_each(|key| keys.push(key));
-        self.gin.sorting(|| keys.sort(self));
+        let guesses = Keys(&self.postings, self.gin.fields());
+        with_team_for(keys.count(), |team| {
+            self.gin.sorting(|| keys.sort(&guesses, |a, b| self.compare(a, b), team))
+        });
         // Keys may be equal whose bytes differ.
         let is_as_previous = |place: usize| {
             (1..keys.count()).contains(&place)
@@ -125,7 +132,7 @@ impl Batch<'_> {
         let passes = [0..3, 3..5]
             .map(|share| (0..keys.count()).filter(move |place| share.contains(&(place % 5))));
         for first in passes.into_iter().flatten().filter(|&place| !is_as_previous(place)) {
-            self.check_for_cancel();
+            pgrx::check_for_interrupts!();
             tids.clear();
             for place in (first..).take_while(|&place| place == first || is_as_previous(place)) {
                 let positions = lists.rows_of(keys.get(place));
@@ -140,20 +147,26 @@ impl Batch<'_> {
     }
 }
 
-impl Order for Batch<'_> {
+/// The distinct keys, with the field of each column.
+struct Keys<'a>(&'a Postings, Vec<KeyField>);
+
+impl Guesses for Keys<'_> {
     fn guess(&self, item: u32, limit: usize, out: &mut Vec<u8>) {
-        self.gin.write_guess(self.postings.key(item), limit, out);
+        let (tag, value) = self.0.key(item);
+        let field = &self.1[column_of(tag)];
+        out.extend(tag.to_be_bytes());
+        field.guess.write(field.contents(value), limit, out);
     }
 
-    fn compare(&self, a: u32, b: u32) -> Ordering {
-        self.gin.compare(self.postings.key(a), self.postings.key(b))
+    fn are_same(&self, _: u32, _: u32) -> bool {
+        false
+    }
+
+    fn rank(&self, item: u32) -> u64 {
+        item.into()
     }
 
     fn touch(&self, item: u32) -> u8 {
-        self.postings.key(item).1.first().copied().unwrap_or(0)
-    }
-
-    fn check_for_cancel(&self) {
-        pgrx::check_for_interrupts!();
+        self.0.key(item).1.first().copied().unwrap_or(0)
     }
 }

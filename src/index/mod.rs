@@ -2,9 +2,10 @@
 //!
 //! A [`Spool`] keeps the waiting entries of one table, in an [`IndexBatch`] for each index. It needs
 //! only the table's open indexes, and no plan. An empty table's indexes can instead be [`Deferred`],
-//! and built once.
+//! and [built](build) once.
 
 mod btree;
+pub mod build;
 mod deferred;
 mod gin;
 mod spool;
@@ -16,7 +17,10 @@ use pgrx::pg_sys::{BTREE_AM_OID, GIN_AM_OID};
 pub use spool::{Due, Spool, Timing};
 
 use crate::btree::{HeapTid, Position};
+use crate::pg::sys::workers;
 use crate::pg::{IndexValues, Lines, Oid, OpenIndex, Relation};
+use crate::settings;
+use crate::team::Team;
 
 /// The waiting entries of one index. Each comes with the position of its row, and positions grow.
 pub trait IndexBatch {
@@ -56,6 +60,13 @@ impl Rows<'_, '_> {
     fn leave_out_from(&mut self, first: Position) {
         self.left_out.iter_mut().for_each(|left_out| left_out[first as usize..].fill(true));
     }
+}
+
+/// Runs a load's sort of so many entries, with threads if those could gain.
+fn with_team_for<T>(entries: usize, sort: impl FnOnce(Team) -> T) -> T {
+    const LEAST_SHARED: usize = 1 << 15;
+    let is_shared = entries >= LEAST_SHARED && settings::PARALLEL.get();
+    workers::with_team(if is_shared { workers::most_for_statement() } else { 0 }, sort)
 }
 
 /// Why an index's entries cannot be batched.

@@ -79,6 +79,7 @@ table_function! {
         foreign_key_reason: Option<ServerText> = it.verdict.foreign_key_reason.map(|it| it.describe()),
         parsed_rows: i64 = it.parsed_rows as i64,
         cascaded_rows: i64 = it.cascaded_rows as i64,
+        built_indexes: i32 = it.built_indexes as i32,
     }
 }
 
@@ -150,6 +151,7 @@ table_function! {
         foreign_key_reason: ServerText = it.foreign_key_reason?.describe(),
         parsed_rows: i64 = it.parsed_rows as i64,
         cascaded_rows: i64 = it.cascaded_rows as i64,
+        built_indexes: i32 = it.built_indexes as i32,
     }
 }
 

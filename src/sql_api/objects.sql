@@ -35,7 +35,7 @@ CREATE FUNCTION bulkheap.get_last_load() RETURNS TABLE (
     schema_name text, table_name text, command text, writer text, rows bigint, pages bigint,
     flushes bigint, workers integer, deferred_indexes integer, peak_memory bigint, reason text,
     batched_indexes integer, index_reason text, batched_foreign_keys integer, foreign_key_reason text,
-    parsed_rows bigint, cascaded_rows bigint
+    parsed_rows bigint, cascaded_rows bigint, built_indexes integer
 ) PARALLEL RESTRICTED ROWS 1 LANGUAGE c AS 'MODULE_PATHNAME', 'get_last_load_wrapper';
 CREATE VIEW bulkheap.last_load AS SELECT * FROM bulkheap.get_last_load();
 
@@ -89,13 +89,13 @@ CREATE FUNCTION bulkheap.get_history() RETURNS TABLE (
     schema_name text, table_name text, command text, writer text, rows bigint, pages bigint,
     flushes bigint, workers integer, deferred_indexes integer, peak_memory bigint, reason text,
     batched_indexes integer, index_reason text, batched_foreign_keys integer, foreign_key_reason text,
-    parsed_rows bigint, cascaded_rows bigint
+    parsed_rows bigint, cascaded_rows bigint, built_indexes integer
 ) PARALLEL RESTRICTED ROWS 1000 LANGUAGE c AS 'MODULE_PATHNAME', 'history_wrapper';
 CREATE VIEW bulkheap.history AS
     SELECT h.id, h.pid, d.datname, r.rolname AS usename, h.query_id, h.started, h.duration, h.wal_bytes,
         h.outcome, h.schema_name, h.table_name, h.command, h.writer, h.rows, h.pages, h.flushes,
         h.workers, h.deferred_indexes, h.peak_memory, h.reason, h.batched_indexes, h.index_reason,
-        h.batched_foreign_keys, h.foreign_key_reason, h.parsed_rows, h.cascaded_rows
+        h.batched_foreign_keys, h.foreign_key_reason, h.parsed_rows, h.cascaded_rows, h.built_indexes
     FROM bulkheap.get_history() AS h
     LEFT JOIN pg_catalog.pg_database AS d ON d.oid = h.datid
     LEFT JOIN pg_catalog.pg_roles AS r ON r.oid = h.usesysid;

@@ -11,7 +11,7 @@ use super::history::{self, Outcome};
 use super::{Command, LoadStats, cumulative, deferred_checks, log};
 use crate::backend::{self, Hold};
 use crate::decide::Kind;
-use crate::pg::{session, xact};
+use crate::pg::{Oid, TableName, session, xact};
 use crate::{memory, settings};
 
 /// Taking less from the system again would cost the next load more than it is worth.
@@ -90,6 +90,34 @@ struct Running {
     latest: Cell<Option<(Account, LoadStats)>>,
 }
 
+/// A load that is building its table's indexes, and how many of those builds have been ours.
+struct Building(Rc<TableName>, Cell<usize>);
+
+/// Counts the builds in `run` towards a load.
+pub fn around_builds<T>(stats: &mut LoadStats, run: impl FnOnce() -> T) -> T {
+    let _building = Hold::new(Building(stats.table.clone(), Cell::new(0)));
+    let result = run();
+    stats.built_indexes += backend::find::<Building>().map_or(0, |it| it.1.get());
+    result
+}
+
+/// Adds so many built indexes to the load that a build on this table is part of. Returns false if there is none.
+pub fn add_to_load(table: Oid, built_indexes: usize) -> bool {
+    let name = super::name_of(table);
+    if let Some(building) = backend::find::<Building>().filter(|it| it.0 == name) {
+        building.1.update(|count| count + built_indexes);
+        return true;
+    }
+    let Some(running) = backend::find::<Running>() else { return false };
+    let mut latest = running.latest.take();
+    let load = latest.as_mut().filter(|(_, stats)| stats.table == name).map(|(_, stats)| {
+        stats.built_indexes += built_indexes;
+        super::set_last_load(Some(stats.clone()));
+    });
+    running.latest.set(latest);
+    load.is_some()
+}
+
 fn running(command: Command) -> Option<Rc<Running>> {
     backend::find::<Running>().filter(|running| running.command == command)
 }
@@ -149,7 +177,9 @@ impl Account {
     fn record(self, stats: &LoadStats, end: Mark) {
         let (cost, query_id) = (self.0.since.get().cost_until(end), self.0.query_id);
         drop(self);
-        cumulative::count_load(stats);
+        if stats.command.is_load() {
+            cumulative::count_load(stats);
+        }
         if stats.peak_memory >= MIN_GIVEN_BACK {
             memory::give_back();
             backend::of_session::<Ledger>().may_hold_memory.set(true);

@@ -61,6 +61,7 @@ pub struct PastLoad {
     pub foreign_key_reason: Option<PastReason>,
     pub parsed_rows: u64,
     pub cascaded_rows: u64,
+    pub built_indexes: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -108,6 +109,7 @@ pub(super) fn add(stats: &LoadStats, cost: Cost, query_id: i64, outcome: Outcome
         foreign_key_reason: stats.verdict.foreign_key_reason.as_ref().map(PastReason::of),
         parsed_rows: stats.parsed_rows,
         cascaded_rows: stats.cascaded_rows,
+        built_indexes: stats.built_indexes,
     })?;
     RING.change(|ring| {
         ring.count += 1;

@@ -14,7 +14,10 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use account::Account;
-pub use account::{Mark, after_transaction, around_command, count_refreshed_rows, settle};
+pub use account::{
+    Mark, add_to_load, after_transaction, around_builds, around_command, count_refreshed_rows,
+    settle,
+};
 pub use cumulative::{count_single_row, forget_database, reset_totals, totals};
 pub use progress::{CascadeCell, Phase, PhaseCell, running_loads};
 pub use tracker::Tracker;
@@ -53,6 +56,17 @@ pub enum Command {
     Merge,
     #[strum(to_string = "DELETE")]
     Delete,
+    #[strum(to_string = "CREATE INDEX")]
+    CreateIndex,
+    #[strum(to_string = "REINDEX")]
+    Reindex,
+}
+
+impl Command {
+    /// A build has a row in the history, but stores no row. So the totals and `last_load` leave it out.
+    fn is_load(self) -> bool {
+        !matches!(self, Self::CreateIndex | Self::Reindex)
+    }
 }
 
 impl From<Operation> for Command {
@@ -89,7 +103,8 @@ pub struct LoadStats {
     /// The most memory that buffered rows took at once, plus the most that waiting entries took.
     pub peak_memory: usize,
     pub deferred_indexes: usize,
-
+    /// The B-trees that our own code has built.
+    pub built_indexes: usize,
     pub batched_indexes: usize,
     pub batched_foreign_keys: usize,
     /// The rows of a COPY, or a subscription's changes, that our own code split into fields.
@@ -136,6 +151,7 @@ impl LoadStats {
             workers: 0,
             peak_memory: 0,
             deferred_indexes: 0,
+            built_indexes: 0,
             batched_indexes: 0,
             batched_foreign_keys: 0,
             parsed_rows: 0,
@@ -196,7 +212,9 @@ impl Report {
             Some(account) => account.close(&stats),
             None => cumulative::count_load(&stats),
         }
-        set_last_load(Some(stats));
+        if stats.command.is_load() {
+            set_last_load(Some(stats));
+        }
     }
 }
 

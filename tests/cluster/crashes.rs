@@ -42,6 +42,7 @@ enum Loader {
     Merge,
     /// It first inserts twice as many rows, and gives half of them to parents that it then deletes.
     Delete,
+    /// It then builds two indexes.
     Create {
         workers: u32,
     },
@@ -77,7 +78,8 @@ impl Ledger {
                     format!("COPY ({rows}) TO PROGRAM 'cat > rows'; {}; COPY shared FROM 'rows'", workers(load as u32 % 2))
                 }
                 Loader::Create { workers: count } => format!(
-                    "{}; SET bulkheap.freeze_rows = {}; CREATE TABLE load_{load} USING bulkheap AS {rows}",
+                    "{}; SET bulkheap.freeze_rows = {}; CREATE TABLE load_{load} USING bulkheap AS {rows};
+                     SET maintenance_work_mem = '1MB'; CREATE INDEX ON load_{load} (left(v, 40)); ALTER TABLE load_{load} SET (parallel_workers = {count}), ADD UNIQUE (id)",
                     workers(count),
                     load.is_multiple_of(4)
                 ),
@@ -116,10 +118,13 @@ impl Ledger {
     }
 }
 
+fn tables_in(session: &mut Session) -> Vec<String> {
+    session.run("SELECT relname FROM pg_class WHERE relname ~ '^(load_[0-9]+|shared)$'")
+}
+
 /// Each load that is present, with its rows' count and hash.
 fn loads_in(session: &mut Session) -> BTreeMap<u64, String> {
-    let tables =
-        session.run("SELECT relname FROM pg_class WHERE relname ~ '^(load_[0-9]+|shared)$'");
+    let tables = tables_in(session);
     let rows = tables.iter().flat_map(|table| {
         session.run(&format!(
             "SELECT load, count(*), sum(hashtext(concat(id, v))) FROM {table} GROUP BY load"
@@ -207,7 +212,9 @@ fn every_acknowledged_commit_is_whole_and_every_other_load_absent() {
             present.keys().all(|load| fates.contains_key(load)),
             "round {round}: an old load is back"
         );
-        session.check_integrity("shared");
+        for table in tables_in(&mut session) {
+            session.check_integrity(&table);
+        }
         assert_eq!(
             session.number("SELECT count(*) FROM notes"),
             0,

@@ -5,6 +5,7 @@ mod accounts;
 mod apply;
 mod apply_faults;
 mod before_triggers;
+mod builds;
 mod cascades;
 mod checks;
 mod concurrency;

@@ -12,6 +12,7 @@ pub mod parse;
 pub mod postings;
 pub mod replication;
 pub mod sort;
+pub mod team;
 
 /// The same cases on every run.
 #[cfg(test)]

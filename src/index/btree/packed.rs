@@ -1,8 +1,8 @@
 //! The entries of a B-tree whose keys can be packed into integers.
 
 use super::merge::merge;
-use crate::btree::{KeyField, KeyFormat, PackedKeys, Position, with_packed};
-use crate::index::{IndexBatch, Rows};
+use crate::btree::{KeyFormat, PackedKeys, Position, with_packed};
+use crate::index::{IndexBatch, Rows, with_team_for};
 use crate::pg::IndexValues;
 use crate::pg::access::nbtree::Btree;
 
@@ -14,7 +14,7 @@ pub struct Packed<'q> {
 impl<'q> Packed<'q> {
     /// `None` unless every column is a key of a built-in type of fixed width.
     pub fn new(tree: Btree<'q>, format: &KeyFormat) -> Option<Self> {
-        let columns: Vec<_> = format.0.iter().map(KeyField::packed).collect::<Option<_>>()?;
+        let columns = format.packed()?;
         let keys = PackedKeys::new(&columns)?;
         (tree.index().table_columns().len() == columns.len()).then_some(Self { tree, keys })
     }
@@ -44,9 +44,8 @@ impl IndexBatch for Packed<'_> {
     }
 
     fn merge(&mut self, rows: &mut Rows<'_, '_>) -> bool {
-        let was_sorted = self.keys.sort(|| {
-            pgrx::check_for_interrupts!();
-        });
+        let count = self.keys.size() / self.keys.width();
+        let was_sorted = with_team_for(count, |team| self.keys.sort(team));
         with_packed!(&self.keys, keys => merge(&self.tree, keys, rows));
         self.keys.clear();
         was_sorted

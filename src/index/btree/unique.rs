@@ -1,7 +1,7 @@
 //! Putting one entry in a unique B-tree at once, where that needs no look at any row.
 
 use crate::backoff::Backoff;
-use crate::btree::{HeapTid, IndexTuple, MAX_TUPLE_SIZE};
+use crate::btree::{HeapTid, IndexTuple, MAX_TUPLE_SIZE, TupleOrder};
 use crate::pg::access::descent::Path;
 use crate::pg::access::key_order::KeyOrder;
 use crate::pg::access::nbtree::Btree;

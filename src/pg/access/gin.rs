@@ -140,7 +140,7 @@ impl<'q> Gin<'q> {
     #[inline]
     fn arguments(&self, (tag, value): Key<'_>) -> (u16, Datum, raw::GinNullCategory) {
         let datum = if tag as u8 == 0 {
-            datum_of(&self.columns[usize::from(tag >> 8)].0, value)
+            datum_of(&self.columns[column_of(tag)].0, value)
         } else {
             Datum::null()
         };
@@ -162,7 +162,7 @@ impl<'q> Gin<'q> {
     #[inline]
     pub fn compare(&self, a: Key<'_>, b: Key<'_>) -> Ordering {
         a.0.cmp(&b.0).then_with(|| {
-            let (field, comparator) = &self.columns[usize::from(a.0 >> 8)];
+            let (field, comparator) = &self.columns[column_of(a.0)];
             match a.1 == b.1 {
                 true => Ordering::Equal,
                 // SAFETY: both are keys of this column, and not null.
@@ -171,12 +171,8 @@ impl<'q> Gin<'q> {
         })
     }
 
-    /// Appends bytes that probably sort as the key does. It may stop once `out` has `limit`.
-    #[inline]
-    pub fn write_guess(&self, (tag, value): Key<'_>, limit: usize, out: &mut Vec<u8>) {
-        let field = &self.columns[usize::from(tag >> 8)].0;
-        out.extend(tag.to_be_bytes());
-        field.guess.write(field.contents(value), limit, out);
+    pub fn fields(&self) -> Vec<KeyField> {
+        self.columns.iter().map(|column| column.0.clone()).collect()
     }
 
     /// Frees what comparisons have left behind.
@@ -219,4 +215,10 @@ impl<'q> Gin<'q> {
             guarded(|| raw::ginHeapTupleFastInsert(self.state, collector));
         })
     }
+}
+
+/// From 0, given a key's tag.
+#[inline]
+pub fn column_of(tag: u16) -> usize {
+    (tag >> 8).into()
 }

@@ -5,6 +5,7 @@ use std::ptr::null_mut;
 
 use pgrx::pg_sys::{self, Datum, Oid};
 
+use crate::pg::intercept::ambuild;
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{Relation, ServerText, version};
@@ -72,7 +73,7 @@ impl<'q> OpenIndex<'q> {
         unsafe { &*self.relation }
     }
 
-    fn info(&self) -> &pg_sys::IndexInfo {
+    pub(super) fn info(&self) -> &pg_sys::IndexInfo {
         // SAFETY: the description lasts as long as the index is open.
         unsafe { &*self.info }
     }
@@ -243,6 +244,7 @@ impl<'a> Reindex<'a> {
             guarded(|| raw::TransferPredicateLocksToHeapRelation(index));
             Self { table, index }
         };
+        ambuild::expect_new_file(index);
         reindex.set_new_file();
         reindex
     }

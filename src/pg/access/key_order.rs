@@ -4,20 +4,19 @@ use std::cell::RefCell;
 use std::cmp::Ordering;
 use std::collections::HashMap;
 use std::marker::PhantomData;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use pgrx::pg_sys::{self, Datum, FmgrInfo, Oid};
 
-use crate::btree::{self, Guess, IndexTuple, KeyField, KeyFormat, Weights};
+use crate::btree::{self, Guess, IndexTuple, KeyField, KeyFormat, TupleOrder, Weights};
 use crate::memory;
+use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{Function, IndexValues, catalog, session};
 
-type SharedWeights = Rc<RefCell<Weights>>;
-
 thread_local! {
     /// By function and collation. One that has gone stale only gives worse guesses.
-    static WEIGHTS: RefCell<HashMap<(Oid, Oid), SharedWeights>> = RefCell::default();
+    static WEIGHTS: RefCell<HashMap<(Oid, Oid), Arc<Weights>>> = RefCell::default();
 }
 
 /// One of an open index's functions that compare two values, with its collation.
@@ -42,8 +41,7 @@ impl Comparator {
         use pg_sys::*;
         let (function, collation) = (self.function(), self.1);
         let text = |is_padded| {
-            let new =
-                || Rc::new(Weights::new(session::encoding() == pg_enc::PG_UTF8 as i32).into());
+            let new = || Arc::new(Weights::new(session::encoding() == pg_enc::PG_UTF8 as i32));
             let weights = WEIGHTS.with_borrow_mut(|all| {
                 all.entry((function, collation)).or_insert_with(new).clone()
             });
@@ -83,7 +81,7 @@ impl Comparator {
     pub unsafe fn learn(self, field: &KeyField, value: &[u8]) {
         let Guess::Text { weights, .. } = &field.guess else { return };
         let varlena = |text: &[u8]| [&[(text.len() as u8 + 1) << 1 | 1], text].concat();
-        weights.borrow_mut().learn(field.contents(value), &mut |a, b| {
+        weights.learn(field.contents(value), &mut |a, b| {
             let (a, b) = (varlena(a), varlena(b));
             // SAFETY: the function compares texts, and these are a few characters with a short header.
             unsafe { self.call(a.as_ptr().into(), b.as_ptr().into()) }
@@ -201,10 +199,44 @@ impl<'q> KeyOrder<'q> {
         }
         self.learn(IndexTuple(&out[start..]));
     }
+}
 
-    /// For two of the index's tuples, of which `ours` is no pivot.
+impl TupleOrder for KeyOrder<'_> {
     #[inline]
-    pub fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering {
+    fn format(&self) -> &KeyFormat {
+        &self.format
+    }
+
+    /// Only those of a first column of text, which sort as unsigned numbers.
+    fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool {
+        let (field, memory) = (&self.format.0[0], OwnedContext::new(c"bulkheap abbreviations"));
+        let (ssup_collation, abbreviate) = (self.comparators[0].1, true);
+        let mut support =
+            pg_sys::SortSupportData { ssup_collation, abbreviate, ..Default::default() };
+        let support = &raw mut support;
+        // SAFETY: the steps of `PrepareSortSupportFromIndexRel`. What they allocate lasts until we return.
+        let converter = memory.enter(|| unsafe {
+            let function = pg_sys::index_getprocid(self.index, 1, raw::BTSORTSUPPORT_PROC as u16);
+            (matches!(field.guess, Guess::Text { .. }) && function != Oid::INVALID).then_some(())?;
+            (*support).ssup_cxt = pg_sys::CurrentMemoryContext;
+            pg_sys::OidFunctionCall1Coll(function, Oid::INVALID, support.into());
+            (*support).abbrev_converter
+        });
+        let Some(convert) = converter else { return false };
+        work(&|tuple| match self.format.values(tuple).next().flatten() {
+            None => u64::from(!field.has_nulls_first).wrapping_neg(),
+            Some(value) => {
+                // SAFETY: it is a value of that column.
+                let key =
+                    unsafe { guarded(|| convert(datum_of(field, value), support)) }.value() as u64;
+                if field.is_descending { !key } else { key }
+            }
+        });
+        true
+    }
+
+    #[inline]
+    fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering {
         assert!((ours.0.as_ptr().addr() | other.0.as_ptr().addr()).is_multiple_of(8));
         self.format.compare(ours, other, |column, a, b| {
             let field = &self.format.0[column];

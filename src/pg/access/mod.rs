@@ -1,6 +1,8 @@
 //! Tables, indexes and their access methods.
 
 pub mod amcheck;
+pub mod build;
+pub mod build_workers;
 pub mod descent;
 pub mod gin;
 pub mod heap_delete;

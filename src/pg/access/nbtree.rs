@@ -11,7 +11,7 @@ use pgrx::pg_sys::{self, Buffer};
 
 use crate::btree::{
     self, Batch, HeapTid, IndexTuple, LeafFacts, LeafImage, LeafPage, Opaque, Options,
-    SortedEntries, Split,
+    SortedEntries, Split, TupleOrder,
 };
 
 use crate::page::PAGE_SIZE;
@@ -32,7 +32,7 @@ pub struct Btree<'q> {
 }
 
 /// The server only reads a tuple that it is given.
-fn raw_tuple(tuple: IndexTuple<'_>) -> pg_sys::IndexTuple {
+pub(super) fn raw_tuple(tuple: IndexTuple<'_>) -> pg_sys::IndexTuple {
     assert!(
         tuple.0.as_ptr().cast::<u64>().is_aligned()
             && IndexTuple::first_of(tuple.0).0.len() == tuple.0.len()
@@ -58,20 +58,24 @@ impl<'q> Btree<'q> {
         // SAFETY: it is an open B-tree.
         let (has_tid_key, has_equal_images) =
             index.is_btree().then(|| unsafe { version_of(index.relation) })?;
-        has_tid_key.then(|| {
-            // SAFETY: those are a B-tree's options, or there are none.
-            let set = unsafe { index.data().rd_options.cast::<raw::BTOptions>().as_ref() };
-            let options = Options {
-                key_columns: index.definition().indnkeyatts as usize,
-                is_unique: index.is_unique(),
-                has_distinct_nulls: version::has_distinct_nulls(index.definition()),
-                deduplicates: has_equal_images && set.is_none_or(|set| set.deduplicate_items),
-                fill_percent: set
-                    .map_or(raw::BTREE_DEFAULT_FILLFACTOR as usize, |set| set.fillfactor as usize),
-                has_versions: false,
-            };
-            Self { index, table, options }
-        })
+        has_tid_key.then(|| Self::new(index, table, has_equal_images))
+    }
+
+    /// For a B-tree of this table that need have no page yet.
+    pub(super) fn new(index: OpenIndex<'q>, table: Relation<'q>, has_equal_images: bool) -> Self {
+        assert!(index.is_btree());
+        // SAFETY: those are a B-tree's options, or there are none.
+        let set = unsafe { index.data().rd_options.cast::<raw::BTOptions>().as_ref() };
+        let options = Options {
+            key_columns: index.definition().indnkeyatts as usize,
+            is_unique: index.is_unique(),
+            has_distinct_nulls: version::has_distinct_nulls(index.definition()),
+            deduplicates: has_equal_images && set.is_none_or(|set| set.deduplicate_items),
+            fill_percent: set
+                .map_or(raw::BTREE_DEFAULT_FILLFACTOR as usize, |set| set.fillfactor as usize),
+            has_versions: false,
+        };
+        Self { index, table, options }
     }
 
     #[inline]
@@ -91,7 +95,11 @@ impl<'q> Btree<'q> {
     }
 
     /// Runs `work` on the values in one of its tuples.
-    fn with_values<T>(&self, tuple: IndexTuple<'_>, work: impl FnOnce(&IndexValues<'_>) -> T) -> T {
+    pub(super) fn with_values<T>(
+        &self,
+        tuple: IndexTuple<'_>,
+        work: impl FnOnce(&IndexValues<'_>) -> T,
+    ) -> T {
         let (mut values, mut nulls) = ([pg_sys::Datum::null(); MAX_COLUMNS], [false; MAX_COLUMNS]);
         // SAFETY: the tuple is of this index, and no index has more columns.
         unsafe {

@@ -193,8 +193,11 @@ impl Relation<'_> {
 
     /// Whether it is a system catalog or declared one. Their rows need more WAL than we write.
     pub(crate) fn is_catalog(self) -> bool {
+        self.is_system_catalog() || self.options().is_some_and(|options| options.user_catalog_table)
+    }
+
+    pub(crate) fn is_system_catalog(self) -> bool {
         self.oid().to_u32() < pg_sys::FirstNormalObjectId
-            || self.options().is_some_and(|options| options.user_catalog_table)
     }
 
     /// True also for a table whose last index was dropped, until it is vacuumed.

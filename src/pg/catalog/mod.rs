@@ -21,7 +21,7 @@ use crate::pg::sys::raw;
 use crate::pg::{Format, StoredTree, nodes};
 
 /// A table's name as it was at some moment.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct TableName {
     pub schema: ServerText,
     pub table: ServerText,

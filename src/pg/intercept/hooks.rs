@@ -8,11 +8,12 @@ use std::sync::OnceLock;
 
 use pgrx::pg_sys::{self, Oid};
 
+use crate::pg::access::build::{IndexBuild, Scanned};
 use crate::pg::access::xact::TOP_SUBTRANSACTION;
 use crate::pg::intercept::key_triggers::{self, ActionScreen, Screen};
 use crate::pg::intercept::values_list::ValuesList;
 use crate::pg::intercept::write_plan::PlannedLoad;
-use crate::pg::intercept::{mailbox, outer_hook, plpgsql, relcache};
+use crate::pg::intercept::{ambuild, mailbox, outer_hook, plpgsql, relcache};
 use crate::pg::nodes::utility::{AnyUtilityStmt, Firing};
 use crate::pg::sys::raw::{self, called_by_server, guarded};
 use crate::pg::sys::{invalidations, reserve};
@@ -95,6 +96,8 @@ pub trait Hooks {
     fn relation_created(relation: Oid);
     /// Just before it is. `was_lent`: it is a new heap that still had our routine.
     fn relation_dropped(relation: Oid, was_lent: bool);
+    /// In place of the build of a B-tree, which `stock` runs.
+    fn index_build(build: &IndexBuild<'_>, stock: &mut dyn FnMut() -> Scanned) -> Scanned;
     fn database_dropped(database: Oid);
     /// `None` means any relation. Must not read catalogs.
     fn relation_changed(relation: Option<Oid>);
@@ -354,9 +357,10 @@ unsafe extern "C-unwind" fn object_access<H: Hooks>(
                 around_server(|| mailbox::take().into_iter().for_each(H::parcel_arrived))
             }
             _ if class != pg_sys::RelationRelationId || column != 0 => {}
-            pg_sys::ObjectAccessType::OAT_POST_CREATE => {
-                called_by_server(|| H::relation_created(object))
-            }
+            pg_sys::ObjectAccessType::OAT_POST_CREATE => called_by_server(|| {
+                ambuild::expect_build::<H>(object);
+                H::relation_created(object)
+            }),
             pg_sys::ObjectAccessType::OAT_DROP => {
                 called_by_server(|| H::relation_dropped(object, relcache::end_for_new_heap(object)))
             }
@@ -370,6 +374,7 @@ unsafe extern "C-unwind" fn relation_changed<H: Hooks>(_: pg_sys::Datum, relatio
     unsafe {
         called_by_server(|| {
             relcache::renew();
+            ambuild::relation_changed::<H>(relation);
             H::relation_changed(Some(relation).filter(|&oid| oid != Oid::INVALID));
         })
     }

@@ -6,6 +6,7 @@
 //! | `tableam` | Some of heap's callbacks, in tables `USING bulkheap` | The process |
 //! | `relcache` | A table's routine or access method, in its cache entry | One step of a command |
 //! | `copy_trap` | The kind of slot that `CopyFrom` gets, through `relcache` | Until its first row |
+//! | `ambuild` | A B-tree's build function, in its cache entry | As long as the entry |
 //! | `aminsert` | An open index's routine | A run of one ModifyTable node |
 //! | `key_triggers` | The function of a foreign key's trigger | Until the triggers have fired |
 //! | `modify_input` | The input of a ModifyTable node | A run of that node |
@@ -17,6 +18,7 @@
 //! Only `relcache` and `key_triggers` change what a cache invalidation undoes. The first renews its
 //! changes by itself. The second needs the catalogs for that, so its caller does it between queries.
 
+pub mod ambuild;
 pub mod aminsert;
 pub mod copy_trap;
 pub mod dest;

@@ -1,14 +1,34 @@
 //! How much of the cluster's `max_parallel_workers` is in use, by its workers and by our threads.
 
 use crate::pg::sys::raw::getters;
+use crate::team::Team;
 use pgrx::pg_sys;
 
 getters! {
     /// Whether this process could start workers at all.
     pub fn can_start() -> bool = pg_sys::IsUnderPostmaster && !pg_sys::IsInParallelMode();
     pub fn most_for_statement() -> usize = pg_sys::max_parallel_workers_per_gather as usize;
+    pub fn most_for_build() -> usize = pg_sys::max_parallel_maintenance_workers as usize;
     pub fn leader_participates() -> bool = pg_sys::parallel_leader_participation;
     pub fn setup_cost() -> f64 = pg_sys::parallel_setup_cost;
+}
+
+/// The backend with no thread.
+pub const ALONE: Team = Team {
+    threads: 0,
+    // SAFETY: a flag that signal handlers set.
+    is_interrupted: || unsafe { (&raw const pg_sys::InterruptPending).read_volatile() != 0 },
+    check_for_cancel: || {
+        pgrx::check_for_interrupts!();
+    },
+};
+
+/// Runs `work` with up to `count` threads, as far as the cluster has places for them.
+pub fn with_team<T>(count: usize, work: impl FnOnce(Team) -> T) -> T {
+    let mut places = if count > 0 { ThreadPlaces::take(count) } else { ThreadPlaces::default() };
+    let result = work(Team { threads: places.count(), ..ALONE });
+    places.keep(0);
+    result
 }
 
 /// What `max_parallel_workers` leaves beside the workers that are running.

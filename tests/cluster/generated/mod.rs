@@ -1,5 +1,6 @@
 //! Seeded random schemas and loads, each compared with stock through every writer.
 
+mod builds;
 mod case;
 mod choices;
 mod families;

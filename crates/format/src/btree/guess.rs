@@ -1,8 +1,7 @@
 //! Cheap guesses at the order of one column's values.
 
-use std::cell::RefCell;
 use std::cmp::Ordering;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::Weights;
 
@@ -20,7 +19,7 @@ pub enum Guess {
     Inet,
     Bytes,
     Text {
-        weights: Rc<RefCell<Weights>>,
+        weights: Arc<Weights>,
         /// Spaces at its end do not count.
         is_padded: bool,
     },
@@ -120,10 +119,8 @@ impl Guess {
         match self {
             Self::Signed => signed(a).cmp(&signed(b)),
             Self::Bytes => a.cmp(b),
-            Self::Text { weights, is_padded: false } => weights.borrow().compare(a, b),
-            Self::Text { weights, .. } => {
-                weights.borrow().compare(a.trim_ascii_end(), b.trim_ascii_end())
-            }
+            Self::Text { weights, is_padded: false } => weights.compare(a, b),
+            Self::Text { weights, .. } => weights.compare(a.trim_ascii_end(), b.trim_ascii_end()),
             _ => self.word(a).cmp(&self.word(b)),
         }
     }
@@ -139,7 +136,7 @@ impl Guess {
             }
             Self::Text { weights, is_padded } => {
                 let text = if *is_padded { value.trim_ascii_end() } else { value };
-                weights.borrow().write(text, limit, out);
+                weights.write(text, limit, out);
             }
             Self::Enum => out.extend_from_slice(&(unsigned(value) as u32).to_be_bytes()),
             Self::Signed | Self::Unsigned | Self::Float => {

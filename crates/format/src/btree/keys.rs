@@ -35,7 +35,7 @@ impl KeyField {
     }
 
     /// `None` unless its values can be packed into integers.
-    pub fn packed(&self) -> Option<KeyColumn> {
+    fn packed(&self) -> Option<KeyColumn> {
         let kind = match self.guess {
             Guess::Signed => KeyKind::Signed(self.length as u8),
             Guess::Unsigned => KeyKind::Unsigned(self.length as u8),
@@ -58,6 +58,11 @@ impl KeyFormat {
     /// Whether a guess is any better than none.
     pub fn is_guessable(&self) -> bool {
         !self.0.iter().any(|field| matches!(field.guess, Guess::Unknown))
+    }
+
+    /// `None` unless every column can be packed into integers.
+    pub fn packed(&self) -> Option<Vec<KeyColumn>> {
+        self.0.iter().map(KeyField::packed).collect()
     }
 
     /// As `index_form_tuple`, but for the TID. Returns false, having appended nothing, for values with a null, or

@@ -6,7 +6,7 @@ use super::IndexTuple;
 use crate::page::{PAGE_HEADER_SIZE, PAGE_SIZE};
 
 pub(super) const LINE_POINTER_SIZE: usize = 4;
-const SPECIAL: usize = PAGE_SIZE - 16;
+pub(super) const SPECIAL: usize = PAGE_SIZE - 16;
 /// The bytes of a page for its tuples and their line pointers.
 pub(super) const CAPACITY: usize = SPECIAL - PAGE_HEADER_SIZE;
 /// `BTMaxItemSize`.
@@ -16,7 +16,8 @@ const LAYOUT_VERSION: u16 = 4;
 const LINE_POINTER_NORMAL: u32 = 1;
 const LINE_POINTER_DEAD: u32 = 3;
 
-const LEAF: u16 = 1 << 0;
+pub(super) const LEAF: u16 = 1 << 0;
+pub(super) const ROOT: u16 = 1 << 1;
 const DELETED: u16 = 1 << 2;
 const HALF_DEAD: u16 = 1 << 4;
 pub const SPLIT_END: u16 = 1 << 5;
@@ -33,6 +34,8 @@ pub struct Opaque {
 }
 
 impl Opaque {
+    pub const LONE_LEAF: Self = Self { previous: 0, next: 0, flags: LEAF, vacuum_cycle: 0 };
+
     #[inline]
     pub fn of(page: &[u8; PAGE_SIZE]) -> Self {
         Self {
@@ -156,6 +159,22 @@ impl<'a> LeafPage<'a> {
     }
 }
 
+#[inline(always)]
+pub(super) fn write_line_pointer(out: &mut [u8], start: usize, length: usize) {
+    let pointer = start as u32 | LINE_POINTER_NORMAL << 15 | (length as u32) << 17;
+    out[..LINE_POINTER_SIZE].copy_from_slice(&pointer.to_le_bytes());
+}
+
+/// Writes all of a page's header but its LSN, and empties its free space.
+pub(super) fn write_header(page: &mut [u8; PAGE_SIZE], free: Range<usize>) {
+    let fields = [free.start, free.end, SPECIAL, PAGE_SIZE | usize::from(LAYOUT_VERSION)];
+    page[8..PAGE_HEADER_SIZE].fill(0);
+    for (bytes, field) in page[12..20].chunks_exact_mut(2).zip(fields) {
+        bytes.copy_from_slice(&(field as u16).to_le_bytes());
+    }
+    page[free].fill(0);
+}
+
 /// A leaf's next contents, laid out as adding its tuples in order would lay them out.
 #[repr(C, align(8))]
 pub struct LeafImage {
@@ -174,8 +193,7 @@ impl LeafImage {
         for IndexTuple(tuple) in tuples {
             upper -= tuple.len();
             super::items::copy_words(&mut self.page[upper..][..tuple.len()], tuple);
-            let pointer = upper as u32 | LINE_POINTER_NORMAL << 15 | (tuple.len() as u32) << 17;
-            self.page[lower..][..LINE_POINTER_SIZE].copy_from_slice(&pointer.to_le_bytes());
+            write_line_pointer(&mut self.page[lower..], upper, tuple.len());
             lower += LINE_POINTER_SIZE;
         }
         assert!(lower <= upper, "the tuples were chosen for a larger page");
@@ -189,14 +207,9 @@ impl LeafImage {
 
     /// Replaces all of `page` but its LSN. Cannot fail.
     pub fn write(&self, page: &mut [u8; PAGE_SIZE], opaque: Opaque) {
-        let fields = [self.lower, self.upper, SPECIAL, PAGE_SIZE | usize::from(LAYOUT_VERSION)];
-        page[8..PAGE_HEADER_SIZE].fill(0);
-        for (bytes, field) in page[12..20].chunks_exact_mut(2).zip(fields) {
-            bytes.copy_from_slice(&(field as u16).to_le_bytes());
-        }
+        write_header(page, self.lower..self.upper);
         page[PAGE_HEADER_SIZE..self.lower]
             .copy_from_slice(&self.page[PAGE_HEADER_SIZE..self.lower]);
-        page[self.lower..self.upper].fill(0);
         page[self.upper..].copy_from_slice(&self.page[self.upper..]);
         Opaque { flags: opaque.flags & !HAS_GARBAGE, ..opaque }.write(page);
     }

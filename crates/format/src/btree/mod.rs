@@ -1,7 +1,8 @@
 //! B-tree tuples and leaf pages, as plain bytes.
 //!
-//! `plan` decides what sorted entries do to one leaf, and builds the pages that result.
+//! `plan` decides what sorted entries do to one leaf, and builds the pages that result. [`build`] makes a whole tree.
 
+pub mod build;
 mod guess;
 mod halving;
 mod items;
@@ -12,6 +13,7 @@ mod plan;
 #[cfg(test)]
 mod tests;
 mod tuple;
+mod tuples;
 mod weights;
 
 use std::cmp::Ordering;
@@ -20,9 +22,10 @@ pub use crate::with_packed;
 pub use guess::{Guess, signed};
 pub use keys::{KeyField, KeyFormat};
 pub use leaf::{LeafImage, LeafPage, MAX_TUPLE_SIZE, Opaque, SPLIT_END};
-pub use packed::{KeyColumn, KeyKind, PackedKeys};
+pub use packed::{KeyColumn, KeyKind, Packed, PackedKeys};
 pub use plan::{Batch, Change, LeafFacts, Options, Planner, Split};
 pub use tuple::{HeapTid, IndexTuple};
+pub use tuples::{TupleOrder, Tuples};
 pub use weights::Weights;
 
 /// A row's number among those of one merge, in input order.

@@ -1,18 +1,19 @@
 //! Entries of fixed-width keys as plain numbers, which sort with no call to the server.
 //!
 //! From its top bit down, an entry has a null flag and a value for each column, both changed so
-//! that unsigned order is the index's order. Its lowest bits are its position. The index tuple is
+//! that unsigned order is the index's order. Its lowest bits, the *suffix*, name its row. The index tuple is
 //! made again from those bits, so nothing else is kept.
 
 use std::cmp::Ordering;
 
+use super::build::{Entries, Row};
 use super::tuple::{header_size, write_header};
 use super::{IndexTuple, Position, SortedEntries};
 use crate::memory;
 use crate::sort::sort_words;
+use crate::team::Team;
 
 pub(super) const POSITION_BITS: usize = 24;
-const POSITION_MASK: u64 = (1 << POSITION_BITS) - 1;
 const MAX_WORDS: usize = 4;
 
 /// How a column's operator class orders its bytes.
@@ -114,9 +115,15 @@ impl<const N: usize> Key<N> {
     }
 
     #[inline(always)]
-    fn without_position(mut self) -> Self {
-        self.0[N - 1] &= !POSITION_MASK;
+    fn without(mut self, suffix: u64) -> Self {
+        self.0[N - 1] &= !suffix;
         self
+    }
+
+    #[inline(always)]
+    fn read(record: &[u8]) -> Self {
+        let words = &record.as_chunks().0[..N];
+        Self(std::array::from_fn(|word| u64::from_ne_bytes(words[word])))
     }
 }
 
@@ -125,11 +132,13 @@ pub struct Packed<const N: usize> {
     fields: Vec<Field>,
     /// The null flags, and their values in an entry with no null.
     flags: (Key<N>, Key<N>),
+    /// The bits of the suffix.
+    suffix: u64,
     keys: Vec<Key<N>>,
 }
 
 impl<const N: usize> Packed<N> {
-    fn new(fields: Vec<Field>) -> Self {
+    fn new(fields: Vec<Field>, suffix_bits: usize) -> Self {
         let mut flags = (Key([0; N]), Key([0; N]));
         for field in &fields {
             if let Some(null_flag) = field.null_flag {
@@ -137,13 +146,15 @@ impl<const N: usize> Packed<N> {
                 flags.1.put(field.shift + 8 * field.size, (!null_flag).into());
             }
         }
-        Self { fields, flags, keys: Vec::new() }
+        Self { fields, flags, suffix: (1 << suffix_bits) - 1, keys: Vec::new() }
     }
 
+    /// `value` gives a column's bytes, little-endian.
     #[inline(always)]
-    fn push(&mut self, position: Position, mut value: impl FnMut(usize, KeyPart) -> Option<u64>) {
+    pub fn push(&mut self, suffix: u64, mut value: impl FnMut(usize, KeyPart) -> Option<u64>) {
+        assert!(suffix <= self.suffix);
         let mut key = Key([0; N]);
-        key.0[N - 1] = position.into();
+        key.0[N - 1] = suffix;
         for field in &self.fields {
             let part = field.is_big_endian.then(|| usize::from(field.null_flag.is_none()));
             key.put_field(field, value(field.column, part));
@@ -176,7 +187,7 @@ impl<const N: usize> SortedEntries for Packed<N> {
 
     #[inline]
     fn position(&self, entry: usize) -> Position {
-        (self.keys[entry].0[N - 1] & POSITION_MASK) as Position
+        (self.keys[entry].0[N - 1] & self.suffix) as Position
     }
 
     #[inline(always)]
@@ -208,7 +219,7 @@ impl<const N: usize> SortedEntries for Packed<N> {
 
     #[inline(always)]
     fn compare(&self, entry: usize, other: IndexTuple<'_>) -> Ordering {
-        let key = self.keys[entry].without_position();
+        let key = self.keys[entry].without(self.suffix);
         match other.pivot_columns() {
             Some(kept) if self.fields.last().is_some_and(|last| kept <= last.column) => {
                 key.cmp(&self.key_of(other, kept)).then(Ordering::Greater)
@@ -219,7 +230,56 @@ impl<const N: usize> SortedEntries for Packed<N> {
 
     #[inline]
     fn has_key_of_previous(&self, entry: usize) -> bool {
-        self.keys[entry].without_position() == self.keys[entry - 1].without_position()
+        self.keys[entry].without(self.suffix) == self.keys[entry - 1].without(self.suffix)
+    }
+}
+
+impl<const N: usize> Entries for Packed<N> {
+    #[inline]
+    fn memory(&self) -> usize {
+        size_of_val(&self.keys[..])
+    }
+
+    fn sort(&mut self, team: Team) {
+        sort_words(&mut self.keys, team);
+    }
+
+    fn clear(&mut self) {
+        self.keys.clear();
+    }
+
+    fn free(&mut self) {
+        self.keys = Vec::new();
+    }
+
+    #[inline]
+    fn row(&self, entry: usize) -> Row {
+        Row(self.keys[entry].0[N - 1] & self.suffix)
+    }
+
+    #[inline]
+    fn has_bytes_of_previous(&self, entry: usize) -> Option<bool> {
+        Some(self.has_key_of_previous(entry))
+    }
+
+    #[inline]
+    fn write_record(&self, entry: usize, out: &mut Vec<u8>) {
+        out.extend_from_slice(self.keys[entry].0.map(u64::to_ne_bytes).as_flattened());
+    }
+
+    #[inline]
+    fn record_size(_: &[u8]) -> usize {
+        size_of::<Key<N>>()
+    }
+
+    fn compare_records(&self, a: &[u8], b: &[u8]) -> Ordering {
+        Key::<N>::read(a).cmp(&Key::read(b))
+    }
+
+    fn add_run(&mut self, records: &[u8]) {
+        let keys = records.chunks_exact(size_of::<Key<N>>()).map(Key::read);
+        memory::reserve(&mut self.keys, keys.len());
+        self.keys.extend(keys);
     }
 }
 
@@ -248,9 +308,13 @@ macro_rules! with_packed {
 }
 
 impl PackedKeys {
-    /// `None` if the columns are too wide.
+    /// For entries that end in their positions. `None` if the columns are too wide.
     pub fn new(columns: &[KeyColumn]) -> Option<Self> {
-        let (mut fields, mut shift) = (Vec::new(), POSITION_BITS);
+        Self::with_suffix(columns, POSITION_BITS)
+    }
+
+    pub fn with_suffix(columns: &[KeyColumn], bits: usize) -> Option<Self> {
+        let (mut fields, mut shift) = (Vec::new(), bits);
         for (number, column) in columns.iter().enumerate().rev() {
             let (size, parts) = match column.kind {
                 KeyKind::Signed(size) | KeyKind::Unsigned(size) => (usize::from(size), 1),
@@ -273,37 +337,36 @@ impl PackedKeys {
         }
         fields.reverse();
         Some(match shift.div_ceil(64) {
-            1 => Self::One(Packed::new(fields)),
-            2 => Self::Two(Packed::new(fields)),
-            3 => Self::Three(Packed::new(fields)),
-            MAX_WORDS => Self::Four(Packed::new(fields)),
+            1 => Self::One(Packed::new(fields, bits)),
+            2 => Self::Two(Packed::new(fields, bits)),
+            3 => Self::Three(Packed::new(fields, bits)),
+            MAX_WORDS => Self::Four(Packed::new(fields, bits)),
             _ => return None,
         })
     }
 
-    /// Adds the entry of a position below [`MAX_ROWS`](super::MAX_ROWS). `value` gives a column's bytes, little-endian.
+    /// Adds the entry of a position below [`MAX_ROWS`](super::MAX_ROWS).
     #[inline]
     pub fn push(&mut self, position: Position, value: impl FnMut(usize, KeyPart) -> Option<u64>) {
-        with_packed!(self, packed => packed.push(position, value));
+        with_packed!(self, packed => packed.push(position.into(), value));
     }
 
     /// Takes back the latest entry, if it is of this position.
     pub fn forget(&mut self, position: Position) {
-        let is_its = |words: &[u64]| words[words.len() - 1] & POSITION_MASK == position.into();
-        with_packed!(self, packed => _ = packed.keys.pop_if(|key| is_its(&key.0)));
+        with_packed!(self, packed => {
+            let last = packed.len().checked_sub(1);
+            last.filter(|&last| packed.position(last) == position).inspect(|&last| packed.keys.truncate(last));
+        });
     }
 
     /// The bytes of all its entries.
     pub fn size(&self) -> usize {
-        with_packed!(self, packed => size_of_val(&packed.keys[..]))
+        with_packed!(self, packed => packed.memory())
     }
 
     /// Returns whether they were in order already.
-    pub fn sort(&mut self, mut check_for_cancel: impl FnMut()) -> bool {
-        with_packed!(self, packed => packed.keys.is_sorted() || {
-            sort_words(&mut packed.keys, &mut check_for_cancel);
-            false
-        })
+    pub fn sort(&mut self, team: Team) -> bool {
+        with_packed!(self, packed => sort_words(&mut packed.keys, team))
     }
 
     /// Bytes for each entry.
@@ -313,6 +376,6 @@ impl PackedKeys {
 
     /// Forgets the entries, and frees their memory.
     pub fn clear(&mut self) {
-        with_packed!(self, packed => packed.keys = Vec::new());
+        with_packed!(self, packed => packed.free());
     }
 }

@@ -168,7 +168,7 @@ proptest! {
                     Some(half) => u64::from_le_bytes(value.to_be_bytes().as_chunks().0[half]),
                 }));
             }
-            keys.sort(|| {});
+            keys.sort(crate::team::Team::ALONE);
             let numbers = rows_before..rows_before + rows.len() as u32;
             rows_before = if fills_gaps { 0 } else { numbers.end };
             let tids: Vec<_> = numbers.map(|n| HeapTid::new(n / 50 * stride % 128 * 1000, n as u16 % 50 * 4 + 1 + batch)).collect();
@@ -208,7 +208,7 @@ fn many_entries_inside_posting_lists_are_merged() {
     for offset in [1, 2] {
         let mut keys = PackedKeys::new(&[column]).unwrap();
         (0..20_000).for_each(|n| keys.push(n as Position, |_, _| Some(n % 7)));
-        keys.sort(|| {});
+        keys.sort(crate::team::Team::ALONE);
         let tids: Vec<_> = (0..20_000).map(|block| HeapTid::new(block, offset)).collect();
         let refused = with_packed!(&keys, entries => {
             merge(&mut leaves, &Batch { entries, options, tids: &tids, limit: Position::MAX })

@@ -62,7 +62,13 @@ impl<'a> IndexTuple<'a> {
     /// The tuple at the start of `bytes`.
     #[inline]
     pub fn first_of(bytes: &'a [u8]) -> Self {
-        Self(&bytes[..usize::from(Self(bytes).info() & SIZE_MASK)])
+        Self(&bytes[..Self(bytes).size()])
+    }
+
+    /// As its header says.
+    #[inline]
+    pub(super) fn size(self) -> usize {
+        (self.info() & SIZE_MASK).into()
     }
 
     #[inline]
@@ -207,4 +213,16 @@ pub(super) fn write_posting_header(tuple: &mut [u8], key_size: usize, count: usi
     let info = IndexTuple(tuple).info() & !SIZE_MASK | ALTERNATIVE_TID | tuple.len() as u16;
     HeapTid::new(key_size as u32, IS_POSTING | count as u16).write(tuple);
     tuple[6..8].copy_from_slice(&info.to_le_bytes());
+}
+
+/// The pivot with no key, which is less than any.
+pub(super) fn minus_infinity(downlink: u32) -> [u8; HEADER_SIZE] {
+    let mut tuple = [0; HEADER_SIZE];
+    HeapTid::new(downlink, 0).write(&mut tuple);
+    tuple[6..].copy_from_slice(&(ALTERNATIVE_TID | HEADER_SIZE as u16).to_le_bytes());
+    tuple
+}
+
+pub(super) fn set_downlink(pivot: &mut [u8], downlink: u32) {
+    HeapTid::new(downlink, HeapTid::read(pivot).offset()).write(pivot);
 }

@@ -5,6 +5,8 @@
 //! for each character. Nothing relies on it.
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
 
 /// From here on come scripts with thousands of characters, which most collations leave in their order.
 const FIRST_UNLEARNED: u32 = 0x3000;
@@ -39,13 +41,15 @@ struct Weight {
     minor: u8,
 }
 
+/// Threads read them between the times that the backend learns.
 pub struct Weights {
     /// Otherwise each byte counts as a character, and only ASCII is learned.
     is_utf8: bool,
     /// In the collation's order.
-    learned: Vec<Learned>,
-    /// By code point.
-    table: Vec<Option<Weight>>,
+    learned: Mutex<Vec<Learned>>,
+    is_full: AtomicBool,
+    /// By code point: the major weight, and the minor one in the lowest byte. 0 until it is learned.
+    table: Box<[AtomicU32]>,
 }
 
 /// With no call, and a word at a time.
@@ -63,19 +67,24 @@ pub(super) fn common_prefix(a: &[u8], b: &[u8]) -> usize {
 
 impl Weights {
     pub fn new(is_utf8: bool) -> Self {
-        Self { is_utf8, learned: Vec::new(), table: Vec::new() }
+        let table = (0..FIRST_UNLEARNED).map(|_| AtomicU32::new(0)).collect();
+        Self { is_utf8, learned: Mutex::default(), is_full: false.into(), table }
+    }
+
+    #[inline(always)]
+    fn known(&self, code: u32) -> Option<Weight> {
+        let word = self.table.get(code as usize)?.load(Relaxed);
+        (word != 0).then_some(Weight { major: word >> 8, minor: word as u8 })
     }
 
     /// Learns the characters of a text that are new to it.
     #[inline]
-    pub fn learn(&mut self, text: &[u8], compare: Compare<'_>) {
-        if self.table.is_empty() {
+    pub fn learn(&self, text: &[u8], compare: Compare<'_>) {
+        if self.known(' '.into()).is_none() {
             self.add(' '..='~', compare);
         }
-        if self.is_utf8 && !text.is_ascii() && self.learned.len() < MOST_LEARNED {
-            let is_new = |&code: &u32| {
-                code < FIRST_UNLEARNED && self.table.get(code as usize).is_none_or(Option::is_none)
-            };
+        if self.is_utf8 && !text.is_ascii() && !self.is_full.load(Relaxed) {
+            let is_new = |&code: &u32| code < FIRST_UNLEARNED && self.known(code).is_none();
             let new: Vec<_> =
                 self.code_points(text).filter(is_new).flat_map(char::from_u32).collect();
             if !new.is_empty() {
@@ -85,39 +94,39 @@ impl Weights {
     }
 
     #[cold]
-    fn add(&mut self, characters: impl Iterator<Item = char>, compare: Compare<'_>) {
+    fn add(&self, characters: impl Iterator<Item = char>, compare: Compare<'_>) {
+        let mut learned = self.learned.lock().unwrap_or_else(PoisonError::into_inner);
         let mut compare = |a: &[char], b: &[char]| {
             compare(String::from_iter(a).as_bytes(), String::from_iter(b).as_bytes())
         };
         for character in characters {
-            if self.learned.iter().any(|it| it.character == character) {
+            if learned.iter().any(|it| it.character == character) {
                 continue;
             }
             let place =
-                self.learned.partition_point(|it| compare(&[it.character], &[character]) == Less);
+                learned.partition_point(|it| compare(&[it.character], &[character]) == Less);
             let is_skipped = compare(&[character, '1'], &['2']) == Less
                 && compare(&[character, '3'], &['2']) == Greater;
-            self.learned.insert(place, Learned { character, step: Step::Major, is_skipped });
-            for place in place.max(1)..self.learned.len().min(place + 2) {
-                let [low, high] = [place - 1, place].map(|at| self.learned[at].character);
-                self.learned[place].step = match compare(&[low, '2'], &[high, '1']) {
+            learned.insert(place, Learned { character, step: Step::Major, is_skipped });
+            for place in place.max(1)..learned.len().min(place + 2) {
+                let [low, high] = [place - 1, place].map(|at| learned[at].character);
+                learned[place].step = match compare(&[low, '2'], &[high, '1']) {
                     Less => Step::Major,
                     _ if compare(&[low], &[high]) == Equal => Step::None,
                     _ => Step::Minor,
                 };
             }
         }
-        let highest = self.learned.iter().map(|it| it.character as usize).max();
-        self.table = vec![None; highest.map_or(0, |highest| highest + 1)];
+        self.is_full.store(learned.len() >= MOST_LEARNED, Relaxed);
         let (mut major, mut minor) = (1, 1u8);
-        for it in &self.learned {
+        for it in &*learned {
             match it.step {
                 Step::None => {}
                 Step::Minor => minor = minor.saturating_add(1),
                 Step::Major => (major, minor) = (major + 1, 1),
             }
             let major = if it.is_skipped { 0 } else { major };
-            self.table[it.character as usize] = Some(Weight { major, minor });
+            self.table[it.character as usize].store(major << 8 | u32::from(minor), Relaxed);
         }
     }
 
@@ -137,10 +146,8 @@ impl Weights {
 
     #[inline(always)]
     fn weights(&self, text: &[u8]) -> impl Iterator<Item = Weight> {
-        self.code_points(text).map(|code| {
-            let known = self.table.get(code as usize).copied().flatten();
-            known.unwrap_or(Weight { major: UNKNOWN | code, minor: 1 })
-        })
+        self.code_points(text)
+            .map(|code| self.known(code).unwrap_or(Weight { major: UNKNOWN | code, minor: 1 }))
     }
 
     #[inline(always)]
@@ -153,7 +160,7 @@ impl Weights {
         let common = common_prefix(a, b);
         let major = |text: &[u8]| {
             let byte = text.get(common).filter(|byte| byte.is_ascii())?;
-            Some(self.table.get(usize::from(*byte))?.as_ref()?.major).filter(|&major| major > 0)
+            Some(self.known((*byte).into())?.major).filter(|&major| major > 0)
         };
         match (major(a), major(b)) {
             (Some(a), Some(b)) if a != b => a.cmp(&b),
@@ -213,7 +220,7 @@ mod tests {
 
         #[test]
         fn a_plain_collation_is_guessed_right(texts in prop::collection::vec("[-aAbB1.éÉЖж漢字]{0,5}", 1..40)) {
-            let mut weights = Weights::new(true);
+            let weights = Weights::new(true);
             texts.iter().for_each(|text| weights.learn(text.as_bytes(), &mut collate));
             let key = |text| {
                 let mut key = Vec::new();

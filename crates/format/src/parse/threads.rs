@@ -4,15 +4,14 @@
 //! all the input, so the threads change nothing but how soon a row is ready.
 
 use std::fs::File;
-use std::mem::MaybeUninit;
 use std::os::unix::fs::FileExt;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
 use super::{Chunk, ChunkParser, ParsedRow};
 use crate::memory::can_spare;
+use crate::team::{STACK_SIZE, without_signals};
 
 /// Those in flight, over all threads. They bridge the time that a thread waits for a core, and keep
 /// it at work while the backend waits for a WAL segment's sync.
@@ -23,8 +22,6 @@ const AMPLE_MEMORY: usize = 384 * 1024;
 const CHUNK_MEMORY: std::ops::RangeInclusive<usize> = 16 * 1024..=512 * 1024;
 /// With no chunk in flight, so much is parsed by the reader before we look for more.
 const PAUSE: u64 = 4096;
-/// Parsing does not recurse.
-const STACK_SIZE: usize = 512 * 1024;
 
 /// Where input can be seen before the server has read it.
 pub enum Preview {
@@ -65,21 +62,6 @@ pub struct Threads<I> {
     chunks: usize,
     chunk_memory: usize,
     memory: usize,
-}
-
-/// Runs `work` with every signal blocked, as a thread that it starts then has for good.
-#[allow(unsafe_code)]
-fn without_signals<T>(work: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: each set is filled before it is read.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        scopeguard::defer!(
-            _ = libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), null_mut())
-        );
-        work()
-    }
 }
 
 impl Thread {

@@ -169,6 +169,36 @@ pub unsafe fn append_blocks(file: SMgrRelation, first: BlockNumber, pages: &[Pag
     }
 }
 
+/// Writes a block that exists, and has the next checkpoint sync it.
+pub unsafe fn write_block(file: SMgrRelation, block: BlockNumber, page: Page) {
+    let main = ForkNumber::MAIN_FORKNUM;
+    by_version! {
+        "pg14" | "pg15" | "pg16" => { unsafe { smgrwrite(file, main, block, page.cast(), false) } }
+        _ => { unsafe { smgrwritev(file, main, block, [page].as_ptr() as _, 1, false) } }
+    }
+}
+
+pub unsafe fn create_shared_file(set: *mut SharedFileSet, name: &CStr) -> *mut BufFile {
+    let create = || {
+        by_version! {
+            "pg14" => { unsafe { raw::BufFileCreateShared(set, name.as_ptr()) } }
+            _ => { unsafe { raw::BufFileCreateFileSet(&raw mut (*set).fs, name.as_ptr()) } }
+        }
+    };
+    unsafe { raw::guarded(create) }
+}
+
+/// For reading.
+pub unsafe fn open_shared_file(set: *mut SharedFileSet, name: &CStr) -> *mut BufFile {
+    let open = || {
+        by_version! {
+            "pg14" => { unsafe { raw::BufFileOpenShared(set, name.as_ptr(), libc::O_RDONLY) } }
+            _ => { unsafe { raw::BufFileOpenFileSet(&raw mut (*set).fs, name.as_ptr(), libc::O_RDONLY, false) } }
+        }
+    };
+    unsafe { raw::guarded(open) }
+}
+
 /// `RelationGetSmgr`.
 pub unsafe fn storage_manager(relation: Relation) -> SMgrRelation {
     unsafe {

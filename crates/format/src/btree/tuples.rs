@@ -1,0 +1,242 @@
+//! Entries of any type, as index tuples.
+
+use std::cmp::Ordering;
+
+use super::build::{Entries, Row};
+use super::tuple::TID_SIZE;
+use super::{IndexTuple, KeyFormat, Position, SortedEntries};
+use crate::memory;
+use crate::sort::{Guesses, Items};
+use crate::team::Team;
+
+/// A tuple's number is where it starts, in such units.
+const WORD_SIZE: usize = 8;
+/// In the last byte of a record's suffix: its key is greater than that of the record before it.
+const IS_ABOVE_PREVIOUS: u8 = 0x80;
+
+/// The true order of an index's tuples.
+pub trait TupleOrder {
+    fn format(&self) -> &KeyFormat;
+
+    /// By the key columns. `ours` is no pivot.
+    fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering;
+
+    /// Runs `work` with the server's own guess at the order of tuples, if it has one.
+    fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool;
+}
+
+/// Each tuple has a *suffix* in place of a TID: a number that names its row, and orders equal keys.
+pub struct Tuples<O> {
+    order: O,
+    is_guessable: bool,
+    /// In the latest sample.
+    is_guessed_badly: bool,
+    bytes: Vec<u8>,
+    items: Items,
+    /// How many sorted runs it has been given.
+    runs: usize,
+}
+
+#[derive(Clone, Copy)]
+struct View<'a>(&'a KeyFormat, &'a [u8]);
+
+impl<'a> View<'a> {
+    #[inline(always)]
+    fn tuple(self, item: u32) -> IndexTuple<'a> {
+        IndexTuple::first_of(&self.1[item as usize * WORD_SIZE..])
+    }
+}
+
+#[inline(always)]
+fn suffix_of(tuple: IndexTuple<'_>) -> u64 {
+    u64::from_le_bytes(*tuple.0.first_chunk().expect("a header")) & (u64::MAX >> 17)
+}
+
+impl Guesses for View<'_> {
+    #[inline]
+    fn guess(&self, item: u32, limit: usize, out: &mut Vec<u8>) {
+        self.0.write_guess(self.tuple(item), limit, out);
+    }
+
+    #[inline]
+    fn are_same(&self, a: u32, b: u32) -> bool {
+        self.tuple(a).has_bytes_of(self.tuple(b))
+    }
+
+    #[inline]
+    fn rank(&self, item: u32) -> u64 {
+        suffix_of(self.tuple(item))
+    }
+
+    #[inline]
+    fn touch(&self, item: u32) -> u8 {
+        self.tuple(item).0.last().copied().unwrap_or(0)
+    }
+}
+
+impl<O: TupleOrder> Tuples<O> {
+    /// With more, their numbers would overflow.
+    pub const MOST_MEMORY: usize = 30 << 30;
+
+    pub fn new(order: O) -> Self {
+        let (is_guessed_badly, bytes, items) = Default::default();
+        let is_guessable = order.format().is_guessable();
+        Self { order, is_guessable, is_guessed_badly, bytes, items, runs: 0 }
+    }
+
+    #[inline]
+    fn view(&self) -> View<'_> {
+        View(self.order.format(), &self.bytes)
+    }
+
+    #[inline]
+    fn get(&self, entry: usize) -> IndexTuple<'_> {
+        self.view().tuple(self.items.get(entry))
+    }
+
+    /// Adds the tuple that `write` appends, and returns its size.
+    #[inline]
+    pub fn push(&mut self, suffix: u64, write: impl FnOnce(&O, &mut Vec<u8>)) -> usize {
+        let start = self.bytes.len();
+        write(&self.order, &mut self.bytes);
+        self.bytes[start..][..TID_SIZE].copy_from_slice(&suffix.to_le_bytes()[..TID_SIZE]);
+        self.items.push((start / WORD_SIZE) as u32);
+        self.bytes.len() - start
+    }
+
+    /// Takes back the latest entry, if it is of this position.
+    pub fn forget(&mut self, position: Position) {
+        let view = View(self.order.format(), &self.bytes);
+        if let Some(item) = self.items.pop_if(|item| view.rank(item) == position.into()) {
+            self.bytes.truncate(item as usize * WORD_SIZE);
+        }
+    }
+}
+
+impl<O: TupleOrder> SortedEntries for Tuples<O> {
+    fn has_guesses(&self) -> bool {
+        self.is_guessable
+    }
+
+    fn len(&self) -> usize {
+        self.items.count()
+    }
+
+    #[inline]
+    fn position(&self, entry: usize) -> Position {
+        suffix_of(self.get(entry)) as Position
+    }
+
+    #[inline]
+    fn write(&self, entry: usize, out: &mut Vec<u8>) {
+        self.items.touch_ahead(entry, &self.view());
+        out.extend_from_slice(self.get(entry).0);
+    }
+
+    fn compare(&self, entry: usize, other: IndexTuple<'_>) -> Ordering {
+        self.order.compare(self.get(entry), other)
+    }
+
+    fn guess(&self, entry: usize, other: IndexTuple<'_>) -> Ordering {
+        let format = self.order.format();
+        match self.is_guessable {
+            true => format.guess(format.values(self.get(entry)), other),
+            false => self.compare(entry, other),
+        }
+    }
+
+    fn has_key_of_previous(&self, entry: usize) -> bool {
+        !self.items.is_above_previous(entry) && self.compare(entry, self.get(entry - 1)).is_eq()
+    }
+}
+
+impl<O: TupleOrder> Entries for Tuples<O> {
+    #[inline]
+    fn memory(&self) -> usize {
+        self.bytes.len() + self.items.memory()
+    }
+
+    fn sort(&mut self, team: Team) {
+        const LEAST_SAMPLED: usize = 2048;
+        let (order, items) = (&self.order, &mut self.items);
+        let view = View(order.format(), &self.bytes);
+        let compare = |a: u32, b: u32| {
+            let (ours, other) = (view.tuple(a), view.tuple(b));
+            let is_known = other.0[TID_SIZE - 1] & IS_ABOVE_PREVIOUS != 0
+                && ours.0.as_ptr_range().end == other.0.as_ptr();
+            if is_known { Ordering::Less } else { order.compare(ours, other) }
+        };
+        if self.runs == 0 && items.count() >= LEAST_SAMPLED {
+            self.is_guessed_badly = !items.are_guessed_well(&view, compare);
+        }
+        let is_arranged = match self.runs {
+            0 => {
+                self.is_guessed_badly
+                    && order.with_abbreviations(|abbreviate| {
+                        items.arrange_by(|item| abbreviate(view.tuple(item)), team)
+                    })
+            }
+            1 => true,
+            _ => self.is_guessed_badly,
+        };
+        if is_arranged {
+            items.mend(&view, compare, team)
+        } else {
+            items.sort(&view, compare, team)
+        }
+    }
+
+    fn clear(&mut self) {
+        self.bytes.clear();
+        self.items.clear();
+        self.runs = 0;
+    }
+
+    fn free(&mut self) {
+        (self.bytes, self.items, self.runs) = Default::default();
+    }
+
+    #[inline]
+    fn row(&self, entry: usize) -> Row {
+        Row(suffix_of(self.get(entry)))
+    }
+
+    #[inline]
+    fn has_bytes_of_previous(&self, entry: usize) -> Option<bool> {
+        if self.items.is_above_previous(entry) {
+            return Some(false);
+        }
+        self.items.touch_ahead(entry, &self.view());
+        self.get(entry).has_bytes_of(self.get(entry - 1)).then_some(true)
+    }
+
+    #[inline]
+    fn write_record(&self, entry: usize, out: &mut Vec<u8>) {
+        let mark = out.len() + TID_SIZE - 1;
+        self.write(entry, out);
+        let is_above = entry > 0 && self.items.is_above_previous(entry);
+        out[mark] = out[mark] & !IS_ABOVE_PREVIOUS | if is_above { IS_ABOVE_PREVIOUS } else { 0 };
+    }
+
+    #[inline]
+    fn record_size(bytes: &[u8]) -> usize {
+        IndexTuple(bytes).size()
+    }
+
+    fn compare_records(&self, a: &[u8], b: &[u8]) -> Ordering {
+        let (a, b) = (IndexTuple(a), IndexTuple(b));
+        self.order.compare(a, b).then(suffix_of(a).cmp(&suffix_of(b)))
+    }
+
+    fn add_run(&mut self, records: &[u8]) {
+        let mut at = self.bytes.len();
+        memory::extend(&mut self.bytes, records);
+        // What lies before it now is of another run.
+        self.bytes[at + TID_SIZE - 1] &= !IS_ABOVE_PREVIOUS;
+        while at < self.bytes.len() {
+            self.items.push((at / WORD_SIZE) as u32);
+            at += Self::record_size(&self.bytes[at..]);
+        }
+        self.runs += 1;
+    }
+}

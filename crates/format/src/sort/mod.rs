@@ -1,0 +1,234 @@
+//! Sorting by an order that is dear to ask: by a cheap guess first, which that order then proves.
+//!
+//! A right guess leaves one comparison for each item. A wrong one costs only time, and at worst that
+//! of a merge sort.
+
+mod guessing;
+mod mending;
+mod search;
+mod words;
+
+use std::cmp::Ordering;
+
+use guessing::sort_by_guess;
+use mending::mend;
+pub use search::{partition_point, partition_point_near};
+pub(crate) use words::sort_words;
+
+use crate::memory;
+use crate::team::Team;
+
+/// So many items are fetched into the processor's cache side by side.
+const LOOK_AHEAD: usize = 32;
+
+/// What any thread can tell of the items, which go by their numbers.
+pub trait Guesses: Sync {
+    /// Appends bytes that probably sort as the item does. It may stop once there are `limit`.
+    fn guess(&self, item: u32, limit: usize, out: &mut Vec<u8>);
+
+    /// Whether two are equal at a glance.
+    fn are_same(&self, a: u32, b: u32) -> bool;
+
+    /// What orders equal items.
+    fn rank(&self, item: u32) -> u64;
+
+    /// Reads any byte of the item.
+    fn touch(&self, item: u32) -> u8;
+}
+
+/// Each word has an item's number in its lowest bits. Above that is a chunk of its guess, and in the end
+/// the item that it was found to be greater than.
+#[derive(Default)]
+pub struct Items(Vec<u128>);
+
+impl Items {
+    #[inline]
+    pub fn push(&mut self, item: u32) {
+        memory::push(&mut self.0, item.into());
+    }
+
+    pub fn pop_if(&mut self, is_wanted: impl FnOnce(u32) -> bool) -> Option<u32> {
+        self.0.pop_if(|word| is_wanted(*word as u32)).map(|word| word as u32)
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// With the most that a sort takes.
+    #[inline]
+    pub fn memory(&self) -> usize {
+        self.count() * (size_of::<u128>() + size_of::<u64>())
+    }
+
+    #[inline]
+    pub fn get(&self, place: usize) -> u32 {
+        self.0[place] as u32
+    }
+
+    /// Whether the sort has seen that it does not equal the item before it.
+    #[inline]
+    pub fn is_above_previous(&self, place: usize) -> bool {
+        self.0[place] == above(self.get(place - 1), self.get(place))
+    }
+
+    /// Call for each place in turn, to have the items there fetched in time.
+    #[inline]
+    pub fn touch_ahead(&self, place: usize, guesses: &impl Guesses) {
+        touch_ahead(&self.0, place, guesses);
+    }
+
+    /// Only the calling thread calls `compare`.
+    pub fn sort(
+        &mut self,
+        guesses: &impl Guesses,
+        compare: impl Fn(u32, u32) -> Ordering,
+        team: Team,
+    ) {
+        sort_by_guess(&mut self.0, guesses, team);
+        self.mend(guesses, compare, team);
+    }
+
+    /// Sorts them with no guess. That is quick where they are in a few sorted runs.
+    pub fn mend(
+        &mut self,
+        guesses: &impl Guesses,
+        compare: impl Fn(u32, u32) -> Ordering,
+        team: Team,
+    ) {
+        mend(&mut self.0, guesses, compare, team);
+    }
+
+    /// Puts them in the order of another guess, which is still to be [mended](Self::mend).
+    pub fn arrange_by(&mut self, guess: impl Fn(u32) -> u64, team: Team) {
+        for word in &mut self.0 {
+            (team.check_for_cancel)();
+            *word = u128::from(guess(*word as u32)) << 32 | u128::from(*word as u32);
+        }
+        sort_words(&mut self.0, team);
+    }
+
+    /// Whether the guesses put nearly all of a sample in their true order.
+    pub fn are_guessed_well(
+        &self,
+        guesses: &impl Guesses,
+        compare: impl Fn(u32, u32) -> Ordering,
+    ) -> bool {
+        let mut sample = Vec::from_iter(self.0.iter().step_by(self.count() / 256 + 4).copied());
+        sort_by_guess(&mut sample, guesses, Team::ALONE);
+        let mut wrong = sample.windows(2).filter(|it| compare(it[0] as u32, it[1] as u32).is_gt());
+        wrong.nth(sample.len() / 16).is_none()
+    }
+}
+
+/// It fits 64 bits.
+fn above(previous: u32, item: u32) -> u128 {
+    u128::from(previous + 1) << 32 | u128::from(item)
+}
+
+#[inline]
+fn touch_ahead(words: &[u128], place: usize, guesses: &impl Guesses) {
+    if place.is_multiple_of(LOOK_AHEAD) {
+        let next = words[place..].iter().take(LOOK_AHEAD);
+        std::hint::black_box(next.fold(0, |all, &word| all ^ guesses.touch(word as u32)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    struct Strings {
+        keys: Vec<Vec<u8>>,
+        guesses: Vec<Vec<u8>>,
+    }
+
+    impl Guesses for Strings {
+        fn guess(&self, item: u32, limit: usize, out: &mut Vec<u8>) {
+            out.extend(self.guesses[item as usize].iter().take(limit));
+        }
+
+        fn are_same(&self, a: u32, b: u32) -> bool {
+            self.keys[a as usize] == self.keys[b as usize]
+        }
+
+        fn rank(&self, item: u32) -> u64 {
+            item.reverse_bits().into()
+        }
+
+        fn touch(&self, _: u32) -> u8 {
+            0
+        }
+    }
+
+    /// Returns how many comparisons it took.
+    fn check(keys: Vec<Vec<u8>>, guess: impl Fn(usize, &[u8]) -> Vec<u8>) -> usize {
+        let guesses = keys.iter().enumerate().map(|(n, key)| guess(n, key)).collect();
+        let (order, mut items, comparisons) =
+            (Strings { keys, guesses }, Items::default(), Cell::new(0));
+        let mut expected = Vec::from_iter(0..order.keys.len() as u32);
+        expected.iter().for_each(|&item| items.push(item));
+        expected.sort_by_key(|&item| (&order.keys[item as usize], order.rank(item)));
+        let compare = |a: u32, b: u32| {
+            comparisons.update(|count| count + 1);
+            order.keys[a as usize].cmp(&order.keys[b as usize])
+        };
+        items.sort(&order, compare, Team { threads: 2, ..Team::ALONE });
+        assert_eq!(Vec::from_iter((0..items.count()).map(|place| items.get(place))), expected);
+        for place in (1..items.count()).filter(|&place| items.is_above_previous(place)) {
+            assert_ne!(
+                order.keys[expected[place - 1] as usize],
+                order.keys[expected[place] as usize]
+            );
+        }
+        comparisons.get()
+    }
+
+    #[test]
+    fn threads_share_long_and_short_ties() {
+        let key = |n: u32| {
+            let (hash, common) = (n.wrapping_mul(0x9E37_79B9), [0, 20, 40][n as usize % 3]);
+            let rest = format!("{}", hash % [7, 5000, u32::MAX][n as usize / 3 % 3]);
+            [vec![b'x'; common], rest.into_bytes()].concat()
+        };
+        assert!(check((0..100_000).map(key).collect(), |_, key| key.to_vec()) <= 100_000);
+    }
+
+    fn keys() -> impl Strategy<Value = Vec<Vec<u8>>> {
+        let key =
+            (prop::sample::select(&[0, 11, 12, 13, 300]), prop::collection::vec(1..4u8, 0..30));
+        prop::collection::vec(
+            key.prop_map(|(common, rest)| [vec![2; common], rest].concat()),
+            0..600,
+        )
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded_cases())]
+
+        #[test]
+        fn a_right_guess_takes_one_comparison_for_each_item(keys in keys()) {
+            let count = keys.len();
+            prop_assert!(check(keys, |_, key| key.to_vec()) <= count);
+        }
+
+        #[test]
+        fn any_guess_gives_the_true_order(keys in keys(), wrong in 1..50usize) {
+            let count = keys.len();
+            let guess = |n: usize, key: &[u8]| match n % wrong {
+                0 => key.iter().rev().copied().collect(),
+                _ => key.to_vec(),
+            };
+            prop_assert!(check(keys, guess) <= count * (count.max(1).ilog2() as usize + 4));
+        }
+    }
+}
