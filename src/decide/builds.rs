@@ -1,11 +1,15 @@
 //! The B-trees that we build in place of the server.
 
 use super::{Allowed, Kind, enabled};
+use crate::page::{MAX_TUPLES_PER_PAGE, PAGE_SIZE};
 use crate::pg::access::build::IndexBuild;
 use crate::pg::catalog::triggers;
-use crate::pg::session;
 use crate::pg::sys::workers;
+use crate::pg::{Relation, session};
 use crate::settings;
+
+/// In multiples of `bulkheap.min_rows`.
+const LEAST_BATCHES: u64 = 40;
 
 /// Whether it is ours to build, or at least to report. A concurrent build leaves its table open to writers.
 pub fn is_ours(build: &IndexBuild<'_>) -> bool {
@@ -14,7 +18,15 @@ pub fn is_ours(build: &IndexBuild<'_>) -> bool {
         && settings::covers(table.format())
         && !table.is_system_catalog()
         && !build.is_concurrent()
-        && u64::from(table.block_count()) > settings::min_rows()
+        && is_large(table)
+}
+
+/// A build of fewer rows is over before its setting up has paid.
+fn is_large(table: Relation<'_>) -> bool {
+    let least = LEAST_BATCHES * settings::min_rows();
+    // The planner takes a new table to have ten pages.
+    u64::from(table.block_count()) * MAX_TUPLES_PER_PAGE as u64 > least
+        && table.estimated_rows() >= least as f64
 }
 
 pub fn allowed(build: &IndexBuild<'_>) -> Allowed {
@@ -28,7 +40,7 @@ pub fn allowed(build: &IndexBuild<'_>) -> Allowed {
 /// How many threads may sort, if the cluster has places for them. Like workers, they are for a table of
 /// some size, which may name their number.
 pub fn threads(build: &IndexBuild<'_>) -> usize {
-    let size = u64::from(build.table.block_count()) * crate::page::PAGE_SIZE as u64;
+    let size = u64::from(build.table.block_count()) * PAGE_SIZE as u64;
     let by_size = if size >= session::min_parallel_table_scan_size() { usize::MAX } else { 0 };
     let wanted = build.table.parallel_workers().unwrap_or(by_size);
     if settings::PARALLEL.get() { wanted.min(workers::most_for_build()) } else { 0 }

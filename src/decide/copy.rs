@@ -4,8 +4,9 @@ use pgrx::pg_sys::TableOidAttributeNumber;
 
 use super::code::search::{Part, Search};
 use super::code::{inert, volatile};
-use super::{Allowed, Kind, enabled, pace, why_no_writer};
-use crate::parse::RowCounter;
+use super::{Allowed, Decided, Kind, Role, enabled, pace, why_no_writer};
+use crate::modify::WriterId;
+use crate::parse::{Encoder, RowCounter};
 use crate::pg::catalog::partitions::{self, Partition};
 use crate::pg::{CopyFromState, Format, Relation};
 use crate::settings;
@@ -35,6 +36,25 @@ pub fn rows(copy: CopyFromState<'_>) -> Option<Allowed> {
     }
     let partitions = leaves.iter().try_for_each(|leaf| partition(leaf, uses_batches));
     Some(partitions.and_then(|()| expressions(copy, leaves, uses_batches)))
+}
+
+/// `None` unless the table does nothing with a new row but check it for nulls and store it.
+pub fn encoder(copy: CopyFromState<'_>, decided: &Decided<'_>) -> Option<Encoder> {
+    let (result, table) = (decided.statement.node.root(), copy.table());
+    let is_plain = table.is_plain_table()
+        && decided
+            .table(result, Role::Insert)
+            .writer
+            .as_ref()
+            .is_ok_and(|&it| it == WriterId::PAGES)
+        && result.only_checks_nulls()
+        && !result.has_work_after_storing();
+    let layout = is_plain.then(|| table.layout())??.layout;
+    Some(Encoder {
+        layout,
+        required: table.required_columns(),
+        is_frozen: copy.options().is_frozen(),
+    })
 }
 
 /// Its rows would have to be inserted singly, and the triggers of the others' reordered.

@@ -280,7 +280,13 @@ impl<'q> Inserter<'q> {
         !self.may_defer_indexes && self.rows > self.unbatched_rows && xact::has_id()
     }
 
-    /// Takes so many rows for its only table, which a worker has checked.
+    /// Whether it has batched a row, and nothing has stopped it since.
+    #[inline]
+    pub fn takes_checked_rows(&self) -> bool {
+        self.rows > 0 && !self.is_stopped && !self.buffers.was_read()
+    }
+
+    /// Takes so many rows for its only table, which a worker or COPY's reader has checked.
     pub fn insert_encoded(&mut self, table: Relation<'_>, rows: Rows<'_>, count: u64) {
         let insert = self.checks.as_ref().map(|checks| checks.insert);
         insert.inspect(|insert| insert.count_rows(count));

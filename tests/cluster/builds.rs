@@ -141,7 +141,7 @@ fn every_command_that_builds_gets_stocks_pages() {
 fn the_server_keeps_the_rest() {
     let cluster = Cluster::preloaded(&[]);
     let sides = &mut Builders::new(&cluster);
-    sides.stock.run(&format!("{ORDERS}; CREATE TABLE small AS TABLE t LIMIT 2000"));
+    sides.stock.run(&format!("{ORDERS}; CREATE TABLE small AS TABLE t LIMIT 1000"));
     for (sql, reasons) in [
         (
             "SET LOCAL bulkheap.build_indexes = off; CREATE INDEX i ON t (k)",

@@ -53,6 +53,33 @@ fn every_format_gives_stocks_rows_in_the_inputs_order() {
 }
 
 #[test]
+fn a_table_that_only_checks_nulls_takes_runs_of_rows() {
+    let cluster = Cluster::start(&[]);
+    let twin = &mut start(&cluster);
+    twin.run("UPDATE source SET at = NULL WHERE id % 1000 = 0; UPDATE source SET v = repeat('large', 999) WHERE id % 4001 = 0");
+    let create = "CREATE TABLE t (id int NOT NULL, gone int, v text, j jsonb, at timestamptz); ALTER TABLE t DROP gone";
+    for (threads, format) in [(0, "csv"), (2, "csv"), (2, "text, FREEZE"), (0, "text, FREEZE")] {
+        let export = |twin: &mut Twin, id| {
+            let rows = format!("SELECT {id}, v, j, at FROM source ORDER BY source.id");
+            let data = twin.stock.copy_out(&format!(
+                "COPY ({rows}) TO STDOUT (FORMAT {})",
+                format.replace(", FREEZE", "")
+            ));
+            std::fs::write(cluster.data().join("input"), data).unwrap();
+        };
+        let sql =
+            format!("BEGIN; {}; {create}; COPY t FROM 'input' (FORMAT {format})", workers(threads));
+        export(twin, "id");
+        assert_eq!(twin.load(&sql).workers, threads as i32);
+        twin.run(&format!("{IN_PLACE}; CREATE EXTENSION pageinspect; SELECT DISTINCT t_infomask & 768 = 768 FROM heap_page_items(get_raw_page('t', 99))"));
+        twin.run("ROLLBACK");
+        export(twin, "nullif(id, 23456)");
+        twin.fails(&sql, "23502");
+        twin.run("ROLLBACK");
+    }
+}
+
+#[test]
 fn an_error_names_its_line() {
     let cluster = Cluster::start(&[]);
     let twin = &mut start(&cluster);

@@ -53,16 +53,17 @@ impl Team {
         let jobs = Mutex::new(jobs.into_iter());
         let left = || jobs.lock().unwrap_or_else(PoisonError::into_inner);
         let do_next = || { left().next() }.map(&work).is_some();
+        let work_until = |is_due: &dyn Fn() -> bool| while do_next() && !is_due() {};
         while left().len() > 0 {
             let must_stop = AtomicBool::new(false);
-            let help = || while do_next() && !must_stop.load(Relaxed) {};
+            let help = || work_until(&|| must_stop.load(Relaxed));
             thread::scope(|scope| {
                 let builder =
                     || thread::Builder::new().name("bulkheap sorter".into()).stack_size(STACK_SIZE);
                 // The share of a thread that cannot start falls to the others.
                 let start = |_| builder().spawn_scoped(scope, help).ok();
                 let helpers: Vec<_> = without_signals(|| (0..threads).map_while(start).collect());
-                while do_next() && !(self.is_interrupted)() {}
+                work_until(&self.is_interrupted);
                 must_stop.store(true, Relaxed);
                 for helper in helpers {
                     helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));

@@ -13,6 +13,9 @@ use crate::stats::Report;
 /// For its rows, its TOAST values and its waiting triggers.
 const MEMORY_FOR_ONE_TABLE: usize = 4 << 20;
 
+/// Fewer would not make up for getting ready.
+const ROWS_BEFORE_RUNS: u64 = 100;
+
 /// Reads and stores every row, or else reads none.
 pub fn load<'q>(
     copy: CopyFromState<'q>,
@@ -30,10 +33,10 @@ pub fn load<'q>(
             ErrorContext::around(copy, |errors| {
                 let tracker = unbatched.hand_over(table.public_oid());
                 let mut inserter =
-                    Inserter::of_copy(scope, tracker, decided, options, errors.clone());
+                    Inserter::of_copy(scope, tracker, decided.clone(), options, errors.clone());
                 let mut reader = CopyReader::new(copy, insert, errors.clone());
                 let least_size = session::min_parallel_table_scan_size();
-                let mut places = ThreadPlaces::default();
+                let (mut places, mut rows) = (ThreadPlaces::default(), 0);
                 while let Some(mut row) = reader.next() {
                     if !inserter.insert(table, &mut row) {
                         insert.route(&mut row).insert_single_row(&mut row, options, Some(errors));
@@ -41,8 +44,22 @@ pub fn load<'q>(
                     } else if insert.routes_rows() {
                         inserter.count_line(errors.current_length());
                     }
-                    if reader.size_for_threads().is_some_and(|size| size >= least_size) {
+                    rows += 1;
+                    let wants_threads =
+                        reader.size_for_threads().is_some_and(|size| size >= least_size);
+                    if rows == ROWS_BEFORE_RUNS || (wants_threads && rows < ROWS_BEFORE_RUNS) {
+                        rows = ROWS_BEFORE_RUNS;
+                        decide::copy::encoder(copy, &decided)
+                            .into_iter()
+                            .for_each(|it| reader.allow_runs(it));
+                    }
+                    if wants_threads {
                         places = start_threads(&mut reader, &mut inserter, insert.routes_rows());
+                    }
+                    while inserter.takes_checked_rows()
+                        && let Some(run) = reader.next_run()
+                    {
+                        inserter.insert_encoded(table, run.rows, run.count);
                     }
                 }
                 places.keep(0);

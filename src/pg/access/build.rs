@@ -8,6 +8,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::slice;
 
+use branches::prefetch_read_data;
 use pgrx::PgSqlErrorCode::ERRCODE_UNIQUE_VIOLATION;
 use pgrx::pg_sys::{self, Datum};
 
@@ -82,8 +83,26 @@ impl Phase {
 
 struct Scan<'a, F> {
     index: OpenIndex<'a>,
+    heap: pg_sys::HeapScanDesc,
     entries: u64,
     take: F,
+}
+
+/// Much of a scan's time goes to waiting for memory. The next page often has the next buffer, so each row
+/// asks for a part of that. A wrong guess does no harm.
+#[inline(always)]
+fn fetch_ahead(buffer: pg_sys::Buffer, offset: u16) {
+    const LINE_SIZE: usize = 64;
+    const PART_SIZE: usize = 8 * LINE_SIZE;
+    let start = usize::from(offset - 1) * PART_SIZE;
+    if buffer > 0 && start < PAGE_SIZE {
+        // SAFETY: a variable that never changes.
+        let part =
+            unsafe { pg_sys::BufferBlocks }.wrapping_add(buffer as usize * PAGE_SIZE + start);
+        (0..PART_SIZE)
+            .step_by(LINE_SIZE)
+            .for_each(|line| prefetch_read_data::<_, 1>(part.wrapping_add(line)));
+    }
 }
 
 unsafe extern "C-unwind" fn take_row<F: FnMut(&IndexValues<'_>, Row)>(
@@ -102,6 +121,7 @@ unsafe extern "C-unwind" fn take_row<F: FnMut(&IndexValues<'_>, Row)>(
             (slice::from_raw_parts(values, count), slice::from_raw_parts(nulls, count));
         let entry = IndexValues::new(scan.index, values, nulls);
         scan.entries += 1;
+        fetch_ahead((*scan.heap).rs_cbuf, offset);
         called_by_server(|| (scan.take)(&entry, Row::new(HeapTid::new(block, offset), !is_alive)));
     }
 }
@@ -157,20 +177,30 @@ impl<'a> IndexBuild<'a> {
 
     /// Gives `take` each entry of the whole table.
     pub fn scan(&self, take: impl FnMut(&IndexValues<'_>, Row)) -> Scanned {
-        // SAFETY: with no scan, heap begins its own.
-        unsafe { self.scan_with(null_mut(), true, take) }
+        use pg_sys::ScanOptions::*;
+        let (table, flags) =
+            (self.table.as_ptr(), SO_TYPE_SEQSCAN | SO_ALLOW_STRAT | SO_ALLOW_SYNC);
+        // SAFETY: `table_beginscan_strat`, as heap would call it for a build that is not concurrent.
+        unsafe {
+            let begin = (*self.table.data().rd_tableam).scan_begin.unwrap_unchecked();
+            let scan = guarded(|| {
+                begin(table, &raw mut pg_sys::SnapshotAnyData, 0, null_mut(), null_mut(), flags)
+            });
+            self.scan_with(scan, true, take)
+        }
     }
 
     /// # Safety
-    /// `scan` is null, or a parallel scan of the table under `SnapshotAny`, which this ends.
+    /// `scan` is heap's, of the table and under `SnapshotAny`. This ends it.
     pub(super) unsafe fn scan_with<F: FnMut(&IndexValues<'_>, Row)>(
         &self,
         scan: pg_sys::TableScanDesc,
         shows_progress: bool,
         take: F,
     ) -> Scanned {
+        assert!(!self.is_concurrent());
         let OpenIndex { relation, info, .. } = self.index;
-        let mut state = Scan { index: self.index, entries: 0, take };
+        let mut state = Scan { index: self.index, heap: scan.cast(), entries: 0, take };
         // SAFETY: `table_index_build_scan`, with a callback for this state.
         let live_rows = unsafe {
             let run = (*self.table.data().rd_tableam).index_build_range_scan.unwrap_unchecked();

@@ -49,7 +49,11 @@ impl<'q> Gin<'q> {
                 );
                 let mut field = comparator.field(column);
                 if matches!(field.guess, Guess::Unknown) {
-                    field.guess = if field.is_by_value { Guess::Signed } else { Guess::Bytes };
+                    field.guess = if field.is_by_value {
+                        Guess::Signed
+                    } else {
+                        Guess::Bytes { is_exact: false }
+                    };
                 }
                 (field, comparator)
             };

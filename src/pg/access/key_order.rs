@@ -15,8 +15,39 @@ use crate::pg::sys::raw::{self, guarded};
 use crate::pg::{Function, IndexValues, catalog, session};
 
 thread_local! {
-    /// By function and collation. One that has gone stale only gives worse guesses.
-    static WEIGHTS: RefCell<HashMap<(Oid, Oid), Arc<Weights>>> = RefCell::default();
+    /// By function and collation. The server too keeps what it knows of a collation for good.
+    static TEXT_GUESSES: RefCell<HashMap<(Oid, Oid), Guess>> = RefCell::default();
+}
+
+/// Has one of the server's sort support functions fill in its struct, in the current memory context.
+///
+/// # Safety
+/// The function is of that kind, and the collation fits its type.
+unsafe fn sort_support(
+    function: Oid,
+    ssup_collation: Oid,
+    abbreviate: bool,
+) -> pg_sys::SortSupportData {
+    // SAFETY: as `PrepareSortSupportFromIndexRel` calls it.
+    unsafe {
+        let ssup_cxt = pg_sys::CurrentMemoryContext;
+        let mut support =
+            pg_sys::SortSupportData { ssup_cxt, ssup_collation, abbreviate, ..Default::default() };
+        pg_sys::OidFunctionCall1Coll(function, Oid::INVALID, (&raw mut support).into());
+        support
+    }
+}
+
+/// Whether the server sorts text under a collation with the very function that it has for "C".
+fn sorts_as_bytes(collation: Oid) -> bool {
+    let memory = OwnedContext::new(c"bulkheap sort support");
+    // SAFETY: it is the function for text. Only its comparator's address is kept.
+    let comparator = |collation| unsafe {
+        let support =
+            memory.enter(|| sort_support(pg_sys::F_BTTEXTSORTSUPPORT.into(), collation, false));
+        support.comparator.map(|it| it as usize)
+    };
+    collation != Oid::INVALID && comparator(collation) == comparator(pg_sys::C_COLLATION_OID)
 }
 
 /// One of an open index's functions that compare two values, with its collation.
@@ -41,11 +72,15 @@ impl Comparator {
         use pg_sys::*;
         let (function, collation) = (self.function(), self.1);
         let text = |is_padded| {
-            let new = || Arc::new(Weights::new(session::encoding() == pg_enc::PG_UTF8 as i32));
-            let weights = WEIGHTS.with_borrow_mut(|all| {
-                all.entry((function, collation)).or_insert_with(new).clone()
-            });
-            Guess::Text { weights, is_padded }
+            let new = || match function == F_BTTEXTCMP.into() && sorts_as_bytes(collation) {
+                true => Guess::Bytes { is_exact: true },
+                false => {
+                    let weights = Weights::new(session::encoding() == pg_enc::PG_UTF8 as i32);
+                    Guess::Text { weights: Arc::new(weights), is_padded }
+                }
+            };
+            TEXT_GUESSES
+                .with_borrow_mut(|all| all.entry((function, collation)).or_insert_with(new).clone())
         };
         let is_citext = || {
             !catalog::is_built_in(function)
@@ -63,9 +98,10 @@ impl Comparator {
             F_NUMERIC_CMP => Guess::Numeric,
             F_INTERVAL_CMP => Guess::Interval,
             F_NETWORK_CMP => Guess::Inet,
-            F_BYTEACMP | F_BTNAMECMP | F_MACADDR_CMP | F_MACADDR8_CMP => Guess::Bytes,
-            F_BTTEXT_PATTERN_CMP | F_BTBPCHAR_PATTERN_CMP => Guess::Bytes,
-            F_BTTEXTCMP if collation == C_COLLATION_OID => Guess::Bytes,
+            F_BYTEACMP | F_BTTEXT_PATTERN_CMP | F_MACADDR_CMP | F_MACADDR8_CMP => {
+                Guess::Bytes { is_exact: true }
+            }
+            F_BTNAMECMP | F_BTBPCHAR_PATTERN_CMP => Guess::Bytes { is_exact: false },
             F_BTTEXTCMP => text(false),
             F_BPCHARCMP => text(true),
             _ if is_citext() => text(false),
@@ -90,15 +126,19 @@ impl Comparator {
 
     /// For the values of a column, in ascending order.
     pub fn field(self, column: &pg_sys::FormData_pg_attribute) -> KeyField {
-        KeyField {
-            length: column.attlen,
-            align: catalog::types::alignment(column.attalign),
-            is_by_value: column.attbyval,
-            is_packable: column.attstorage as u8 != pg_sys::TYPSTORAGE_PLAIN,
-            is_descending: false,
-            has_nulls_first: false,
-            guess: self.guess(),
-        }
+        field_of(column, self.guess())
+    }
+}
+
+fn field_of(column: &pg_sys::FormData_pg_attribute, guess: Guess) -> KeyField {
+    KeyField {
+        length: column.attlen,
+        align: catalog::types::alignment(column.attalign),
+        is_by_value: column.attbyval,
+        is_packable: column.attstorage as u8 != pg_sys::TYPSTORAGE_PLAIN,
+        is_descending: false,
+        has_nulls_first: false,
+        guess,
     }
 }
 
@@ -130,6 +170,9 @@ pub(super) unsafe fn bytes_of<'a>(field: &KeyField, datum: &'a Datum) -> &'a [u8
 /// The order of a B-tree's tuples.
 pub struct KeyOrder<'q> {
     pub format: KeyFormat,
+    /// With the INCLUDE columns.
+    stored: KeyFormat,
+    has_text: bool,
     comparators: Vec<Comparator>,
     index: pg_sys::Relation,
     lifetime: PhantomData<&'q ()>,
@@ -139,9 +182,10 @@ impl<'q> KeyOrder<'q> {
     /// # Safety
     /// It is a B-tree that stays open for `'q`.
     pub(super) unsafe fn of(index: pg_sys::Relation) -> Self {
+        // SAFETY: an open index has a descriptor, which this wrapper does not release.
+        let columns = unsafe { pgrx::PgTupleDesc::from_pg_unchecked((*index).rd_att) };
         // SAFETY: the index has a function, a collation and options for each key column, and keeps them.
         let (fields, comparators) = unsafe {
-            let columns = pgrx::PgTupleDesc::from_pg_unchecked((*index).rd_att);
             let describe = |(number, column)| {
                 let function =
                     pg_sys::index_getprocinfo(index, number as i16 + 1, raw::BTORDER_PROC as u16);
@@ -161,7 +205,10 @@ impl<'q> KeyOrder<'q> {
                 .map(describe)
                 .unzip()
         };
-        Self { format: KeyFormat(fields), comparators, index, lifetime: PhantomData }
+        let stored = KeyFormat(columns.iter().map(|it| field_of(it, Guess::Unknown)).collect());
+        let format = KeyFormat(fields);
+        let has_text = format.0.iter().any(|field| matches!(field.guess, Guess::Text { .. }));
+        Self { format, stored, has_text, comparators, index, lifetime: PhantomData }
     }
 
     pub fn functions(&self) -> impl Iterator<Item = Oid> {
@@ -185,19 +232,18 @@ impl<'q> KeyOrder<'q> {
         assert!(entry.index.relation == self.index);
         // SAFETY: the values are this index's. A tuple has its size in its header.
         unsafe {
-            let value = |column, field: &KeyField| {
-                (!*nulls.add(column)).then(|| bytes_of(field, &*values.add(column)))
-            };
-            let has_only_keys =
-                entry.index.definition().indnatts as usize == self.comparators.len();
-            if !(has_only_keys && self.format.write_tuple(value, out)) {
+            let value = |column, field: &KeyField| bytes_of(field, &*values.add(column));
+            let are_null = std::slice::from_raw_parts(nulls, self.stored.0.len());
+            if !self.stored.write_tuple(are_null, value, out) {
                 let tuple = pg_sys::index_form_tuple((*self.index).rd_att, values, nulls);
                 let size = usize::from((*tuple).t_info) & pg_sys::INDEX_SIZE_MASK as usize;
                 memory::extend(out, std::slice::from_raw_parts(tuple.cast(), size));
                 pg_sys::pfree(tuple.cast());
             }
         }
-        self.learn(IndexTuple(&out[start..]));
+        if self.has_text {
+            self.learn(IndexTuple(&out[start..]));
+        }
     }
 }
 
@@ -210,19 +256,18 @@ impl TupleOrder for KeyOrder<'_> {
     /// Only those of a first column of text, which sort as unsigned numbers.
     fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool {
         let (field, memory) = (&self.format.0[0], OwnedContext::new(c"bulkheap abbreviations"));
-        let (ssup_collation, abbreviate) = (self.comparators[0].1, true);
+        // SAFETY: the index has so many support functions, or 0 for one that it lacks.
+        let function =
+            unsafe { pg_sys::index_getprocid(self.index, 1, raw::BTSORTSUPPORT_PROC as u16) };
+        if !matches!(field.guess, Guess::Text { .. }) || function == Oid::INVALID {
+            return false;
+        }
+        // SAFETY: it is this column's. What it allocates lasts until we return.
         let mut support =
-            pg_sys::SortSupportData { ssup_collation, abbreviate, ..Default::default() };
-        let support = &raw mut support;
-        // SAFETY: the steps of `PrepareSortSupportFromIndexRel`. What they allocate lasts until we return.
-        let converter = memory.enter(|| unsafe {
-            let function = pg_sys::index_getprocid(self.index, 1, raw::BTSORTSUPPORT_PROC as u16);
-            (matches!(field.guess, Guess::Text { .. }) && function != Oid::INVALID).then_some(())?;
-            (*support).ssup_cxt = pg_sys::CurrentMemoryContext;
-            pg_sys::OidFunctionCall1Coll(function, Oid::INVALID, support.into());
-            (*support).abbrev_converter
-        });
-        let Some(convert) = converter else { return false };
+            memory.enter(|| unsafe { sort_support(function, self.comparators[0].1, true) });
+        let (Some(convert), support) = (support.abbrev_converter, &raw mut support) else {
+            return false;
+        };
         work(&|tuple| match self.format.values(tuple).next().flatten() {
             None => u64::from(!field.has_nulls_first).wrapping_neg(),
             Some(value) => {

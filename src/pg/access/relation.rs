@@ -71,6 +71,11 @@ impl Relation<'_> {
         self.columns().iter().map(|column| column.atttypid).collect()
     }
 
+    /// Those, from 0, that are NOT NULL.
+    pub(crate) fn required_columns(self) -> Vec<usize> {
+        (0..).zip(self.columns().iter()).filter(|(_, it)| it.attnotnull).map(|it| it.0).collect()
+    }
+
     /// Whether a column, from 0, is of variable length.
     pub(crate) fn has_varlenas_in(self, column: usize) -> bool {
         self.columns().get(column).is_some_and(|it| it.attlen == -1)
@@ -271,6 +276,22 @@ impl Relation<'_> {
         let main = pg_sys::ForkNumber::MAIN_FORKNUM;
         // SAFETY: the relation is open, and callers ask only of tables with storage.
         unsafe { pg_sys::RelationGetNumberOfBlocksInFork(self.as_ptr(), main) }
+    }
+
+    /// As the planner takes them to be.
+    pub(crate) fn estimated_rows(self) -> f64 {
+        let (mut pages, mut rows, mut visible) = (0, 0.0, 0.0);
+        // SAFETY: the relation is open.
+        unsafe {
+            pg_sys::estimate_rel_size(
+                self.as_ptr(),
+                std::ptr::null_mut(),
+                &mut pages,
+                &mut rows,
+                &mut visible,
+            )
+        };
+        rows
     }
 
     #[inline]

@@ -8,8 +8,10 @@ use super::copy_input::show_progress;
 use super::copy_lines::ErrorContext;
 use super::copy_row::RowMaker;
 use super::copy_state::CopyFromState;
-
-use crate::parse::{BinarySplitter, Extent, LineSplitter, Preview, Splitter, Threads};
+use crate::backoff::Backoff;
+use crate::parse::{
+    BinarySplitter, Encoder, Extent, LineSplitter, Preview, Run, RunMaker, Splitter, Threads,
+};
 use crate::pg::executor::expression;
 use crate::pg::sys::memory;
 use crate::pg::{ModifyTableState, Slot, version};
@@ -18,6 +20,8 @@ use crate::pg::{ModifyTableState, Slot, version};
 /// than we gain on the others, and only the server reads.
 const SKIP_WEIGHT: u32 = 3;
 const MOSTLY_SKIPPED: u32 = 64;
+/// The row that ends a run is parsed twice, which fewer rows do not make up for.
+const LEAST_RUN: u64 = 8;
 
 pub struct CopyReader<'a> {
     copy: CopyFromState<'a>,
@@ -28,6 +32,7 @@ pub struct CopyReader<'a> {
     /// Until threads are started.
     preview: Option<Preview>,
     threads: Option<Threads<CopyFromState<'a>>>,
+    runs: Option<(Encoder, RunMaker, Backoff)>,
     /// A type has changed, and only the server reads from then on.
     is_stale: bool,
     excluded: u64,
@@ -59,6 +64,7 @@ impl<'a> CopyReader<'a> {
             maker,
             preview,
             threads,
+            runs: None,
             is_stale: false,
             excluded: 0,
             skipping: 0,
@@ -87,10 +93,54 @@ impl<'a> CopyReader<'a> {
         count: usize,
         memory: usize,
     ) -> Option<&Threads<CopyFromState<'a>>> {
+        let encoder = self.runs.as_ref().map(|runs| runs.0.clone());
         let (preview, parser) =
-            (self.preview.take()?, self.maker.chunk_parser(self.splitter.clone()?));
+            (self.preview.take()?, self.maker.chunk_parser(self.splitter.clone()?, encoder));
         self.threads = Threads::start(self.copy, preview, parser, count, memory);
         self.threads.as_ref()
+    }
+
+    /// Has [`Self::next_run`] give rows from now on. Call after the first row, and before threads start.
+    #[cold]
+    pub fn allow_runs(&mut self, encoder: Encoder) {
+        let is_plain = self.maker.makes_tuples() && self.copy.data().qualexpr.is_null();
+        if let Some(splitter) = self.splitter.clone().filter(|_| is_plain) {
+            let parser = self.maker.chunk_parser(splitter, Some(encoder.clone()));
+            self.runs = Some((encoder, RunMaker::new(parser), Backoff::default()));
+        }
+    }
+
+    /// The next rows, if they need nothing but storing.
+    #[inline(always)]
+    pub fn next_run(&mut self) -> Option<Run<'_>> {
+        self.runs.as_mut()?.2.allows_try().then(|| self.read_run())?
+    }
+
+    #[inline(never)]
+    fn read_run(&mut self) -> Option<Run<'_>> {
+        pgrx::check_for_interrupts!();
+        self.is_stale = self.is_stale || !self.maker.is_current();
+        let (copy, (_, maker, backoff)) =
+            (self.copy, self.runs.as_mut().filter(|_| !self.is_stale)?);
+        // SAFETY: the server reads no further before we have let go of it.
+        let input = unsafe { copy.unread() };
+        let run =
+            self.threads.as_mut().and_then(|threads| threads.run_at(input)).unwrap_or_else(|| {
+                let run = maker.make(input, self.maker.zone());
+                if run.count < LEAST_RUN {
+                    backoff.note_miss();
+                }
+                run
+            });
+        (run.count > 0).then_some(())?;
+        // SAFETY: no text is kept. An error while they are stored is of no one line.
+        unsafe { self.errors.set_current(None) };
+        copy.change(|state| state.line_buf_valid = false);
+        copy.move_to_line(copy.data().cur_lineno + run.lines);
+        copy.consume(run.size);
+        self.parsed_rows += run.count;
+        self.skipping = self.skipping.saturating_sub(run.count as u32);
+        Some(run)
     }
 
     /// The next row that passes the WHERE clause, with its defaults.

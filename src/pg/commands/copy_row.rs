@@ -9,8 +9,8 @@ use super::copy_columns::{Column, SessionZone};
 use super::copy_state::CopyFromState;
 use super::copy_types::reads_null_elements;
 use crate::parse::{
-    ChunkParser, Dialect, Encoding, Field, Fields, ParsedRow, Row, Scratch, Splitter, Step, Text,
-    TimeZone, TupleBuilder, TupleSpace,
+    ChunkParser, Dialect, Encoder, Encoding, Field, Fields, ParsedRow, Row, Scratch, Splitter,
+    Step, Text, TimeZone, TupleBuilder, TupleSpace,
 };
 use crate::pg::executor::expression::evaluate;
 use crate::pg::sys::invalidations;
@@ -130,8 +130,21 @@ impl<'a> RowMaker<'a> {
         )
     }
 
+    /// Whether our parsers alone can make a whole tuple of a row.
+    pub(super) fn makes_tuples(&self) -> bool {
+        self.is_in_order && self.steps.iter().all(|step| step.parser.is_some())
+    }
+
+    pub(super) fn zone(&mut self) -> &mut SessionZone {
+        &mut self.zone
+    }
+
     /// For making the same rows with no server.
-    pub(super) fn chunk_parser(&mut self, splitter: Splitter) -> ChunkParser {
+    pub(super) fn chunk_parser(
+        &mut self,
+        splitter: Splitter,
+        encoder: Option<Encoder>,
+    ) -> ChunkParser {
         let copy = self.odd_fields.copy;
         ChunkParser {
             splitter,
@@ -144,6 +157,7 @@ impl<'a> RowMaker<'a> {
             has_checks: self.has_checks,
             encoding: self.encoding,
             is_z_utc: self.zone.is_z_utc(),
+            encoder,
         }
     }
 

@@ -261,6 +261,14 @@ impl<'q> ResultRelInfo<'q> {
         }
     }
 
+    /// Whether [`Self::form`] and [`Self::check_new_row`] have nothing to do but for NOT NULL.
+    pub fn only_checks_nulls(self) -> bool {
+        !self.has_before_row_trigger()
+            && !self.has_check_options()
+            && !self.must_check_bounds()
+            && self.constraints().is_none_or(|it| it.num_check == 0 && !it.has_generated_stored)
+    }
+
     /// All that is checked before a new row is stored.
     #[inline(always)]
     pub fn check_new_row(self, row: &mut Slot<'_>) {

@@ -17,7 +17,10 @@ pub enum Guess {
     Numeric,
     Interval,
     Inet,
-    Bytes,
+    /// With `is_exact`, no padding or collation can give another order.
+    Bytes {
+        is_exact: bool,
+    },
     Text {
         weights: Arc<Weights>,
         /// Spaces at its end do not count.
@@ -88,10 +91,18 @@ fn interval(bytes: &[u8]) -> Option<u128> {
 }
 
 impl Guess {
-    /// Whether it is never wrong.
+    /// The true order of two values, where that is certain. Contents that are empty may be compressed.
     #[inline(always)]
-    pub fn is_exact(&self) -> bool {
-        matches!(self, Self::Signed | Self::Unsigned | Self::Uuid)
+    pub(super) fn decide(&self, a: &[u8], b: &[u8]) -> Option<Ordering> {
+        match self {
+            Self::Signed | Self::Unsigned | Self::Uuid | Self::Float => Some(self.compare(a, b)),
+            _ if a.is_empty() || b.is_empty() => None,
+            Self::Bytes { is_exact: true } => Some(a.cmp(b)),
+            // Only a label that is out of order gets an odd OID.
+            Self::Enum if (a[0] | b[0]) & 1 == 0 => Some(self.compare(a, b)),
+            Self::Numeric => Some(numeric(a)?.cmp(&numeric(b)?)).filter(|order| order.is_ne()),
+            _ => None,
+        }
     }
 
     /// For a value that is no string.
@@ -110,7 +121,7 @@ impl Guess {
                 }
                 _ => 0,
             },
-            Self::Bytes | Self::Text { .. } | Self::Unknown => 0,
+            Self::Bytes { .. } | Self::Text { .. } | Self::Unknown => 0,
         }
     }
 
@@ -118,7 +129,7 @@ impl Guess {
     pub(super) fn compare(&self, a: &[u8], b: &[u8]) -> Ordering {
         match self {
             Self::Signed => signed(a).cmp(&signed(b)),
-            Self::Bytes => a.cmp(b),
+            Self::Bytes { .. } => a.cmp(b),
             Self::Text { weights, is_padded: false } => weights.compare(a, b),
             Self::Text { weights, .. } => weights.compare(a.trim_ascii_end(), b.trim_ascii_end()),
             _ => self.word(a).cmp(&self.word(b)),
@@ -130,7 +141,7 @@ impl Guess {
     pub fn write(&self, value: &[u8], limit: usize, out: &mut Vec<u8>) {
         match self {
             Self::Unknown => {}
-            Self::Bytes => {
+            Self::Bytes { .. } => {
                 out.extend_from_slice(&value[..value.len().min(limit)]);
                 out.push(0);
             }

@@ -2,11 +2,14 @@
 
 use std::cmp::Ordering::{self, Equal, Greater};
 
-use super::tuple::write_plain_header;
+use super::tuple::{header_size, write_header};
 use super::weights::common_prefix;
 use super::{Guess, IndexTuple, KeyColumn, KeyKind, MAX_TUPLE_SIZE};
 use crate::memory;
 use crate::page::MAX_SHORT_VARLENA;
+
+/// `TOAST_INDEX_TARGET`.
+const MOST_UNCOMPRESSED: usize = 510;
 
 /// How a column's values are stored and ordered.
 #[derive(Clone)]
@@ -65,34 +68,40 @@ impl KeyFormat {
         self.0.iter().map(KeyField::packed).collect()
     }
 
-    /// As `index_form_tuple`, but for the TID. Returns false, having appended nothing, for values with a null, or
-    /// with a varlena that is not short and plain. `out` is a whole number of words long.
+    /// As `index_form_tuple`, but for the TID. Returns false, having appended nothing, for a varlena that is
+    /// not plain, or that the server would try to compress. `out` is a whole number of words long.
     #[inline(always)]
     pub fn write_tuple<'a>(
         &self,
-        values: impl Fn(usize, &KeyField) -> Option<&'a [u8]>,
+        nulls: &[bool],
+        values: impl Fn(usize, &KeyField) -> &'a [u8],
         out: &mut Vec<u8>,
     ) -> bool {
-        let start = out.len();
-        memory::extend(out, &[0; 8]);
+        let (start, has_nulls) = (out.len(), nulls.contains(&true));
         let pad = |out: &mut Vec<u8>, align: u8| {
             let end = (out.len() + usize::from(align) - 1) & !(usize::from(align) - 1);
             memory::extend(out, &[0; 8]);
             out.truncate(end);
         };
-        for (column, field) in self.0.iter().enumerate() {
-            match (field.length, values(column, field)) {
-                (1.., Some(value)) => {
+        memory::extend(out, &[0; 16]);
+        out.truncate(start + header_size(has_nulls));
+        let (mut present, mut has_varwidth) = (0, false);
+        for (column, field) in self.0.iter().enumerate().filter(|it| !nulls[it.0]) {
+            let value = values(column, field);
+            let text = field.contents(value);
+            (present, has_varwidth) = (present | 1 << column, has_varwidth || field.length < 0);
+            match field.length {
+                1.. => {
                     pad(out, field.align);
                     memory::extend(out, value);
                 }
-                (-1, Some(value))
-                    if field.is_packable
-                        && (1..MAX_SHORT_VARLENA).contains(&field.contents(value).len()) =>
-                {
-                    let text = field.contents(value);
+                -1 if field.is_packable && (1..MAX_SHORT_VARLENA).contains(&text.len()) => {
                     memory::push(out, (text.len() as u8 + 1) << 1 | 1);
                     memory::extend(out, text);
+                }
+                -1 if text.len() >= MAX_SHORT_VARLENA && value.len() <= MOST_UNCOMPRESSED => {
+                    pad(out, field.align);
+                    memory::extend(out, value);
                 }
                 _ => {
                     out.truncate(start);
@@ -103,9 +112,7 @@ impl KeyFormat {
         pad(out, 8);
         let is_small = out.len() - start <= MAX_TUPLE_SIZE;
         match is_small {
-            true => {
-                write_plain_header(&mut out[start..], self.0.iter().any(|field| field.length < 0))
-            }
+            true => write_header(&mut out[start..], has_nulls.then_some(present), has_varwidth),
             false => out.truncate(start),
         }
         is_small
@@ -174,10 +181,10 @@ impl KeyFormat {
             self.values(ours),
             other,
             #[inline(always)]
-            |column, field, a, b| match () {
-                _ if field.guess.is_exact() => field.guess.compare(a, b),
-                _ if a.len() == b.len() && common_prefix(a, b) == a.len() => Equal,
-                _ => ask(column, a, b),
+            |column, field, a, b| match field.guess.decide(field.contents(a), field.contents(b)) {
+                Some(order) => order,
+                None if a.len() == b.len() && common_prefix(a, b) == a.len() => Equal,
+                None => ask(column, a, b),
             },
         )
     }

@@ -214,7 +214,7 @@ impl<const N: usize> SortedEntries for Packed<N> {
             }
         }
         out.truncate(start + at.next_multiple_of(8));
-        write_header(&mut out[start..], has_nulls.then_some(present));
+        write_header(&mut out[start..], has_nulls.then_some(present), false);
     }
 
     #[inline(always)]

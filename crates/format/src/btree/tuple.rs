@@ -189,21 +189,14 @@ pub(super) fn header_size(has_nulls: bool) -> usize {
     if has_nulls { HEADER_SIZE_WITH_NULLS } else { HEADER_SIZE }
 }
 
-/// Completes a plain tuple of fixed-width values. A set bit in `present` is a value.
+/// Completes a plain tuple. A set bit in `present` is a value.
 #[inline]
-pub(super) fn write_header(tuple: &mut [u8], present: Option<u32>) {
-    let mut info = tuple.len() as u16;
+pub(super) fn write_header(tuple: &mut [u8], present: Option<u32>, has_varwidth: bool) {
+    let mut info = tuple.len() as u16 | if has_varwidth { HAS_VARWIDTH } else { 0 };
     if let Some(present) = present {
         info |= HAS_NULLS;
         tuple[HEADER_SIZE..][..4].copy_from_slice(&present.to_le_bytes());
     }
-    tuple[6..8].copy_from_slice(&info.to_le_bytes());
-}
-
-/// Completes a plain tuple with no null.
-#[inline]
-pub(super) fn write_plain_header(tuple: &mut [u8], has_varwidth: bool) {
-    let info = tuple.len() as u16 | if has_varwidth { HAS_VARWIDTH } else { 0 };
     tuple[6..8].copy_from_slice(&info.to_le_bytes());
 }
 

@@ -166,16 +166,20 @@ impl<O: TupleOrder> Entries for Tuples<O> {
                 && ours.0.as_ptr_range().end == other.0.as_ptr();
             if is_known { Ordering::Less } else { order.compare(ours, other) }
         };
-        if self.runs == 0 && items.count() >= LEAST_SAMPLED {
+        let is_sampled = self.runs == 0 && items.count() >= LEAST_SAMPLED;
+        if is_sampled && items.seem_sorted(compare) {
+            return items.mend(&view, compare, team);
+        }
+        if is_sampled {
             self.is_guessed_badly = !items.are_guessed_well(&view, compare);
         }
+        let mut abbreviate = || {
+            order.with_abbreviations(|abbreviate| {
+                items.arrange_by(|item| abbreviate(view.tuple(item)), team)
+            })
+        };
         let is_arranged = match self.runs {
-            0 => {
-                self.is_guessed_badly
-                    && order.with_abbreviations(|abbreviate| {
-                        items.arrange_by(|item| abbreviate(view.tuple(item)), team)
-                    })
-            }
+            0 => self.is_guessed_badly && abbreviate(),
             1 => true,
             _ => self.is_guessed_badly,
         };

@@ -45,7 +45,7 @@ impl FillFactor {
 }
 
 /// Consecutive encoded rows.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Rows<'a>(&'a [u8]);
 
 impl<'a> Rows<'a> {

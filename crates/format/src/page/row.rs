@@ -59,7 +59,7 @@ pub trait Values {
 }
 
 /// The columns of a row type.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Layout {
     columns: Box<[Column]>,
     /// No tuple of this type that heap would store untouched is larger.
@@ -68,7 +68,7 @@ pub struct Layout {
     places: Option<Box<[Place]>>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Place {
     start: usize,
     end: usize,
@@ -187,7 +187,7 @@ impl Layout {
     /// Encodes a tuple that is already formed, given its bytes after the transaction fields and TID. Returns `None`
     /// where [`Self::form`] does, and for a tuple with another number of columns.
     #[inline(always)]
-    pub(super) fn copy(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
+    pub(crate) fn copy(&self, rest: &[u8], frozen: bool, out: &mut [u8]) -> Option<usize> {
         let needs_toast = read_u16(rest, 2) & HAS_EXTERNAL != 0
             || TUPLE_FIELDS_SIZE + rest.len() > self.max_tuple_size;
         if needs_toast { None } else { self.copy_whole(rest, frozen, out) }

@@ -5,10 +5,13 @@
 
 use std::ops::Range;
 
+use super::encoder::{ROW_SPACE, RUN_SIZE};
 use super::{
-    Date, Encoding, Eol, Extent, Field, Row, Scratch, Splitter, Step, Text, TimeZone, TupleBuilder,
+    Date, Encoder, Encoding, Eol, Extent, Field, Row, Run, Scratch, Splitter, Step, Text, TimeZone,
+    TupleBuilder,
 };
 use crate::memory;
+use crate::page::Rows;
 
 /// Each try may read to the chunk's end.
 const MOST_FAILURES_IN_A_ROW: usize = 64;
@@ -28,6 +31,8 @@ pub struct ChunkParser {
     pub has_checks: bool,
     pub encoding: Encoding,
     pub is_z_utc: bool,
+    /// `None` unless rows may be taken in runs.
+    pub encoder: Option<Encoder>,
 }
 
 /// Local times are left to the reader, which can ask the server.
@@ -51,6 +56,8 @@ struct Entry {
     extent: Extent,
     /// In the space.
     tuple: Range<u32>,
+    /// The space has its encoded row in place of its tuple and its values.
+    is_encoded: bool,
     odd_fields: Range<u32>,
 }
 
@@ -129,7 +136,8 @@ impl Chunk {
         (self.next, self.is_cut_short) = (0, false);
         self.entries.clear();
         self.odd_fields.clear();
-        let (text, scratch) = (std::mem::take(&mut self.text), &mut Scratch::default());
+        let (text, scratch) =
+            (std::mem::take(&mut self.text), &mut (Scratch::default(), [0; ROW_SPACE]));
         let end = text.len().min(1 + (self.starts.end - self.starts.start) as usize);
         let (mut start, mut used, mut failures) = (parser.guess_start(&text, 0), 0, 0);
         while start < end && failures < MOST_FAILURES_IN_A_ROW && !self.is_cut_short {
@@ -150,7 +158,7 @@ impl Chunk {
     fn add_row<const IS_BINARY: bool>(
         &mut self,
         parser: &mut ChunkParser,
-        scratch: &mut Scratch,
+        (scratch, encoded): &mut (Scratch, [u8; ROW_SPACE]),
         text: &[u8],
         start: usize,
         used: &mut usize,
@@ -197,32 +205,72 @@ impl Chunk {
             next = place + 1;
         }
         let tuple = row.tuple.finish(row.nulls, row.has_null);
-        let tuple = place_of(tuple.as_ptr().addr(), tuple.len());
-        *used = tuple.end as usize;
         let odd_fields = first_odd..self.odd_fields.len() as u32;
-        self.entries.push(Entry { start: start as u32, extent, tuple, odd_fields });
+        let encoder = parser.encoder.as_ref().filter(|_| odd_fields.is_empty());
+        let size =
+            encoder.and_then(|it| it.encode(tuple, row.has_null.then_some(row.nulls), encoded));
+        let mut tuple = place_of(tuple.as_ptr().addr(), tuple.len());
+        if let Some(size) = size {
+            self.space[*used..][..size].copy_from_slice(&encoded[..size]);
+            tuple = place_of(base + *used, size);
+        }
+        *used = tuple.end as usize;
+        self.entries.push(Entry {
+            start: start as u32,
+            extent,
+            tuple,
+            is_encoded: size.is_some(),
+            odd_fields,
+        });
         Some(extent.size)
     }
 
-    /// The row that `input` starts with, if it has been parsed here. `position` says where to look,
-    /// and must not go back.
+    /// Passes the rows before a position, which must not go back.
     #[inline(always)]
-    pub fn row_at(&mut self, position: u64, input: &[u8]) -> Option<ParsedRow<'_>> {
+    fn seek(&mut self, position: u64) -> Option<()> {
         let start = position.checked_sub(self.starts.start)? as usize + 1;
         while (self.entries.get(self.next)?.start as usize) < start {
             self.next += 1;
         }
+        Some(())
+    }
+
+    /// The encoded rows that `input` starts with, which may be none. `None` if its first row has not been
+    /// parsed here.
+    pub fn run_at(&mut self, position: u64, input: &[u8]) -> Option<Run<'_>> {
+        self.seek(position)?;
+        let (first, mut run) = (&self.entries[self.next], Run::default());
+        (self.starts.start + u64::from(first.start) == position + 1).then_some(())?;
+        let (start, mut rows) = (first.start as usize, first.tuple.start..first.tuple.start);
+        for entry in &self.entries[self.next..] {
+            let follows = entry.is_encoded && entry.start as usize == start + run.size;
+            if !follows || run.size + entry.extent.size >= input.len() || rows.len() >= RUN_SIZE {
+                break;
+            }
+            (run.count, run.lines) = (run.count + 1, run.lines + entry.extent.lines);
+            (run.size, rows.end) = (run.size + entry.extent.size, entry.tuple.end);
+        }
+        let is_same = input.starts_with(&self.text[start..][..run.size]);
+        is_same.then(|| Run { rows: Rows::new(&self.space[widen(&rows)]), ..run })
+    }
+
+    /// The row that `input` starts with, if it has been parsed here and not encoded. `position` says where to look.
+    #[inline(always)]
+    pub fn row_at(&mut self, position: u64, input: &[u8]) -> Option<ParsedRow<'_>> {
+        self.seek(position)?;
         let (entry, values) =
             (&self.entries[self.next], self.next * self.columns..(self.next + 1) * self.columns);
         // The server looks past a carriage return before it ends the line.
         let text = &self.text[entry.start as usize..][..entry.extent.size];
-        (input.len() > text.len() && input.starts_with(text)).then(|| ParsedRow {
-            extent: entry.extent,
-            datums: &self.datums[values.clone()],
-            nulls: &self.nulls[values],
-            tuple: widen(&entry.tuple),
-            space: &mut self.space,
-            odd_fields: &self.odd_fields[widen(&entry.odd_fields)],
+        (!entry.is_encoded && input.len() > text.len() && input.starts_with(text)).then(|| {
+            ParsedRow {
+                extent: entry.extent,
+                datums: &self.datums[values.clone()],
+                nulls: &self.nulls[values],
+                tuple: widen(&entry.tuple),
+                space: &mut self.space,
+                odd_fields: &self.odd_fields[widen(&entry.odd_fields)],
+            }
         })
     }
 }

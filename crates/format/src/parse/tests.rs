@@ -18,6 +18,53 @@ fn awkward_bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(select(b"aaaaaaaaN.,,\"\"\\\r\n\x80\xAC".as_slice()), 0..most)
 }
 
+struct NoZone;
+
+impl TimeZone for NoZone {
+    fn offset(&mut self, _: Date, _: u32) -> Option<i32> {
+        None
+    }
+
+    fn is_z_utc(&mut self) -> bool {
+        false
+    }
+}
+
+#[test]
+fn a_run_ends_before_a_row_that_needs_the_server_and_a_thread_makes_the_same() {
+    use crate::page::{Column, Layout, Storage};
+    let layout = Layout::new([Column { storage: Storage::ByValue(4), align: 4 }; 2]);
+    let mut parser = ChunkParser {
+        splitter: Splitter::Lines(splitter(None, 2)),
+        eol: Some(Eol::Nl),
+        steps: [0, 1]
+            .map(|column| Step { parser: Some(Parser::Int4), unchecked: None, column })
+            .into(),
+        unlisted: [false; 2].into(),
+        overhead: 2 * TupleSpace::OVERHEAD,
+        has_checks: false,
+        encoding: Encoding::Utf8,
+        is_z_utc: false,
+        encoder: Some(Encoder { layout, required: vec![0], is_frozen: false }),
+    };
+    for last in ["\\N,1\n", "0x1,1\n", "1\n", "1,2"] {
+        let input = format!("1,2\n3,\\N\n5,6\n{last}").into_bytes();
+        let (mut maker, mut chunk) = (RunMaker::new(parser.clone()), Chunk::new(1 << 16, 2));
+        (chunk.starts, chunk.text) = (100..200, [b"\n", &input[..]].concat());
+        chunk.parse(&mut parser);
+        let (own, ahead) = (maker.make(&input, &mut NoZone), chunk.run_at(100, &input).unwrap());
+        for run in [own, ahead] {
+            assert_eq!(
+                (run.count, run.lines, run.size, run.rows.iter().count()),
+                (3, 3, 13, 3),
+                "{last}"
+            );
+        }
+        assert_eq!(own.rows.bytes(), ahead.rows.bytes());
+        assert!(chunk.run_at(100, b"1,2\n4,\\N\n5,6\n7").is_none());
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 2000, ..crate::seeded_cases() })]
 

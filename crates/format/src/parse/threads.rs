@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::JoinHandle;
 
-use super::{Chunk, ChunkParser, ParsedRow};
+use super::{Chunk, ChunkParser, ParsedRow, Run};
 use crate::memory::can_spare;
 use crate::team::{STACK_SIZE, without_signals};
 
@@ -139,11 +139,24 @@ impl<I: Input> Threads<I> {
     /// ready.
     #[inline(always)]
     pub fn row_at(&mut self, input: &[u8]) -> Option<ParsedRow<'_>> {
+        let position = self.catch_up();
+        self.current.row_at(position, input)
+    }
+
+    /// The encoded rows that it starts with, if a thread has parsed the first.
+    pub fn run_at(&mut self, input: &[u8]) -> Option<Run<'_>> {
+        let position = self.catch_up();
+        self.current.run_at(position, input)
+    }
+
+    /// Returns the reader's position.
+    #[inline(always)]
+    fn catch_up(&mut self) -> u64 {
         let position = self.copy.position();
         if position >= self.current_end {
             self.advance(position);
         }
-        self.current.row_at(position, input)
+        position
     }
 
     #[inline(never)]

@@ -113,6 +113,12 @@ impl Items {
         sort_words(&mut self.0, team);
     }
 
+    /// Whether they seem to have come in order: some pairs of neighbours have, and so have those pairs.
+    pub fn seem_sorted(&self, compare: impl Fn(u32, u32) -> Ordering) -> bool {
+        let sample = self.0.chunks(self.count() / 64 + 32).flat_map(|part| part.iter().take(2));
+        sample.is_sorted_by(|&&a, &&b| compare(a as u32, b as u32).is_le())
+    }
+
     /// Whether the guesses put nearly all of a sample in their true order.
     pub fn are_guessed_well(
         &self,

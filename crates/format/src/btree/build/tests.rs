@@ -30,7 +30,7 @@ struct Text(KeyFormat);
 
 impl Text {
     fn new(is_guessed_right: bool) -> Self {
-        let guess = if is_guessed_right { Guess::Bytes } else { Guess::Enum };
+        let guess = if is_guessed_right { Guess::Bytes { is_exact: false } } else { Guess::Enum };
         let (is_by_value, is_descending, has_nulls_first) = Default::default();
         let field = KeyField {
             length: -1,
@@ -110,7 +110,7 @@ fn build(
     for (number, (key, tid, is_dead)) in entries.iter().enumerate() {
         let value = [&[(key.len() as u8 + 1) << 1 | 1], &key[..]].concat();
         let write =
-            |text: &Text, out: &mut _| assert!(text.0.write_tuple(|_, _| Some(&value), out));
+            |text: &Text, out: &mut _| assert!(text.0.write_tuple(&[false], |_, _| &value, out));
         sorters[number / 100 % processes]
             .push(|tuples| size += tuples.push(Row::new(*tid, *is_dead).0, write));
     }
