@@ -12,9 +12,10 @@ pub fn run(build: &IndexBuild<'_>, stock: &mut dyn FnMut() -> Scanned) -> Scanne
     }
     let (table, allowed) = (build.table.public_oid(), builds::allowed(build));
     let ours = || index::build::build(build, builds::threads(build));
-    if stats::add_to_load(table, 0) {
-        let scanned = if allowed.is_ok() { ours().scanned } else { stock() };
-        stats::add_to_load(table, allowed.is_ok().into());
+    if stats::is_loading(table) {
+        let Ok(()) = allowed else { return stock() };
+        let scanned = ours().scanned;
+        stats::count_built_index(table);
         return scanned;
     }
     let command = if build.is_rebuilt() { Command::Reindex } else { Command::CreateIndex };

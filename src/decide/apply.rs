@@ -6,7 +6,7 @@ use super::code::volatile;
 use super::{Allowed, Kind, Reason, enabled, why_no_writer};
 use crate::pg::intercept::mailbox;
 use crate::pg::replication::{self, RemoteRows};
-use crate::pg::{Events, OpenIndex, Relation, ResultRelInfo, session};
+use crate::pg::{Events, OpenIndex, Relation, ResultRelInfo};
 use crate::replication::Transaction;
 use crate::settings;
 
@@ -16,7 +16,8 @@ use crate::settings;
 fn messages(is_streamed: bool) -> Allowed {
     enabled()?;
     if is_streamed {
-        Kind::ApplyStreamed.unless(replication::CAN_DISPATCH && !session::limits_temp_files())?;
+        Kind::ApplyStreamed
+            .unless(replication::CAN_DISPATCH && !replication::has_temp_file_limit())?;
         // If ours is, so is that of each parallel worker.
         Kind::ApplyLoadedLate.unless(mailbox::is_open())?;
     }

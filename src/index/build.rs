@@ -50,12 +50,13 @@ macro_rules! with_entries {
 }
 
 fn packed(build: &IndexBuild<'_>, task: Task) -> Option<PackedKeys> {
-    /// A longer entry that has nulls could take more of a temporary file than its tuple does.
     const LEAST_TUPLE_SIZE: usize = 16;
-    let columns = build.order().format.packed()?;
-    let keys = PackedKeys::with_suffix(&columns, Row::bits(task.blocks))?;
-    let is_safe = keys.width() <= LEAST_TUPLE_SIZE || !session::limits_temp_files();
-    (is_safe && columns.len() == build.index.table_columns().len()).then_some(keys)
+    let (columns, required) = (build.index.table_columns(), build.table.required_columns());
+    let format = build.order().format.packed().filter(|keys| keys.len() == columns.len())?;
+    // A null takes no room in a tuple, so a wider entry could take more of a temporary file than in stock.
+    let has_no_nulls = columns.iter().all(|column| column.is_some_and(|it| required.contains(&it)));
+    PackedKeys::with_suffix(&format, Row::bits(task.blocks))
+        .filter(|keys| keys.width() <= LEAST_TUPLE_SIZE || has_no_nulls)
 }
 
 /// It has the workers that the server has planned. `threads` sort while none of those runs.

@@ -101,21 +101,37 @@ pub fn around_builds<T>(stats: &mut LoadStats, run: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Adds so many built indexes to the load that a build on this table is part of. Returns false if there is none.
-pub fn add_to_load(table: Oid, built_indexes: usize) -> bool {
-    let name = super::name_of(table);
-    if let Some(building) = backend::find::<Building>().filter(|it| it.0 == name) {
-        building.1.update(|count| count + built_indexes);
-        return true;
-    }
-    let Some(running) = backend::find::<Running>() else { return false };
+/// Shows `work` the figures of the command's latest load, if that was into this table.
+fn with_latest_load(table: &TableName, work: impl FnOnce(&mut LoadStats)) -> Option<()> {
+    let running = backend::find::<Running>()?;
     let mut latest = running.latest.take();
-    let load = latest.as_mut().filter(|(_, stats)| stats.table == name).map(|(_, stats)| {
-        stats.built_indexes += built_indexes;
-        super::set_last_load(Some(stats.clone()));
-    });
+    let result = latest.as_mut().filter(|it| *it.1.table == *table).map(|it| work(&mut it.1));
     running.latest.set(latest);
-    load.is_some()
+    result
+}
+
+fn building(table: &TableName) -> Option<Rc<Building>> {
+    backend::find::<Building>().filter(|it| *it.0 == *table)
+}
+
+/// Whether a build on this table is part of a load, and is reported with that.
+pub fn is_loading(table: Oid) -> bool {
+    let name = super::name_of(table);
+    building(&name).is_some() || with_latest_load(&name, |_| ()).is_some()
+}
+
+/// Counts such a build as ours.
+pub fn count_built_index(table: Oid) {
+    let name = super::name_of(table);
+    match building(&name) {
+        Some(building) => building.1.update(|count| count + 1),
+        None => {
+            _ = with_latest_load(&name, |stats| {
+                stats.built_indexes += 1;
+                super::set_last_load(Some(stats.clone()));
+            })
+        }
+    }
 }
 
 fn running(command: Command) -> Option<Rc<Running>> {

@@ -15,8 +15,8 @@ use std::rc::Rc;
 
 use account::Account;
 pub use account::{
-    Mark, add_to_load, after_transaction, around_builds, around_command, count_refreshed_rows,
-    settle,
+    Mark, after_transaction, around_builds, around_command, count_built_index,
+    count_refreshed_rows, is_loading, settle,
 };
 pub use cumulative::{count_single_row, forget_database, reset_totals, totals};
 pub use progress::{CascadeCell, Phase, PhaseCell, running_loads};

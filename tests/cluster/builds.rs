@@ -196,6 +196,7 @@ fn errors_are_stocks() {
             "{setting}; CREATE UNIQUE INDEX i ON t (k, nullif(id, 0), (nullif(id, 7)))"
         ));
     }
+    sides.fails("CREATE UNIQUE INDEX i ON t (round(id, (k IS NULL)::int)) WHERE id = 7", "23505");
     if sides.stock.major_version() >= 15 {
         sides.fails("CREATE UNIQUE INDEX i ON t (k) NULLS NOT DISTINCT WHERE k IS NULL", "23505");
     }
@@ -238,7 +239,7 @@ fn it_spills_no_more_than_stock_and_to_the_servers_files() {
     let spill = |session: &mut Session, column| {
         let start = cluster.log().len();
         session.run(&format!(
-            "BEGIN; {SPILLING}; SET LOCAL temp_file_limit = '1GB'; SET LOCAL temp_tablespaces = space;
+            "BEGIN; {SPILLING}; SET LOCAL temp_tablespaces = space;
              CREATE INDEX ON t ({column}); ROLLBACK"
         ));
         let log = cluster.log().split_off(start);

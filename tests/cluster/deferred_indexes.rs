@@ -73,7 +73,7 @@ fn a_bad_row_gives_stocks_error() {
 fn a_build_that_cannot_run_is_replaced_by_inserts() {
     let cluster = Cluster::start(&["maintenance_work_mem = 1MB", "temp_file_limit = 0"]);
     let twin = &mut keyed(&cluster);
-    let load = "TRUNCATE t; INSERT INTO t SELECT n, md5(n::text) FROM (SELECT generate_series(1, 60000) AS n) AS s";
+    let load = "TRUNCATE t; INSERT INTO t SELECT n, md5(n::text) FROM (SELECT generate_series(1, 150000) AS n) AS s";
     assert_eq!(twin.load(load).deferred_indexes, 0);
     twin.same_rows("t");
 }

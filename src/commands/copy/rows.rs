@@ -14,7 +14,7 @@ use crate::stats::Report;
 const MEMORY_FOR_ONE_TABLE: usize = 4 << 20;
 
 /// Fewer would not make up for getting ready.
-const ROWS_BEFORE_RUNS: u64 = 100;
+const LINES_BEFORE_RUNS: u64 = 100;
 
 /// Reads and stores every row, or else reads none.
 pub fn load<'q>(
@@ -36,7 +36,7 @@ pub fn load<'q>(
                     Inserter::of_copy(scope, tracker, decided.clone(), options, errors.clone());
                 let mut reader = CopyReader::new(copy, insert, errors.clone());
                 let least_size = session::min_parallel_table_scan_size();
-                let (mut places, mut rows) = (ThreadPlaces::default(), 0);
+                let (mut places, mut may_have_runs) = (ThreadPlaces::default(), true);
                 while let Some(mut row) = reader.next() {
                     if !inserter.insert(table, &mut row) {
                         insert.route(&mut row).insert_single_row(&mut row, options, Some(errors));
@@ -44,11 +44,10 @@ pub fn load<'q>(
                     } else if insert.routes_rows() {
                         inserter.count_line(errors.current_length());
                     }
-                    rows += 1;
                     let wants_threads =
                         reader.size_for_threads().is_some_and(|size| size >= least_size);
-                    if rows == ROWS_BEFORE_RUNS || (wants_threads && rows < ROWS_BEFORE_RUNS) {
-                        rows = ROWS_BEFORE_RUNS;
+                    if may_have_runs && (wants_threads || reader.lines() >= LINES_BEFORE_RUNS) {
+                        may_have_runs = false;
                         decide::copy::encoder(copy, &decided)
                             .into_iter()
                             .for_each(|it| reader.allow_runs(it));

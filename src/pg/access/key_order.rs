@@ -207,7 +207,7 @@ impl<'q> KeyOrder<'q> {
         };
         let stored = KeyFormat(columns.iter().map(|it| field_of(it, Guess::Unknown)).collect());
         let format = KeyFormat(fields);
-        let has_text = format.0.iter().any(|field| matches!(field.guess, Guess::Text { .. }));
+        let has_text = format.has_text();
         Self { format, stored, has_text, comparators, index, lifetime: PhantomData }
     }
 
@@ -253,13 +253,23 @@ impl TupleOrder for KeyOrder<'_> {
         &self.format
     }
 
-    /// Only those of a first column of text, which sort as unsigned numbers.
+    /// Only those of a first column of strings, which sort as unsigned numbers.
     fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool {
         let (field, memory) = (&self.format.0[0], OwnedContext::new(c"bulkheap abbreviations"));
         // SAFETY: the index has so many support functions, or 0 for one that it lacks.
         let function =
             unsafe { pg_sys::index_getprocid(self.index, 1, raw::BTSORTSUPPORT_PROC as u16) };
-        if !matches!(field.guess, Guess::Text { .. }) || function == Oid::INVALID {
+        let of_strings = {
+            use pg_sys::*;
+            [
+                F_BTTEXTSORTSUPPORT,
+                F_BPCHAR_SORTSUPPORT,
+                F_BYTEA_SORTSUPPORT,
+                F_BTTEXT_PATTERN_SORTSUPPORT,
+                F_BTBPCHAR_PATTERN_SORTSUPPORT,
+            ]
+        };
+        if !of_strings.contains(&function.to_u32()) {
             return false;
         }
         // SAFETY: it is this column's. What it allocates lasts until we return.

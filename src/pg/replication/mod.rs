@@ -34,6 +34,7 @@ getters! {
     /// The table that this worker is to copy, if it is that kind of worker.
     pub fn synchronized_table() -> Option<Oid> =
         raw::MyLogicalRepWorker.as_ref().map(|it| it.relid).filter(|&it| it != Oid::INVALID);
+    pub fn has_temp_file_limit() -> bool = pg_sys::temp_file_limit >= 0;
 }
 
 /// Whether the server may be ignoring a transaction's changes.

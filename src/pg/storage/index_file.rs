@@ -1,7 +1,8 @@
 //! Writing the pages of an index that is being built, past shared buffers.
 //!
 //! Nobody reads the file before the build has ended, and a failure removes it. Each write asks the
-//! next checkpoint to sync the file, so the build never has to.
+//! next checkpoint to sync the file, so the build never has to. Where `wal_level = minimal` leaves it with no
+//! WAL, the commit syncs it.
 
 use pgrx::pg_sys;
 

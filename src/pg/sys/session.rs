@@ -20,7 +20,6 @@ getters! {
         pg_sys::min_parallel_table_scan_size as u64 * u64::from(pg_sys::BLCKSZ);
     /// `maintenance_work_mem` in bytes.
     pub fn maintenance_memory() -> usize = pg_sys::maintenance_work_mem as usize * 1024;
-    pub fn limits_temp_files() -> bool = pg_sys::temp_file_limit >= 0;
     /// False while a connection is being set up.
     pub fn has_statement() -> bool = !pg_sys::debug_query_string.is_null();
     pub fn is_standby() -> bool = pg_sys::RecoveryInProgress();

@@ -33,6 +33,7 @@ const COLUMNS: &[&str] = &[
     "translate(left(md5(x::text), 5), '0123456789abcdef', '王李张刘陈杨黄赵周吴徐孙马朱胡郭') COLLATE chinese",
     "translate(left(md5(x::text), 3), 'abc', 'DEF') COLLATE caseless",
     "(left(md5(x::text), 9) || 'Ab')::citext",
+    "convert_to(x || repeat(' lorem', CASE WHEN x % 9 < 2 THEN 150 ELSE 1 END), 'UTF8')",
     "CASE WHEN x % 40 = 0 THEN repeat('ab', 100 + abs(x) % 900) WHEN x % 41 = 0 THEN noise(x, 700) ELSE x::text END",
 ];
 

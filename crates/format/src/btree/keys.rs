@@ -63,6 +63,16 @@ impl KeyFormat {
         !self.0.iter().any(|field| matches!(field.guess, Guess::Unknown))
     }
 
+    /// Whether any column is guessed by a collation's weights.
+    pub fn has_text(&self) -> bool {
+        self.0.iter().any(|field| matches!(field.guess, Guess::Text { .. }))
+    }
+
+    #[inline(always)]
+    pub(super) fn starts_compressed(&self, tuple: IndexTuple<'_>) -> bool {
+        self.0[0].length == -1 && !tuple.is_null(0) && tuple.0[tuple.data_start()] & 3 == 2
+    }
+
     /// `None` unless every column can be packed into integers.
     pub fn packed(&self) -> Option<Vec<KeyColumn>> {
         self.0.iter().map(KeyField::packed).collect()

@@ -21,7 +21,7 @@ pub trait TupleOrder {
     /// By the key columns. `ours` is no pivot.
     fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering;
 
-    /// Runs `work` with the server's own guess at the order of tuples, if it has one.
+    /// Runs `work` with the server's abbreviated keys, if it has any. Where two differ, their order is true.
     fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool;
 }
 
@@ -29,12 +29,14 @@ pub trait TupleOrder {
 pub struct Tuples<O> {
     order: O,
     is_guessable: bool,
-    /// In the latest sample.
-    is_guessed_badly: bool,
     bytes: Vec<u8>,
     items: Items,
     /// How many sorted runs it has been given.
     runs: usize,
+    /// How many tuples start with a compressed value, of which nothing can be guessed.
+    compressed: usize,
+    /// The memory of its bytes and of its items that it has kept from earlier entries.
+    kept: (usize, usize),
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +70,11 @@ impl Guesses for View<'_> {
         suffix_of(self.tuple(item))
     }
 
+    /// Only a collation's comparison is dear enough for many.
+    fn rounds(&self) -> usize {
+        if self.0.has_text() { 16 } else { 4 }
+    }
+
     #[inline]
     fn touch(&self, item: u32) -> u8 {
         self.tuple(item).0.last().copied().unwrap_or(0)
@@ -79,9 +86,9 @@ impl<O: TupleOrder> Tuples<O> {
     pub const MOST_MEMORY: usize = 30 << 30;
 
     pub fn new(order: O) -> Self {
-        let (is_guessed_badly, bytes, items) = Default::default();
-        let is_guessable = order.format().is_guessable();
-        Self { order, is_guessable, is_guessed_badly, bytes, items, runs: 0 }
+        let (is_guessable, (bytes, items, kept)) =
+            (order.format().is_guessable(), Default::default());
+        Self { order, is_guessable, bytes, items, runs: 0, compressed: 0, kept }
     }
 
     #[inline]
@@ -100,8 +107,16 @@ impl<O: TupleOrder> Tuples<O> {
         let start = self.bytes.len();
         write(&self.order, &mut self.bytes);
         self.bytes[start..][..TID_SIZE].copy_from_slice(&suffix.to_le_bytes()[..TID_SIZE]);
+        self.add_item(start)
+    }
+
+    /// Returns the size of the tuple that starts there.
+    #[inline(always)]
+    fn add_item(&mut self, start: usize) -> usize {
+        let tuple = IndexTuple::first_of(&self.bytes[start..]);
+        self.compressed += usize::from(self.order.format().starts_compressed(tuple));
         self.items.push((start / WORD_SIZE) as u32);
-        self.bytes.len() - start
+        tuple.0.len()
     }
 
     /// Takes back the latest entry, if it is of this position.
@@ -153,7 +168,7 @@ impl<O: TupleOrder> SortedEntries for Tuples<O> {
 impl<O: TupleOrder> Entries for Tuples<O> {
     #[inline]
     fn memory(&self) -> usize {
-        self.bytes.len() + self.items.memory()
+        self.bytes.len().max(self.kept.0) + self.items.memory().max(self.kept.1)
     }
 
     fn sort(&mut self, team: Team) {
@@ -166,38 +181,45 @@ impl<O: TupleOrder> Entries for Tuples<O> {
                 && ours.0.as_ptr_range().end == other.0.as_ptr();
             if is_known { Ordering::Less } else { order.compare(ours, other) }
         };
-        let is_sampled = self.runs == 0 && items.count() >= LEAST_SAMPLED;
-        if is_sampled && items.seem_sorted(compare) {
+        let is_large = items.count() >= LEAST_SAMPLED;
+        let is_legible = self.compressed <= items.count() / 256;
+        // A guess that is wrong would undo an order that is there already.
+        let has_order = match self.runs {
+            0 => is_large && items.seem_sorted(compare),
+            1 => true,
+            _ => !(is_legible && items.follow_guesses(&view)),
+        };
+        if has_order {
             return items.mend(&view, compare, team);
         }
-        if is_sampled {
-            self.is_guessed_badly = !items.are_guessed_well(&view, compare);
-        }
-        let mut abbreviate = || {
-            order.with_abbreviations(|abbreviate| {
-                items.arrange_by(|item| abbreviate(view.tuple(item)), team)
-            })
-        };
-        let is_arranged = match self.runs {
-            0 => self.is_guessed_badly && abbreviate(),
-            1 => true,
-            _ => self.is_guessed_badly,
-        };
-        if is_arranged {
-            items.mend(&view, compare, team)
-        } else {
-            items.sort(&view, compare, team)
+        let is_sorted = self.runs == 0
+            && is_large
+            && !(is_legible && items.are_guessed_well(&view, compare))
+            && order.with_abbreviations(|abbreviate| {
+                items.sort_abbreviated(|item| abbreviate(view.tuple(item)), &view, compare, team)
+            });
+        if !is_sorted {
+            items.sort(&view, compare, team);
         }
     }
 
     fn clear(&mut self) {
         self.bytes.clear();
         self.items.clear();
-        self.runs = 0;
+        (self.runs, self.compressed) = (0, 0);
+    }
+
+    /// It gives an eighth back, so that longer or shorter keys can shift the memory between the two.
+    fn restart(&mut self) {
+        let (size, count) = (self.bytes.len() / 8 * 7, self.items.count() / 8 * 7);
+        self.kept = (size, self.items.memory() / 8 * 7);
+        self.clear();
+        self.bytes.shrink_to(size);
+        self.items.shrink_to(count);
     }
 
     fn free(&mut self) {
-        (self.bytes, self.items, self.runs) = Default::default();
+        (self.bytes, self.items, self.runs, self.compressed, self.kept) = Default::default();
     }
 
     #[inline]
@@ -238,8 +260,7 @@ impl<O: TupleOrder> Entries for Tuples<O> {
         // What lies before it now is of another run.
         self.bytes[at + TID_SIZE - 1] &= !IS_ABOVE_PREVIOUS;
         while at < self.bytes.len() {
-            self.items.push((at / WORD_SIZE) as u32);
-            at += Self::record_size(&self.bytes[at..]);
+            at += self.add_item(at);
         }
         self.runs += 1;
     }

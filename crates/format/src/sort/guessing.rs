@@ -6,8 +6,6 @@ use crate::team::Team;
 
 /// The bytes of a guess that fit a word beside the item's number.
 const CHUNK_SIZE: usize = 12;
-/// Items that are still tied after so many rounds are left to the true order.
-const ROUNDS: usize = 16;
 
 /// What some items' guesses have in common.
 #[derive(Clone, Copy)]
@@ -59,7 +57,12 @@ fn sort_from(
     sort_words(words, team);
     let untie = |tied: &mut [u128], team, bytes: &mut Vec<u8>| {
         let next = match () {
-            _ if !goes_on || depth.rounds == ROUNDS || are_all_same(tied, guesses, team) => None,
+            _ if !goes_on
+                || depth.rounds == guesses.rounds()
+                || are_all_same(tied, guesses, team) =>
+            {
+                None
+            }
             _ if tied.len() == count => first_difference(tied, guesses, team, bytes),
             _ => Some(depth.bytes + CHUNK_SIZE),
         };

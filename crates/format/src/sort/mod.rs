@@ -32,6 +32,11 @@ pub trait Guesses: Sync {
     /// What orders equal items.
     fn rank(&self, item: u32) -> u64;
 
+    /// How many times a tie is worth another look at the guesses. The true order settles those that are left.
+    fn rounds(&self) -> usize {
+        16
+    }
+
     /// Reads any byte of the item.
     fn touch(&self, item: u32) -> u8;
 }
@@ -53,6 +58,10 @@ impl Items {
 
     pub fn clear(&mut self) {
         self.0.clear();
+    }
+
+    pub fn shrink_to(&mut self, count: usize) {
+        self.0.shrink_to(count);
     }
 
     #[inline]
@@ -104,13 +113,44 @@ impl Items {
         mend(&mut self.0, guesses, compare, team);
     }
 
-    /// Puts them in the order of another guess, which is still to be [mended](Self::mend).
-    pub fn arrange_by(&mut self, guess: impl Fn(u32) -> u64, team: Team) {
+    /// Sorts them by numbers whose order is true wherever they differ.
+    pub fn sort_abbreviated(
+        &mut self,
+        abbreviate: impl Fn(u32) -> u64,
+        guesses: &impl Guesses,
+        compare: impl Fn(u32, u32) -> Ordering,
+        team: Team,
+    ) {
         for word in &mut self.0 {
             (team.check_for_cancel)();
-            *word = u128::from(guess(*word as u32)) << 32 | u128::from(*word as u32);
+            *word = u128::from(abbreviate(*word as u32)) << 32 | u128::from(*word as u32);
         }
         sort_words(&mut self.0, team);
+        let mut previous = None;
+        for tied in self.0.chunk_by_mut(|a, b| *a >> 32 == *b >> 32) {
+            (team.check_for_cancel)();
+            if tied.len() > 1 {
+                mend(tied, guesses, &compare, team);
+            }
+            let first = tied[0] as u32;
+            tied[0] = previous.map_or(first.into(), |previous| above(previous, first));
+            previous = tied.last().map(|&word| word as u32);
+        }
+    }
+
+    /// For items in sorted runs: whether the guesses agree with nearly all of some pairs of neighbours.
+    pub fn follow_guesses(&self, guesses: &impl Guesses) -> bool {
+        let guess = |word: u128| {
+            let mut bytes = Vec::new();
+            guesses.guess(word as u32, usize::MAX, &mut bytes);
+            bytes
+        };
+        let pairs = self.0.windows(2).step_by(self.count() / 64 + 16);
+        let most_wrong = pairs.len() / 16;
+        let mut wrong = pairs.filter(|it| {
+            !guesses.are_same(it[0] as u32, it[1] as u32) && guess(it[0]) >= guess(it[1])
+        });
+        wrong.nth(most_wrong).is_none()
     }
 
     /// Whether they seem to have come in order: some pairs of neighbours have, and so have those pairs.

@@ -54,13 +54,18 @@ impl Row {
 
 /// Entries in memory. In a file each is a *record*, whose size is a multiple of 8.
 pub trait Entries: SortedEntries {
-    /// The bytes that they take, with those that a sort adds. It is 0 if there are none.
+    /// The bytes that they take, with those that a sort adds.
     fn memory(&self) -> usize;
 
     fn sort(&mut self, team: Team);
 
     /// Forgets them, and keeps their memory.
     fn clear(&mut self);
+
+    /// The same between two runs. What it keeps counts as its memory.
+    fn restart(&mut self) {
+        self.clear();
+    }
 
     fn free(&mut self);
 

@@ -57,18 +57,18 @@ impl<'a, E: Entries, F: Files, I: Index> Sorter<'a, E, F, I> {
     fn sort(&mut self) {
         self.peak_memory = self.peak_memory.max(self.entries.memory());
         self.entries.sort(self.team);
-        Duplicates::default().refuse_any(&self.entries, self.options, self.index);
+        Duplicates::default().refuse_any(&self.entries, self.options, self.index, self.team);
     }
 
     /// Makes a run of the entries in memory.
     #[cold]
-    pub fn spill(&mut self) {
+    fn spill(&mut self) {
         if self.entries.len() > 0 {
             self.sort();
             let mut run = Run::default();
             self.storage.append(&mut run, &self.entries, self.team);
             self.runs.push(run);
-            self.entries.clear();
+            self.entries.restart();
         }
     }
 
@@ -118,7 +118,7 @@ impl<'a, E: Entries, F: Files, I: Index> Sorter<'a, E, F, I> {
         }
         let (runs, mut duplicates) = (std::mem::take(&mut self.runs), Duplicates::default());
         self.storage.merge(runs, &mut self.entries, (self.memory, self.team), |_, slice| {
-            duplicates.refuse_any(slice, self.options, self.index);
+            duplicates.refuse_any(slice, self.options, self.index, self.team);
             take(slice)
         });
     }
