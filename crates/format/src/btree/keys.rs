@@ -3,10 +3,10 @@
 use std::cmp::Ordering::{self, Equal, Greater};
 
 use super::tuple::{header_size, write_header};
-use super::weights::common_prefix;
 use super::{Guess, IndexTuple, KeyColumn, KeyKind, MAX_TUPLE_SIZE};
 use crate::memory;
 use crate::page::MAX_SHORT_VARLENA;
+use crate::sort::common_prefix;
 
 /// `TOAST_INDEX_TARGET`.
 const MOST_UNCOMPRESSED: usize = 510;

@@ -70,11 +70,6 @@ impl Guesses for View<'_> {
         suffix_of(self.tuple(item))
     }
 
-    /// Only a collation's comparison is dear enough for many.
-    fn rounds(&self) -> usize {
-        if self.0.has_text() { 16 } else { 4 }
-    }
-
     #[inline]
     fn touch(&self, item: u32) -> u8 {
         self.tuple(item).0.last().copied().unwrap_or(0)

@@ -8,6 +8,8 @@ use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
+use crate::sort::common_prefix;
+
 /// From here on come scripts with thousands of characters, which most collations leave in their order.
 const FIRST_UNLEARNED: u32 = 0x3000;
 const MOST_LEARNED: usize = 1024;
@@ -50,19 +52,6 @@ pub struct Weights {
     is_full: AtomicBool,
     /// By code point: the major weight, and the minor one in the lowest byte. 0 until it is learned.
     table: Box<[AtomicU32]>,
-}
-
-/// With no call, and a word at a time.
-#[inline(always)]
-pub(super) fn common_prefix(a: &[u8], b: &[u8]) -> usize {
-    let mut common = 0;
-    for (&a, &b) in a.as_chunks().0.iter().zip(b.as_chunks().0) {
-        match u64::from_le_bytes(a) ^ u64::from_le_bytes(b) {
-            0 => common += 8,
-            difference => return common + difference.trailing_zeros() as usize / 8,
-        }
-    }
-    common + a[common..].iter().zip(&b[common..]).take_while(|(a, b)| a == b).count()
 }
 
 impl Weights {

@@ -1,81 +1,120 @@
 //! Putting items in the order of their guesses, a few bytes at a time.
 
 use super::words::{JOB_SIZE, sort_words};
-use super::{Guesses, touch_ahead};
+use super::{Guesses, common_prefix, touch_ahead};
 use crate::team::Team;
 
 /// The bytes of a guess that fit a word beside the item's number.
 const CHUNK_SIZE: usize = 12;
+/// The true order settles the ties that are left after so many.
+const MOST_ROUNDS: usize = 24;
 
-/// What some items' guesses have in common.
+/// One look at the guesses of some items.
 #[derive(Clone, Copy)]
-struct Depth {
-    bytes: usize,
-    rounds: usize,
+struct Round<'a> {
+    number: usize,
+    /// So many bytes they all have in common.
+    depth: usize,
+    /// The guess of one of them. Each chunk then starts where its item parts from that one, which skips
+    /// prefixes of any length.
+    pivot: Option<&'a [u8]>,
+}
+
+impl Round<'_> {
+    /// After a pivot, the first bytes of a chunk tell where it starts, and on which side.
+    const PLACE_SIZE: usize = 2;
+
+    /// Returns a word with no item, and whether the guess goes on after its chunk.
+    #[inline(always)]
+    fn chunk(self, item: u32, guesses: &impl Guesses, bytes: &mut Vec<u8>) -> (u128, bool) {
+        let from = |start: usize, bytes: &mut Vec<u8>| {
+            bytes.extend_from_slice(&[0; 16]);
+            u128::from_be_bytes(
+                *bytes.get(start..).and_then(<[u8]>::first_chunk).unwrap_or(&[0; 16]),
+            )
+        };
+        let Some(pivot) = self.pivot else {
+            bytes.clear();
+            guesses.guess(item, self.depth + CHUNK_SIZE + 1, bytes);
+            let goes_on = bytes.len() > self.depth + CHUNK_SIZE;
+            return (from(self.depth, bytes), goes_on);
+        };
+        let mut limit = self.depth + 4 * CHUNK_SIZE;
+        let start = loop {
+            bytes.clear();
+            guesses.guess(item, limit, bytes);
+            let start = common_prefix(bytes, pivot);
+            if bytes.len() < limit || start + CHUNK_SIZE < limit {
+                break start;
+            }
+            limit *= 4;
+        };
+        let goes_on = bytes.len() > start + CHUNK_SIZE - Self::PLACE_SIZE;
+        let place = start.min(i16::MAX as usize) as u16;
+        let place = if bytes.get(start) > pivot.get(start) { !place } else { place };
+        (u128::from(place) << 112 | from(start, bytes) >> 16, goes_on)
+    }
+
+    /// What the items that tie with this word have in common.
+    fn depth_of(self, word: u128) -> usize {
+        let place = (word >> 112) as u16;
+        match self.pivot {
+            Some(_) => usize::from(place.min(!place)) + CHUNK_SIZE - Self::PLACE_SIZE,
+            None => self.depth + CHUNK_SIZE,
+        }
+    }
+
+    /// Gives each word its chunk. Returns whether any guess goes on after that.
+    fn fill(self, words: &mut [u128], guesses: &impl Guesses, bytes: &mut Vec<u8>) -> bool {
+        let mut any_goes_on = false;
+        for place in 0..words.len() {
+            touch_ahead(words, place, guesses);
+            let item = words[place] as u32;
+            let (chunk, goes_on) = self.chunk(item, guesses, bytes);
+            words[place] = chunk >> 32 << 32 | u128::from(item);
+            any_goes_on |= goes_on;
+        }
+        any_goes_on
+    }
 }
 
 pub(super) fn sort_by_guess(words: &mut [u128], guesses: &impl Guesses, team: Team) {
-    sort_from(words, guesses, Depth { bytes: 0, rounds: 0 }, team, &mut Vec::new());
+    sort_from(words, guesses, Round { number: 0, depth: 0, pivot: None }, team, &mut Vec::new());
 }
 
 fn are_tied(a: &u128, b: &u128) -> bool {
     *a >> 32 == *b >> 32
 }
 
-/// Gives each word its chunk. Returns whether any guess goes on after that.
-fn fill(words: &mut [u128], guesses: &impl Guesses, start: usize, bytes: &mut Vec<u8>) -> bool {
-    let mut goes_on = false;
-    for place in 0..words.len() {
-        touch_ahead(words, place, guesses);
-        let item = words[place] as u32;
-        bytes.clear();
-        guesses.guess(item, start + CHUNK_SIZE + 1, bytes);
-        goes_on |= bytes.len() > start + CHUNK_SIZE;
-        bytes.extend_from_slice(&[0; 16]);
-        let chunk = bytes.get(start..).and_then(<[u8]>::first_chunk).unwrap_or(&[0; 16]);
-        words[place] = u128::from_be_bytes(*chunk) >> 32 << 32 | u128::from(item);
-    }
-    goes_on
-}
-
 fn sort_from(
     words: &mut [u128],
     guesses: &impl Guesses,
-    depth: Depth,
+    round: Round<'_>,
     team: Team,
     bytes: &mut Vec<u8>,
 ) {
     let count = words.len();
-    let mut goes_on = count <= JOB_SIZE && fill(words, guesses, depth.bytes, bytes);
+    let mut goes_on = count <= JOB_SIZE && round.fill(words, guesses, bytes);
     if count > JOB_SIZE {
         let mut answers = vec![false; count.div_ceil(JOB_SIZE)];
         team.share(words.chunks_mut(JOB_SIZE).zip(&mut answers).collect(), |(words, answer)| {
-            *answer = fill(words, guesses, depth.bytes, &mut Vec::new());
+            *answer = round.fill(words, guesses, &mut Vec::new());
         });
         goes_on = answers.contains(&true);
     }
     sort_words(words, team);
     let untie = |tied: &mut [u128], team, bytes: &mut Vec<u8>| {
-        let next = match () {
-            _ if !goes_on
-                || depth.rounds == guesses.rounds()
-                || are_all_same(tied, guesses, team) =>
-            {
-                None
-            }
-            _ if tied.len() == count => first_difference(tied, guesses, team, bytes),
-            _ => Some(depth.bytes + CHUNK_SIZE),
-        };
-        match next {
-            Some(next) => sort_from(
-                tied,
-                guesses,
-                Depth { bytes: next, rounds: depth.rounds + 1 },
-                team,
-                bytes,
-            ),
-            None => sort_by_rank(tied, guesses, team),
+        if !goes_on || round.number == MOST_ROUNDS || are_all_same(tied, guesses, team) {
+            return sort_by_rank(tied, guesses, team);
         }
+        let is_slow = round.number > 1 || 2 * tied.len() > count;
+        let pivot = is_slow.then(|| {
+            let mut pivot = Vec::new();
+            guesses.guess(tied[tied.len() / 2] as u32, usize::MAX, &mut pivot);
+            pivot
+        });
+        let (number, depth) = (round.number + 1, round.depth_of(tied[0]));
+        sort_from(tied, guesses, Round { number, depth, pivot: pivot.as_deref() }, team, bytes);
     };
     let untie_few = |words: &mut [u128], bytes: &mut Vec<u8>| {
         let ties = words.chunk_by_mut(are_tied).filter(|tied| tied.len() > 1);
@@ -121,27 +160,4 @@ fn sort_by_rank(words: &mut [u128], guesses: &impl Guesses, team: Team) {
         words[place] = u128::from(guesses.rank(item)) << 32 | u128::from(item);
     }
     sort_words(words, team);
-}
-
-/// `None` if all have the same guess.
-fn first_difference(
-    words: &[u128],
-    guesses: &impl Guesses,
-    team: Team,
-    bytes: &mut Vec<u8>,
-) -> Option<usize> {
-    bytes.clear();
-    guesses.guess(words[0] as u32, usize::MAX, bytes);
-    let (first, mut least) = (bytes.clone(), None::<usize>);
-    for place in 1..words.len() {
-        look_ahead(words, place, guesses, team);
-        bytes.clear();
-        let limit = least.unwrap_or(usize::MAX);
-        guesses.guess(words[place] as u32, limit, bytes);
-        let common = first.iter().zip(&*bytes).take_while(|(a, b)| a == b).count();
-        if common < first.len().max(bytes.len()) {
-            least = Some(common.min(limit));
-        }
-    }
-    least
 }

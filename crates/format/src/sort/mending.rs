@@ -39,25 +39,34 @@ pub(super) fn mend(
         found += 1;
         for _ in 0..if is_last { starts.len() - 1 } else { found.trailing_zeros() as usize } {
             let (middle, start) = (starts.pop().expect("two runs"), starts[starts.len() - 1]);
-            merge(&mut words[start..end], middle - start, &mut merged, is_less);
+            // Short runs throughout are those of no order at all, where a search for the overlap is wasted.
+            let overlap_wholly = end < 4 * found && end - start <= 256;
+            merge(&mut words[start..end], middle - start, overlap_wholly, &mut merged, is_less);
         }
         starts.push(end);
     }
 }
 
-/// Takes few comparisons where the two runs overlap little, or where one is short.
+/// Takes few comparisons where the two runs overlap little, or where one is short. The first of the right
+/// run is less than the last of the left one.
 fn merge(
     words: &mut [u128],
     middle: usize,
+    overlap_wholly: bool,
     merged: &mut Vec<u64>,
     is_less: impl Fn(u128, u128) -> bool,
 ) {
     let (left, right) = words.split_at(middle);
-    let start = middle - partition_point(0..middle, 1, |n| is_less(right[0], left[middle - 1 - n]));
-    let end = partition_point(0..right.len(), 1, |n| is_less(right[n], left[middle - 1]));
-    let (mut short, mut long) = (&left[start..], &right[..end]);
+    let (mut start, mut short, mut long, mut first, mut last) = (0, left, right, None, None);
+    if !overlap_wholly {
+        start = middle - partition_point(1..middle, 1, |n| is_less(right[0], left[middle - 1 - n]));
+        let end = partition_point(1..right.len(), 1, |n| is_less(right[n], left[middle - 1]));
+        (short, long) = (&left[start..middle - 1], &right[1..end]);
+        (first, last) = (right.first(), left.last());
+    }
     merged.clear();
-    memory::reserve(merged, short.len() + long.len());
+    memory::reserve(merged, short.len() + long.len() + 2);
+    merged.extend(first.map(|&word| word as u64));
     let mut take = |words: &[u128]| merged.extend(words.iter().map(|&word| word as u64));
     while !short.is_empty() && !long.is_empty() {
         if short.len() > long.len() {
@@ -75,5 +84,6 @@ fn merge(
     }
     take(short);
     take(long);
+    merged.extend(last.map(|&word| word as u64));
     words[start..].iter_mut().zip(merged).for_each(|(word, merged)| *word = (*merged).into());
 }

@@ -32,11 +32,6 @@ pub trait Guesses: Sync {
     /// What orders equal items.
     fn rank(&self, item: u32) -> u64;
 
-    /// How many times a tie is worth another look at the guesses. The true order settles those that are left.
-    fn rounds(&self) -> usize {
-        16
-    }
-
     /// Reads any byte of the item.
     fn touch(&self, item: u32) -> u8;
 }
@@ -172,6 +167,19 @@ impl Items {
     }
 }
 
+/// With no call, and a word at a time.
+#[inline(always)]
+pub(crate) fn common_prefix(a: &[u8], b: &[u8]) -> usize {
+    let mut common = 0;
+    for (&a, &b) in a.as_chunks().0.iter().zip(b.as_chunks().0) {
+        match u64::from_le_bytes(a) ^ u64::from_le_bytes(b) {
+            0 => common += 8,
+            difference => return common + difference.trailing_zeros() as usize / 8,
+        }
+    }
+    common + a[common..].iter().zip(&b[common..]).take_while(|(a, b)| a == b).count()
+}
+
 /// It fits 64 bits.
 fn above(previous: u32, item: u32) -> u128 {
     u128::from(previous + 1) << 32 | u128::from(item)
@@ -247,6 +255,21 @@ mod tests {
             [vec![b'x'; common], rest.into_bytes()].concat()
         };
         assert!(check((0..100_000).map(key).collect(), |_, key| key.to_vec()) <= 100_000);
+    }
+
+    #[test]
+    fn prefixes_of_every_length_are_skipped() {
+        let key = |n: u32| {
+            let hash = n.wrapping_mul(0x9E37_79B9);
+            [vec![b'x'; hash as usize % 2000], hash.to_string().into_bytes()].concat()
+        };
+        assert!(check((0..5000).map(key).collect(), |_, key| key.to_vec()) <= 5000);
+    }
+
+    #[test]
+    fn no_guess_takes_little_more_than_a_merge_sort() {
+        let key = |n: u64| (n * n % 1_000_003 * n % 65_521).to_be_bytes().to_vec();
+        assert!(check((0..1 << 14).map(key).collect(), |_, _| Vec::new()) <= 14 << 14);
     }
 
     fn keys() -> impl Strategy<Value = Vec<Vec<u8>>> {
