@@ -119,7 +119,8 @@ impl Batch<'_> {
         used.for_each(|key| keys.push(key));
         let guesses = Keys(&self.postings, self.gin.fields());
         with_team_for(keys.count(), |team| {
-            self.gin.sorting(|| keys.sort(&guesses, |a, b| self.compare(a, b), team))
+            keys.guess(&guesses, team);
+            self.gin.sorting(|| keys.mend(&guesses, |a, b| self.compare(a, b), team))
         });
         // Keys may be equal whose bytes differ.
         let is_as_previous = |place: usize| {

@@ -253,12 +253,18 @@ impl TupleOrder for KeyOrder<'_> {
         &self.format
     }
 
-    /// Only those of a first column of strings, which sort as unsigned numbers.
-    fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool {
-        let (field, memory) = (&self.format.0[0], OwnedContext::new(c"bulkheap abbreviations"));
+    /// Only those of strings, which sort as unsigned numbers.
+    fn with_abbreviations(
+        &self,
+        column: usize,
+        work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64),
+    ) -> bool {
+        let (field, memory) =
+            (&self.format.0[column], OwnedContext::new(c"bulkheap abbreviations"));
         // SAFETY: the index has so many support functions, or 0 for one that it lacks.
-        let function =
-            unsafe { pg_sys::index_getprocid(self.index, 1, raw::BTSORTSUPPORT_PROC as u16) };
+        let function = unsafe {
+            pg_sys::index_getprocid(self.index, column as i16 + 1, raw::BTSORTSUPPORT_PROC as u16)
+        };
         let of_strings = {
             use pg_sys::*;
             [
@@ -274,11 +280,11 @@ impl TupleOrder for KeyOrder<'_> {
         }
         // SAFETY: it is this column's. What it allocates lasts until we return.
         let mut support =
-            memory.enter(|| unsafe { sort_support(function, self.comparators[0].1, true) });
+            memory.enter(|| unsafe { sort_support(function, self.comparators[column].1, true) });
         let (Some(convert), support) = (support.abbrev_converter, &raw mut support) else {
             return false;
         };
-        work(&|tuple| match self.format.values(tuple).next().flatten() {
+        work(&|tuple| match self.format.values(tuple).nth(column).flatten() {
             None => u64::from(!field.has_nulls_first).wrapping_neg(),
             Some(value) => {
                 // SAFETY: it is a value of that column.
@@ -293,10 +299,15 @@ impl TupleOrder for KeyOrder<'_> {
     #[inline]
     fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering {
         assert!((ours.0.as_ptr().addr() | other.0.as_ptr().addr()).is_multiple_of(8));
-        self.format.compare(ours, other, |column, a, b| {
-            let field = &self.format.0[column];
-            // SAFETY: both are values of this column, aligned as they are stored.
-            unsafe { self.comparators[column].call(datum_of(field, a), datum_of(field, b)) }
-        })
+        self.format.compare(
+            ours,
+            other,
+            #[inline(always)]
+            |column, a, b| {
+                let field = &self.format.0[column];
+                // SAFETY: both are values of this column, aligned as they are stored.
+                unsafe { self.comparators[column].call(datum_of(field, a), datum_of(field, b)) }
+            },
+        )
     }
 }

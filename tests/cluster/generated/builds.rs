@@ -106,6 +106,8 @@ fn random_indexes_have_stocks_pages() {
         println!("case {seed}");
         let choices = &mut Choices(Rng::with_seed(seed));
         sides.stock.run(&table(choices));
+        // Large groups, within which the guesses are wrong.
+        sides.builds("CREATE INDEX i ON t (c3, c21 DESC)");
         (0..FOR_EACH_TABLE).for_each(|_| sides.builds(&index(choices)));
     }
 }

@@ -91,6 +91,10 @@ fn interval(bytes: &[u8]) -> Option<u128> {
 }
 
 impl Guess {
+    pub(super) fn is_string(&self) -> bool {
+        matches!(self, Self::Bytes { .. } | Self::Text { .. })
+    }
+
     /// The true order of two values, where that is certain. Contents that are empty may be compressed.
     #[inline(always)]
     pub(super) fn decide(&self, a: &[u8], b: &[u8]) -> Option<Ordering> {

@@ -1,6 +1,8 @@
 //! The key columns of an index's tuples, of any type.
 
 use std::cmp::Ordering::{self, Equal, Greater};
+use std::iter::Enumerate;
+use std::slice::Iter;
 
 use super::tuple::{header_size, write_header};
 use super::{Guess, IndexTuple, KeyColumn, KeyKind, MAX_TUPLE_SIZE};
@@ -131,26 +133,7 @@ impl KeyFormat {
     /// As `index_deform_tuple`. A pivot has only the first few.
     #[inline(always)]
     pub fn values<'t>(&self, tuple: IndexTuple<'t>) -> impl Iterator<Item = Option<&'t [u8]>> {
-        let (bytes, mut at) = (tuple.0, tuple.data_start());
-        self.0.iter().enumerate().map(
-            #[inline(always)]
-            move |(column, field)| {
-                (!tuple.is_null(column)).then_some(())?;
-                // A varlena with a short header is not aligned, and padding is zero.
-                if field.length != -1 || bytes[at] == 0 {
-                    at = (at + usize::from(field.align) - 1) & !(usize::from(field.align) - 1);
-                }
-                let rest = &bytes[at..];
-                let length = match field.length {
-                    -1 if rest[0] & 1 == 1 => usize::from(rest[0] >> 1),
-                    -1 => u32::from_le_bytes(*rest.first_chunk().expect("a header")) as usize >> 2,
-                    -2 => memchr::memchr(0, rest).expect("a C string ends") + 1,
-                    length => length as usize,
-                };
-                at += length;
-                Some(&rest[..length])
-            },
-        )
+        Values { fields: self.0.iter().enumerate(), tuple, at: tuple.data_start() }
     }
 
     #[inline(always)]
@@ -232,5 +215,37 @@ impl KeyFormat {
                 }
             }
         }
+    }
+}
+
+/// A closure in its place would not be inlined.
+struct Values<'f, 't> {
+    fields: Enumerate<Iter<'f, KeyField>>,
+    tuple: IndexTuple<'t>,
+    at: usize,
+}
+
+impl<'t> Iterator for Values<'_, 't> {
+    type Item = Option<&'t [u8]>;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Self::Item> {
+        let (column, field) = self.fields.next()?;
+        if self.tuple.is_null(column) {
+            return Some(None);
+        }
+        // A varlena with a short header is not aligned, and padding is zero.
+        if field.length != -1 || self.tuple.0[self.at] == 0 {
+            self.at = (self.at + usize::from(field.align) - 1) & !(usize::from(field.align) - 1);
+        }
+        let rest = &self.tuple.0[self.at..];
+        let length = match field.length {
+            -1 if rest[0] & 1 == 1 => usize::from(rest[0] >> 1),
+            -1 => u32::from_le_bytes(*rest.first_chunk().expect("a header")) as usize >> 2,
+            -2 => memchr::memchr(0, rest).expect("a C string ends") + 1,
+            length => length as usize,
+        };
+        self.at += length;
+        Some(Some(&rest[..length]))
     }
 }

@@ -21,8 +21,13 @@ pub trait TupleOrder {
     /// By the key columns. `ours` is no pivot.
     fn compare(&self, ours: IndexTuple<'_>, other: IndexTuple<'_>) -> Ordering;
 
-    /// Runs `work` with the server's abbreviated keys, if it has any. Where two differ, their order is true.
-    fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool;
+    /// Runs `work` with the server's abbreviated keys for a column, if it has any. Where two differ, their
+    /// order is true.
+    fn with_abbreviations(
+        &self,
+        column: usize,
+        work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64),
+    ) -> bool;
 }
 
 /// Each tuple has a *suffix* in place of a TID: a number that names its row, and orders equal keys.
@@ -187,15 +192,27 @@ impl<O: TupleOrder> Entries for Tuples<O> {
         if has_order {
             return items.mend(&view, compare, team);
         }
-        let is_sorted = self.runs == 0
-            && is_large
+        // It is the first string whose guesses can be far out.
+        let column = view.0.0.iter().position(|field| field.guess.is_string()).unwrap_or(0);
+        let may_abbreviate = self.runs == 0 && is_large;
+        let is_sorted = may_abbreviate
+            && column == 0
             && !(is_legible && items.are_guessed_well(&view, compare))
-            && order.with_abbreviations(|abbreviate| {
+            && order.with_abbreviations(column, |abbreviate| {
                 items.sort_abbreviated(|item| abbreviate(view.tuple(item)), &view, compare, team)
             });
-        if !is_sorted {
-            items.sort(&view, compare, team);
+        if is_sorted {
+            return;
         }
+        items.guess(&view, team);
+        if may_abbreviate && column > 0 && !items.seem_right(compare) {
+            let leading = |item| view.0.values(view.tuple(item)).take(column);
+            order.with_abbreviations(column, |abbreviate| {
+                let are_alike = |a, b| leading(a).eq(leading(b));
+                items.order_groups(are_alike, |item| abbreviate(view.tuple(item)), team)
+            });
+        }
+        items.mend(&view, compare, team);
     }
 
     fn clear(&mut self) {

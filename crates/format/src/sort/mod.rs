@@ -87,18 +87,12 @@ impl Items {
         touch_ahead(&self.0, place, guesses);
     }
 
-    /// Only the calling thread calls `compare`.
-    pub fn sort(
-        &mut self,
-        guesses: &impl Guesses,
-        compare: impl Fn(u32, u32) -> Ordering,
-        team: Team,
-    ) {
+    /// Puts them in the order of their guesses, for [`Self::mend`] to prove.
+    pub fn guess(&mut self, guesses: &impl Guesses, team: Team) {
         sort_by_guess(&mut self.0, guesses, team);
-        self.mend(guesses, compare, team);
     }
 
-    /// Sorts them with no guess. That is quick where they are in a few sorted runs.
+    /// Sorts them, quickly if they are in a few sorted runs. Only the calling thread calls `compare`.
     pub fn mend(
         &mut self,
         guesses: &impl Guesses,
@@ -116,11 +110,7 @@ impl Items {
         compare: impl Fn(u32, u32) -> Ordering,
         team: Team,
     ) {
-        for word in &mut self.0 {
-            (team.check_for_cancel)();
-            *word = u128::from(abbreviate(*word as u32)) << 32 | u128::from(*word as u32);
-        }
-        sort_words(&mut self.0, team);
+        sort_by_number(&mut self.0, abbreviate, team);
         let mut previous = None;
         for tied in self.0.chunk_by_mut(|a, b| *a >> 32 == *b >> 32) {
             (team.check_for_cancel)();
@@ -130,6 +120,26 @@ impl Items {
             let first = tied[0] as u32;
             tied[0] = previous.map_or(first.into(), |previous| above(previous, first));
             previous = tied.last().map(|&word| word as u32);
+        }
+    }
+
+    /// For guesses that have only brought together the items that `are_alike`: numbers order each large group.
+    pub fn order_groups(
+        &mut self,
+        are_alike: impl Fn(u32, u32) -> bool,
+        number: impl Fn(u32) -> u64,
+        team: Team,
+    ) {
+        const LEAST_GROUP: usize = 6;
+        let mut rest = &mut self.0[..];
+        while let Some(&first) = rest.first() {
+            (team.check_for_cancel)();
+            let end =
+                partition_point(1..rest.len(), 1, |n| are_alike(first as u32, rest[n] as u32));
+            let group = rest.split_off_mut(..end).expect("it is so long");
+            if group.len() >= LEAST_GROUP {
+                sort_by_number(group, &number, team);
+            }
         }
     }
 
@@ -154,6 +164,11 @@ impl Items {
         sample.is_sorted_by(|&&a, &&b| compare(a as u32, b as u32).is_le())
     }
 
+    /// Whether nearly all of some pairs of neighbours are in order.
+    pub fn seem_right(&self, compare: impl Fn(u32, u32) -> Ordering) -> bool {
+        are_nearly_all_right(self.0.windows(2).step_by(self.count() / 256 + 4), compare)
+    }
+
     /// Whether the guesses put nearly all of a sample in their true order.
     pub fn are_guessed_well(
         &self,
@@ -162,9 +177,24 @@ impl Items {
     ) -> bool {
         let mut sample = Vec::from_iter(self.0.iter().step_by(self.count() / 256 + 4).copied());
         sort_by_guess(&mut sample, guesses, Team::ALONE);
-        let mut wrong = sample.windows(2).filter(|it| compare(it[0] as u32, it[1] as u32).is_gt());
-        wrong.nth(sample.len() / 16).is_none()
+        are_nearly_all_right(sample.windows(2), compare)
     }
+}
+
+fn are_nearly_all_right<'a>(
+    pairs: impl ExactSizeIterator<Item = &'a [u128]>,
+    compare: impl Fn(u32, u32) -> Ordering,
+) -> bool {
+    let most_wrong = pairs.len() / 16;
+    pairs.filter(|it| compare(it[0] as u32, it[1] as u32).is_gt()).nth(most_wrong).is_none()
+}
+
+fn sort_by_number(words: &mut [u128], number: impl Fn(u32) -> u64, team: Team) {
+    for word in &mut *words {
+        (team.check_for_cancel)();
+        *word = u128::from(number(*word as u32)) << 32 | u128::from(*word as u32);
+    }
+    sort_words(words, team);
 }
 
 /// With no call, and a word at a time.
@@ -236,7 +266,9 @@ mod tests {
             comparisons.update(|count| count + 1);
             order.keys[a as usize].cmp(&order.keys[b as usize])
         };
-        items.sort(&order, compare, Team { threads: 2, ..Team::ALONE });
+        let team = Team { threads: 2, ..Team::ALONE };
+        items.guess(&order, team);
+        items.mend(&order, compare, team);
         assert_eq!(Vec::from_iter((0..items.count()).map(|place| items.get(place))), expected);
         for place in (1..items.count()).filter(|&place| items.is_above_previous(place)) {
             assert_ne!(

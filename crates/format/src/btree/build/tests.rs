@@ -58,7 +58,11 @@ impl TupleOrder for Text {
         self.key(ours).cmp(self.key(other))
     }
 
-    fn with_abbreviations(&self, work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64)) -> bool {
+    fn with_abbreviations(
+        &self,
+        _: usize,
+        work: impl FnOnce(&dyn Fn(IndexTuple<'_>) -> u64),
+    ) -> bool {
         work(&|tuple| self.key(tuple)[0].into());
         true
     }
