@@ -153,7 +153,13 @@ impl Guess {
                 let text = if *is_padded { value.trim_ascii_end() } else { value };
                 weights.write(text, limit, out);
             }
-            Self::Enum => out.extend_from_slice(&(unsigned(value) as u32).to_be_bytes()),
+            Self::Signed | Self::Unsigned | Self::Enum if value.len() <= 4 => {
+                let number = match self {
+                    Self::Signed => signed(value) as u32 ^ 1 << 31,
+                    _ => unsigned(value) as u32,
+                };
+                out.extend_from_slice(&number.to_be_bytes())
+            }
             Self::Signed | Self::Unsigned | Self::Float => {
                 out.extend_from_slice(&self.word(value).to_be_bytes()[..8])
             }

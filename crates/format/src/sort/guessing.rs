@@ -1,7 +1,7 @@
 //! Putting items in the order of their guesses, a few bytes at a time.
 
 use super::words::{JOB_SIZE, sort_words};
-use super::{Guesses, common_prefix, touch_ahead};
+use super::{Guesses, LOOK_AHEAD, common_prefix, touch_ahead};
 use crate::team::Team;
 
 /// The bytes of a guess that fit a word beside the item's number.
@@ -117,8 +117,15 @@ fn sort_from(
         sort_from(tied, guesses, Round { number, depth, pivot: pivot.as_deref() }, team, bytes);
     };
     let untie_few = |words: &mut [u128], bytes: &mut Vec<u8>| {
-        let ties = words.chunk_by_mut(are_tied).filter(|tied| tied.len() > 1);
-        ties.for_each(|tied| untie(tied, Team::ALONE, bytes));
+        let mut ties = words.chunk_by_mut(are_tied).filter(|tied| tied.len() > 1);
+        // The items of several ties are fetched side by side.
+        while let Some(first) = ties.next() {
+            let mut next: [_; LOOK_AHEAD / 2] = std::array::from_fn(|_| ties.next());
+            let firsts = next.iter().flatten().flat_map(|tied| &tied[..2]);
+            std::hint::black_box(firsts.fold(0, |all, &word| all ^ guesses.touch(word as u32)));
+            untie(first, Team::ALONE, bytes);
+            next.iter_mut().flatten().for_each(|tied| untie(tied, Team::ALONE, bytes));
+        }
     };
     if count <= JOB_SIZE {
         return untie_few(words, bytes);

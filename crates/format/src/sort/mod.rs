@@ -131,6 +131,12 @@ impl Items {
         team: Team,
     ) {
         const LEAST_GROUP: usize = 6;
+        let spans = self.0.windows(LEAST_GROUP).step_by(self.count() / 64 + 1);
+        let alike = spans.clone().filter(|it| are_alike(it[0] as u32, it[LEAST_GROUP - 1] as u32));
+        // Finding the groups would not pay.
+        if 2 * alike.count() < spans.len() {
+            return;
+        }
         let mut rest = &mut self.0[..];
         while let Some(&first) = rest.first() {
             (team.check_for_cancel)();
