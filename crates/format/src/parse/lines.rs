@@ -87,7 +87,6 @@ impl LineSplitter {
                         end = specials.next()?;
                     }
                     let is_quoted = end == start && input[end] == csv.quote;
-                    let ends_quotes = |at: &usize| input[*at] != delimiter;
                     if input[end] == terminator {
                         Span::new(
                             start,
@@ -95,7 +94,7 @@ impl LineSplitter {
                             dialect.marker(&input[start..end]).unwrap_or(Form::Plain),
                         )
                     } else if is_quoted
-                        && let close = specials.find(ends_quotes)?
+                        && let close = specials.next_other_than(delimiter)?
                         && input[close..].starts_with(&[csv.quote, terminator])
                     {
                         end = specials.next()?;

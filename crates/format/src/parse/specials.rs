@@ -48,6 +48,17 @@ impl<'a> Specials<'a> {
         Self { input, needles, end: 0, found: 0 }
     }
 
+    /// `Iterator::find` is not inlined, and would keep our fields out of registers for the whole line.
+    #[inline(always)]
+    pub fn next_other_than(&mut self, needle: u8) -> Option<usize> {
+        loop {
+            let position = self.next()?;
+            if self.input[position] != needle {
+                return Some(position);
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn go_on_from(&mut self, position: usize) {
         (self.end, self.found) = (position, 0);

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use hashbrown::HashMap;
 
 use super::datetime::{self, Date, TimeZone};
+use super::inet::Inet;
 use super::numeric::{self, Limits};
-use super::{Element, Text, TupleBuilder, inet, interval};
+use super::{Element, Text, TupleBuilder, interval};
 
 /// A type modifier counts a varlena's header in.
 const MODIFIER_BIAS: i32 = 4;
@@ -177,8 +178,8 @@ impl Parser {
                     datetime::round(datetime::parse_time_of_day(text)?, places) as usize
                 )
             }
-            Self::Interval => tuple.interval(&interval::parse(text)?),
-            Self::Inet => inet::parse(text.bytes(), tuple)?,
+            Self::Interval => tuple.interval(&interval::parse(text.bytes().into())?),
+            Self::Inet => Inet::parse(text.bytes())?.add_to(tuple),
             Self::Labels(ref all) => tuple.by_value::<4>(label(all, text.bytes())?),
             Self::Json | Self::Jsonb | Self::Array(_) => return None,
         })
@@ -223,7 +224,7 @@ impl Parser {
                     datetime::round(datetime::receive_time_of_day(bytes)?, places) as usize
                 ),
             Self::Interval => tuple.interval(&interval::receive(bytes)?),
-            Self::Inet => inet::receive(bytes, tuple)?,
+            Self::Inet => Inet::receive(bytes)?.add_to(tuple),
             Self::Labels(ref all) => tuple.by_value::<4>(label(all, bytes)?),
             Self::Json | Self::Jsonb | Self::Array(_) => return None,
         })
