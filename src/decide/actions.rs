@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::code::search::Search;
-use super::{Allowed, Kind, Reason, deletes, enabled};
+use super::{Allowed, Kind, Reason, deletes, enabled, ownership};
 use crate::pg::catalog::class::PgClass;
 use crate::pg::catalog::key_action::{KeyAction, KeyPair};
 use crate::pg::catalog::triggers::{self, Trigger};
@@ -21,15 +21,10 @@ pub fn action_for(constraint: Oid, event: Events) -> Result<Rc<KeyAction>, Reaso
             KeyAction::of(constraint, event).filter(|it| it.columns.iter().all(runs_no_sql));
         let action =
             action.ok_or_else(|| Kind::KeyLookup.because_of(constraints::name_of(constraint)))?;
-        let (child, name) = (PgClass::of(action.child), || Some(action.name.clone()));
-        // Citus and TimescaleDB keep a table's rows elsewhere, and have its queries find them.
-        if child.as_ref().is_none_or(PgClass::has_heirs)
-            || triggers::has_internal_truncate_trigger(action.child)
-        {
-            return Err(Kind::ChildElsewhere.because_of(name()));
-        }
+        ownership::of_key(action.parent, action.child, &action.name)?;
+        let name = || Some(action.name.clone());
         let runs_for_each_parent = |event| {
-            child.is_some_and(|it| it.has_rules())
+            PgClass::of(action.child).is_some_and(|it| it.has_rules())
                 || enabled_triggers(action.child, event).any(|it| !it.is_for_row)
         };
         Kind::ChildStatement

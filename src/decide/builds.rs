@@ -1,9 +1,8 @@
 //! The B-trees that we build in place of the server.
 
-use super::{Allowed, Kind, enabled};
+use super::{Allowed, Kind, enabled, ownership};
 use crate::page::{MAX_TUPLES_PER_PAGE, PAGE_SIZE};
 use crate::pg::access::build::IndexBuild;
-use crate::pg::catalog::triggers;
 use crate::pg::sys::workers;
 use crate::pg::{Relation, session};
 use crate::settings;
@@ -34,7 +33,7 @@ pub fn allowed(build: &IndexBuild<'_>) -> Allowed {
     enabled()?;
     Kind::BuildSetting.unless(settings::BUILD_INDEXES.get())?;
     Kind::BuildKey.if_any(at_fault(!build.order().format.is_guessable()))?;
-    Kind::BuildElsewhere.unless(!triggers::has_internal_truncate_trigger(build.table.public_oid()))
+    ownership::is_unowned(build.table.public_oid(), Kind::BuildElsewhere, &build.index.name())
 }
 
 /// How many threads may sort, if the cluster has places for them. Like workers, they are for a table of

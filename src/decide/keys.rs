@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use pgrx::pg_sys::{INT2OID, INT4OID, INT8OID};
 
-use super::{Allowed, Kind, Reason, why_no_writer};
+use super::{Allowed, Kind, Reason, ownership, why_no_writer};
 use crate::pg::catalog::foreign_key::{ForeignKey, KeyColumn};
-use crate::pg::catalog::{constraints, triggers, types};
+use crate::pg::catalog::{constraints, types};
 use crate::pg::executor::triggers::RowTrigger;
 use crate::pg::{Events, Format, Function, Oid, Relation, ResultRelInfo};
 use crate::{backend, settings};
@@ -37,11 +37,8 @@ fn described(
 fn fit_key(constraint: Oid, key: Option<Rc<ForeignKey>>) -> Result<Rc<ForeignKey>, Reason> {
     let key = key.ok_or_else(|| Kind::KeyLookup.because_of(constraints::name_of(constraint)))?;
     let is_fit = |column| runs_no_sql(column) && (!key.is_partitioned || can_be_routed(column));
-    // Citus marks its tables so. Their own storage may still hold the rows from before they were
-    // distributed.
-    if triggers::has_internal_truncate_trigger(key.parent) {
-        Err(Kind::KeyParent.because_of(key.name.clone()))
-    } else if key.columns.iter().all(is_fit) {
+    ownership::of_key(key.parent, key.child, &key.name)?;
+    if key.columns.iter().all(is_fit) {
         Ok(key)
     } else {
         Err(Kind::KeyLookup.because_of(key.name.clone()))

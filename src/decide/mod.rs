@@ -18,6 +18,7 @@ mod indexes;
 pub mod keys;
 pub mod order;
 mod other_writers;
+mod ownership;
 pub mod pace;
 mod reason;
 mod statement;

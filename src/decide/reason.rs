@@ -48,6 +48,7 @@ kinds! {
     UncoveredPartition: "a partition is foreign or not covered by bulkheap.tables"
         => "Set bulkheap.tables to 'all', or load the other partitions by themselves",
     OtherExtension: "another extension ran the command",
+    Inheritance: "a table inherits or is inherited from, so another extension could keep its rows",
     TableRead: "a function used the table while it was being loaded"
         => "Move that work to an AFTER trigger, or into the query",
     Subtransaction: "a function could use the table from a subtransaction"
@@ -137,7 +138,7 @@ kinds! {
     KeyLookup: "a foreign key needs a cast, a period or another collation"
         => "Give the columns of both tables the same type and collation",
     KeyParent: "another extension keeps the rows of a foreign key's parent",
-    ChildElsewhere: "a foreign key's child has heirs, or another extension keeps its rows",
+    ChildElsewhere: "another extension keeps the rows of a foreign key's child",
     ChildStatement: "a foreign key's child has a rule or a statement trigger, which runs for each parent",
     ChildTrigger: "a foreign key's child has a BEFORE ROW trigger, or a WHEN clause or transition table that could tell",
     ChildIndex: "a foreign key's child has no B-tree that starts with the key"

@@ -152,6 +152,14 @@ fn the_server_keeps_the_rest() {
             "CREATE INDEX i ON t (k, (ARRAY[id]))",
             &["an index has a key whose order bulkheap cannot guess: i"],
         ),
+        (
+            &format!("{}; CREATE INDEX i ON t (k)", distributed("t")),
+            &["another extension keeps the table's rows: i"],
+        ),
+        (
+            "CREATE TABLE whole (); ALTER TABLE t INHERIT whole; CREATE INDEX i ON t (k)",
+            &["a table inherits or is inherited from, so another extension could keep its rows: i"],
+        ),
         ("CREATE INDEX i ON small (k)", &[]),
         ("CREATE INDEX ON t USING hash (k); CREATE INDEX i ON small (k)", &[]),
     ] {

@@ -14,6 +14,15 @@ pub const IN_ORDER: &str = "SET LOCAL enable_hashjoin = off; SET LOCAL enable_ne
 /// After an UPDATE's SET clause, such a join.
 pub const BY_ID: &str = "FROM generate_series(0, 5000) AS n WHERE id = n";
 
+/// Marks a table as Citus does one that it has distributed.
+pub fn distributed(table: &str) -> String {
+    format!(
+        "CREATE OR REPLACE FUNCTION idle() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+         CREATE TRIGGER mark AFTER TRUNCATE ON {table} EXECUTE FUNCTION idle();
+         UPDATE pg_trigger SET tgisinternal = true WHERE tgname = 'mark'"
+    )
+}
+
 macro_rules! noise {
     () => {
         "CREATE FUNCTION noise(seed int, bytes int) RETURNS text IMMUTABLE PARALLEL SAFE LANGUAGE sql

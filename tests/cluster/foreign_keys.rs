@@ -162,19 +162,16 @@ fn keys_that_could_tell_go_to_their_triggers() {
          CREATE FUNCTION adopt() RETURNS trigger LANGUAGE plpgsql
              AS 'BEGIN INSERT INTO parent VALUES (coalesce(new.parent, 1)) ON CONFLICT DO NOTHING; RETURN NULL; END'"
     ));
+    let far = "DROP TABLE IF EXISTS chunk, far; CREATE TABLE far (LIKE parent INCLUDING ALL); INSERT INTO far TABLE parent;
+        ALTER TABLE t ADD CONSTRAINT afar FOREIGN KEY (parent) REFERENCES far";
     for (change, reason) in [
         (
             "ALTER TABLE t ADD CONSTRAINT cast_ FOREIGN KEY (parent) REFERENCES priced",
             "collation: cast_",
         ),
-        // As Citus marks a table that it has distributed.
-        (
-            "CREATE TABLE sharded (LIKE parent INCLUDING ALL); INSERT INTO sharded TABLE parent;
-             CREATE TRIGGER mark AFTER TRUNCATE ON sharded EXECUTE FUNCTION adopt();
-             UPDATE pg_trigger SET tgisinternal = true WHERE tgname = 'mark';
-             ALTER TABLE t ADD CONSTRAINT afar FOREIGN KEY (parent) REFERENCES sharded",
-            "parent: afar",
-        ),
+        (&format!("{far}; {}", distributed("far")), "parent: afar"),
+        (&format!("{far}; CREATE TABLE chunk () INHERITS (far)"), "its rows: afar"),
+        (&format!("{far}; CREATE TABLE whole (); ALTER TABLE far INHERIT whole"), "its rows: afar"),
     ] {
         twin.run(&format!("{CHILD}; {change}"));
         let load = twin.load(&format!("INSERT INTO t {CHILDREN}"));

@@ -37,9 +37,17 @@ impl PgClass {
         self.0.relhasrules
     }
 
-    /// Partitions do not count. True also once its last is dropped, until it is analyzed.
-    pub fn has_heirs(&self) -> bool {
-        self.0.relhassubclass && self.kind() != pg_sys::RELKIND_PARTITIONED_TABLE
+    /// Partitions do not count.
+    pub fn has_inheritance_children(&self) -> bool {
+        // SAFETY: a catalog lookup that accepts any OID.
+        self.kind() != pg_sys::RELKIND_PARTITIONED_TABLE
+            && unsafe { !guarded(|| raw::find_inheritance_children(self.0.oid, NO_LOCK)).is_null() }
+    }
+
+    /// Partitions do not count.
+    pub fn inherits(&self) -> bool {
+        // SAFETY: a catalog lookup that accepts any OID.
+        !self.0.relispartition && unsafe { guarded(|| raw::has_superclass(self.0.oid)) }
     }
 
     pub fn is_of_other_session(&self) -> bool {

@@ -9,7 +9,7 @@ use crate::pg::{Relation, Slot};
 
 pub struct ForeignKey {
     pub name: ServerText,
-    child: Oid,
+    pub child: Oid,
     pub parent: Oid,
     /// The parent's unique index.
     pub index: Oid,
