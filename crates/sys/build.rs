@@ -10,8 +10,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         lines.flat_map(str::split_whitespace).partition(|word| word.ends_with(".h"));
     let include = |it| format!("#if __has_include(\"{it}\")\n#include \"{it}\"\n#endif\n");
     let includes: Vec<_> = headers.iter().map(include).collect();
+    // These only add fields to `Port`, which we do not bind, and would need Kerberos's and OpenSSL's headers.
+    let start = "#include \"postgres.h\"\n#undef ENABLE_GSS\n#undef USE_OPENSSL\n".to_owned();
     bindgen::builder()
-        .header_contents("includes.h", &includes.concat())
+        .header_contents("includes.h", &(start + &includes.concat()))
         .clang_arg(format!("-I{}", server.includedir_server()?.display()))
         .clang_args(server.cppflags()?.to_string_lossy().split_whitespace())
         .allowlist_item(names.join("|"))
