@@ -1,6 +1,6 @@
 //! The `bulkheap.*` settings, but for `bulkheap.writer`, whose values the writers register.
 
-use pgrx::guc::GucContext::{Suset, Userset};
+use pgrx::guc::GucContext::{Internal, Suset, Userset};
 use pgrx::guc::{GucFlags, GucRegistry, GucSetting, PostgresGucEnum};
 
 use crate::pg::{self, Format};
@@ -30,6 +30,7 @@ pub static BATCH_INDEXES: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static BATCH_FOREIGN_KEYS: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static COPY: GucSetting<bool> = GucSetting::<bool>::new(true);
 pub static FREEZE_ROWS: GucSetting<bool> = GucSetting::<bool>::new(false);
+static LOADED: GucSetting<bool> = GucSetting::<bool>::new(true);
 static MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(50);
 static LOG_MIN_ROWS: GucSetting<i32> = GucSetting::<i32>::new(-1);
 static BUFFER_KILOBYTES: GucSetting<i32> = GucSetting::<i32>::new(16 * 1024);
@@ -103,6 +104,14 @@ pub fn define() {
     ] {
         GucRegistry::define_bool_guc(name, description, c"", setting, Userset, plain());
     }
+    GucRegistry::define_bool_guc(
+        c"bulkheap.loaded",
+        c"Tells the extension's event trigger that the library is loaded.",
+        c"",
+        &LOADED,
+        Internal,
+        GucFlags::NO_SHOW_ALL,
+    );
     GucRegistry::define_enum_guc(
         c"bulkheap.tables",
         c"Selects the tables that bulkheap speeds up.",

@@ -12,10 +12,15 @@ COMMENT ON ACCESS METHOD bulkheap IS 'heap with batched bulk writes';
 CREATE FUNCTION bulkheap.load() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'load_library_wrapper';
 CREATE FUNCTION bulkheap.load_library() RETURNS event_trigger LANGUAGE plpgsql AS $$
 BEGIN
-    PERFORM bulkheap.load();
-EXCEPTION WHEN OTHERS THEN
-    -- A command on a plain heap table needs no library, and any other reports that it is missing.
-    RETURN;
+    -- An audit log would show the call beside each command.
+    IF pg_catalog.current_setting('bulkheap.loaded', true) IS NULL THEN
+        BEGIN
+            PERFORM bulkheap.load();
+        EXCEPTION WHEN OTHERS THEN
+            -- A command on a plain heap table needs no library, and any other reports that it is missing.
+            RETURN;
+        END;
+    END IF;
 END
 $$;
 CREATE EVENT TRIGGER bulkheap_load_library ON ddl_command_start

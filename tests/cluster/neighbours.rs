@@ -55,6 +55,8 @@ fn statement_counts_stay_right_whichever_library_loads_first() {
             );
             assert_eq!(session.text(&counted), "1|5000|t");
         }
+        let ours = "SELECT count(*) FROM pg_stat_statements WHERE query = 'SELECT bulkheap.load()'";
+        assert_eq!(session.number(ours), 0, "the event trigger has run a query");
     }
 }
 
