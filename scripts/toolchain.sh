@@ -29,6 +29,15 @@ use_scratch_directory() {
 
 extension_version() { sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml; }
 
+supported_majors() { sed -n 's/^pg\([0-9][0-9]*\) = .*/\1/p' Cargo.toml; }
+
+# Puts the last commit in directory $1, as PGXN takes it.
+write_pgxn_archive() {
+    local name
+    name=bulkheap-$(extension_version)
+    git archive --prefix="$name/" --output="$1/$name.zip" HEAD
+}
+
 # Runs an apt program with package lists and downloads of its own.
 private_apt() {
     local options=(-o "Dir::State::Lists=$cache/apt/lists" -o "Dir::Cache=$cache/apt"
@@ -63,6 +72,22 @@ unpack_debian() {
 use_postgres_build_tools() {
     unpack_debian bison flex m4 make bzip2
     export BISON_PKGDATADIR=$debian/usr/share/bison M4=$debian/usr/bin/m4
+}
+
+# Fetches the upstream archive of source package $1 into this directory, and unpacks it. $2 names
+# another suite than the system's.
+unpack_debian_source() {
+    local mirror suite options
+    # shellcheck disable=SC2016 # These are apt's placeholders.
+    read -r mirror suite < <(private_apt apt-get indextargets --format '$(REPO_URI) $(RELEASE)' \
+        'Label: Debian' 'Component: main' | sort | head -n 1)
+    echo "deb-src $mirror ${2:-$suite} main" >sources.list
+    mkdir -p lists/partial
+    options=(-o "Dir::Etc::SourceList=$PWD/sources.list" -o Dir::Etc::SourceParts=/dev/null
+        -o "Dir::State::Lists=$PWD/lists" -o "Dir::Cache=$PWD" -o "APT::Sandbox::User=$(id -un)" -qq)
+    apt-get "${options[@]}" update
+    apt-get "${options[@]}" source --download-only --tar-only "$1"
+    tar --extract --strip-components=1 --file ./*.orig.tar.??*
 }
 
 debian_major() {
@@ -143,6 +168,7 @@ default_major() {
 # Points cargo and the test harness at one server. Sets $pg_features.
 use_postgres() {
     use_libclang
+    command -v make >/dev/null || use_postgres_build_tools
     export PGRX_PG_CONFIG_PATH=$1 PG_CONFIG=$1
     if [[ $1 == "$cache"/@(assertions|pgrx)/* ]]; then
         # Programs built from source would otherwise load Debian's older libpq, once that is unpacked.
@@ -151,33 +177,19 @@ use_postgres() {
     pg_features=(--no-default-features --features "pg$("$1" --version | grep -oE '[0-9]+' | head -n 1)")
 }
 
-# Puts the library built with profile $1 (debug or release) in directory $2, and its scripts in $3.
-copy_extension() {
-    local version
-    version=$(extension_version)
-    mkdir -p "$2" "$3"
-    install -m 755 "$CARGO_TARGET_DIR/$1/libbulkheap.so" "$2/bulkheap.so"
-    sed "s/@CARGO_VERSION@/$version/" bulkheap.control >"$3/bulkheap.control"
-    cp src/sql_api/objects.sql "$3/bulkheap--$version.sql"
-    find sql -name 'bulkheap--*--*.sql' -exec cp {} "$3" \;
-}
-
-build_extension() {
-    cargo build --locked --lib --profile "${1/debug/dev}" "${pg_features[@]}"
-}
-
-# Builds with profile $1 and installs, as `cargo pgrx install` would, without the minutes that
-# building cargo-pgrx takes.
+# Builds with profile $1 (debug or release) and installs. Further arguments are for make.
 install_extension() {
-    build_extension "$1"
-    copy_extension "$1" "$("$PG_CONFIG" --pkglibdir)" "$("$PG_CONFIG" --sharedir)/extension"
+    make --silent all install "target_dir=$CARGO_TARGET_DIR" "PROFILE=$1" "${@:2}"
 }
 
-# Sets $RELEASED_LIBRARIES to a directory that has the library of each release, built from its commit.
+releases=(0.1.0:9cc797a 0.2.0:5db430a)
+
+# Sets $RELEASED_LIBRARIES to a directory that has the library of each of $releases, built from its commit
+# with profile $1.
 use_released_libraries() {
     local release version commit source
-    export RELEASED_LIBRARIES=$cache/released/${pg_features[-1]}
-    for release in 0.1.0:9cc797a 0.2.0:5db430a; do
+    export RELEASED_LIBRARIES=$cache/released/${pg_features[-1]}-$1
+    for release in "${releases[@]}"; do
         version=${release%:*} commit=${release#*:}
         [[ -e $RELEASED_LIBRARIES/$version.so ]] && continue
         say "Building bulkheap $version"
@@ -186,8 +198,8 @@ use_released_libraries() {
         git archive "$commit" | tar --extract --directory "$source"
         # Under another name it can share our build of its dependencies.
         sed -i 's/^\[lib\]$/&\nname = "released"/' "$source/Cargo.toml"
-        cargo build --locked --lib --manifest-path "$source/Cargo.toml" "${pg_features[@]}"
-        install -D "$CARGO_TARGET_DIR/debug/libreleased.so" "$RELEASED_LIBRARIES/$version.so"
+        cargo build --locked --lib --profile "${1/debug/dev}" --manifest-path "$source/Cargo.toml" "${pg_features[@]}"
+        install -D "$CARGO_TARGET_DIR/$1/libreleased.so" "$RELEASED_LIBRARIES/$version.so"
     done
 }
 
