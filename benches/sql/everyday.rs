@@ -10,7 +10,7 @@ use harness::{Cluster, Session, succeed};
 use crate::Options;
 use crate::datasets::Dataset::{self, *};
 use crate::measure::{Bench, Sample, Variant};
-use crate::measure::{in_directory, memory_of, restore};
+use crate::measure::{RELEASED, in_directory, memory_of, released_library, restore};
 
 /// Every other setting is PostgreSQL's default.
 const SETTINGS: &[&str] = &[
@@ -213,8 +213,17 @@ impl<'a> Everyday<'a> {
             "SET max_parallel_workers_per_gather = {}",
             if workload.name.ends_with("-2-cores") { self.bench.options.workers } else { 0 }
         );
-        let ours = format!("{workers}; LOAD 'bulkheap'; SET bulkheap.tables = 'all'");
-        let variants = [Variant::stock("stock", &workers), Variant::stock("bulkheap", &ours)];
+        let with = |label, library: &str| {
+            let library = library.replace('\'', "''");
+            Variant::stock(
+                label,
+                &format!("{workers}; LOAD '{library}'; SET bulkheap.tables = 'all'"),
+            )
+        };
+        let mut variants = vec![Variant::stock("stock", &workers), with("bulkheap", "bulkheap")];
+        if self.bench.options.released && !workload.statement.starts_with("pg_restore") {
+            variants.insert(1, with(RELEASED, &released_library()));
+        }
         self.bench.compare(workload.name.to_owned(), rows as u32, &variants, |bench, variant| {
             let mut setup = bench.cluster.connect();
             setup.run(&in_directory(&bench.cluster, workload.prepare));

@@ -1,7 +1,7 @@
 //! Loads that are one connection's statements.
 
 use crate::Scenario;
-use crate::measure::{Bench, Sample, Variant};
+use crate::measure::{Bench, RELEASED, Sample, Variant};
 use crate::shape::Shape;
 
 const CTAS: &str = "CREATE TABLE t AS SELECT * FROM source";
@@ -119,12 +119,18 @@ fn describe(bench: &Bench<'_>, scenario: Scenario) -> Load {
 
 pub fn run(bench: &mut Bench<'_>, scenario: Scenario, shape: Shape) {
     bench.prepare_source(shape);
-    let load = describe(bench, scenario);
+    let mut load = describe(bench, scenario);
+    if bench.options.released {
+        let last = load.variants.len() - 1;
+        load.variants.insert(last, Variant { label: RELEASED, ..load.variants[last].clone() });
+    }
     bench.compare(
         format!("{}, {}", load.title, shape.title()),
         load.rows,
         &load.variants,
         |bench, variant| {
+            let version = if variant.label == RELEASED { "VERSION measured" } else { "" };
+            bench.cluster.connect().run(&format!("DROP EXTENSION bulkheap; CREATE EXTENSION bulkheap {version}"));
             let session = &mut bench.session(variant);
             session.run(&load.prepare);
             if scenario == Scenario::Rewrite {
@@ -137,12 +143,9 @@ pub fn run(bench: &mut Bench<'_>, scenario: Scenario, shape: Shape) {
                 load.timed.iter().for_each(|sql| drop(session.run(sql)))
             });
             if variant.access_method == "bulkheap" {
-                let report = session.last_load();
-                assert_eq!(report.rows, load.rows.into(), "{report:?}");
-                let memory = report.peak_memory / 1024;
-                sample.note = format!(
-                    "writer {}, {} whole pages, {memory} kB buffered",
-                    report.writer, report.pages
+                assert_eq!(session.number("SELECT rows FROM bulkheap.last_load"), load.rows.into());
+                sample.note = session.text(
+                    "SELECT format('writer %s, %s whole pages, %s kB buffered', writer, pages, peak_memory / 1024) FROM bulkheap.last_load",
                 );
             }
             let kind = if load.prepare.contains(VIEW) || load.timed[0] == VIEW {

@@ -99,7 +99,10 @@ pub struct Options {
     /// A line for postgresql.conf; may be repeated
     #[arg(long = "set", value_name = "NAME=VALUE")]
     settings: Vec<String>,
-    /// Draw the speed-ups into this SVG file
+    /// Also run the everyday and narrow loads with the last release, under the label released
+    #[arg(long)]
+    released: bool,
+    /// Draw the headline speed-ups into this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
 }

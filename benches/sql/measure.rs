@@ -39,6 +39,13 @@ impl Variant {
     }
 }
 
+/// The label of the last release, which `scripts/bench` builds and gives the SQL version `measured`.
+pub const RELEASED: &str = "released";
+
+pub fn released_library() -> String {
+    std::env::var("RELEASED_LIBRARY").expect("scripts/bench has set RELEASED_LIBRARY")
+}
+
 pub struct Sample {
     pub seconds: f64,
     /// The processor time of the session's backend.
