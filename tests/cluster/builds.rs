@@ -39,7 +39,7 @@ impl Builders {
     #[track_caller]
     pub fn same(&mut self, sql: &str, columns: &str) -> (Outcome, Vec<String>) {
         let script = format!(
-            "BEGIN; {sql}; SELECT pages('i'); SELECT relpages, reltuples FROM pg_class WHERE relname IN ('i', 't') ORDER BY relname;
+            "BEGIN; {sql}; SELECT pages('i'); SELECT relpages, reltuples FROM pg_class WHERE relname IN ('i', 't') ORDER BY relname, relnamespace;
              SELECT indcheckxmin, indisvalid FROM pg_index WHERE indexrelid = 'i'::regclass"
         );
         let last = self.ours.number("SELECT coalesce(max(id), 0) FROM bulkheap.history");
