@@ -38,8 +38,9 @@ impl Builders {
     /// error. Returns that, and these columns of what our side has added to the history.
     #[track_caller]
     pub fn same(&mut self, sql: &str, columns: &str) -> (Outcome, Vec<String>) {
+        // The server's rewrite may leave empty pages at the table's end, so only the index's are counted.
         let script = format!(
-            "BEGIN; {sql}; SELECT pages('i'); SELECT relpages, reltuples FROM pg_class WHERE relname IN ('i', 't') ORDER BY relname, relnamespace;
+            "BEGIN; {sql}; SELECT pages('i'); SELECT relpages * (relkind = 'i')::int, reltuples FROM pg_class WHERE relname IN ('i', 't') ORDER BY relname, relnamespace;
              SELECT indcheckxmin, indisvalid FROM pg_index WHERE indexrelid = 'i'::regclass"
         );
         let last = self.ours.number("SELECT coalesce(max(id), 0) FROM bulkheap.history");
