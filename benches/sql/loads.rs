@@ -129,8 +129,10 @@ pub fn run(bench: &mut Bench<'_>, scenario: Scenario, shape: Shape) {
         load.rows,
         &load.variants,
         |bench, variant| {
-            let version = if variant.label == RELEASED { "VERSION measured" } else { "" };
-            bench.cluster.connect().run(&format!("DROP EXTENSION bulkheap; CREATE EXTENSION bulkheap {version}"));
+            if bench.options.released {
+                let version = if variant.label == RELEASED { "VERSION measured" } else { "" };
+                bench.cluster.connect().run(&format!("DROP EXTENSION bulkheap; CREATE EXTENSION bulkheap {version}"));
+            }
             let session = &mut bench.session(variant);
             session.run(&load.prepare);
             if scenario == Scenario::Rewrite {

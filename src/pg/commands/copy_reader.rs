@@ -32,7 +32,7 @@ pub struct CopyReader<'a> {
     /// Until threads are started.
     preview: Option<Preview>,
     threads: Option<Threads<CopyFromState<'a>>>,
-    runs: Option<(Encoder, RunMaker, Backoff)>,
+    runs: Option<(RunMaker, Backoff)>,
     /// A type has changed, and only the server reads from then on.
     is_stale: bool,
     excluded: u64,
@@ -93,7 +93,7 @@ impl<'a> CopyReader<'a> {
         count: usize,
         memory: usize,
     ) -> Option<&Threads<CopyFromState<'a>>> {
-        let encoder = self.runs.as_ref().map(|runs| runs.0.clone());
+        let encoder = self.runs.as_ref().and_then(|(maker, _)| maker.encoder().cloned());
         let (preview, parser) =
             (self.preview.take()?, self.maker.chunk_parser(self.splitter.clone()?, encoder));
         self.threads = Threads::start(self.copy, preview, parser, count, memory);
@@ -105,23 +105,22 @@ impl<'a> CopyReader<'a> {
     pub fn allow_runs(&mut self, encoder: Encoder) {
         let is_plain = self.maker.makes_tuples() && self.copy.data().qualexpr.is_null();
         if let Some(splitter) = self.splitter.clone().filter(|_| is_plain) {
-            let parser = self.maker.chunk_parser(splitter, Some(encoder.clone()));
-            self.runs = Some((encoder, RunMaker::new(parser), Backoff::default()));
+            let parser = self.maker.chunk_parser(splitter, Some(encoder));
+            self.runs = Some((RunMaker::new(parser), Backoff::default()));
         }
     }
 
     /// The next rows, if they need nothing but storing.
     #[inline(always)]
     pub fn next_run(&mut self) -> Option<Run<'_>> {
-        self.runs.as_mut()?.2.allows_try().then(|| self.read_run())?
+        self.runs.as_mut()?.1.allows_try().then(|| self.read_run())?
     }
 
     #[inline(never)]
     fn read_run(&mut self) -> Option<Run<'_>> {
         pgrx::check_for_interrupts!();
         self.is_stale = self.is_stale || !self.maker.is_current();
-        let (copy, (_, maker, backoff)) =
-            (self.copy, self.runs.as_mut().filter(|_| !self.is_stale)?);
+        let (copy, (maker, backoff)) = (self.copy, self.runs.as_mut().filter(|_| !self.is_stale)?);
         // SAFETY: the server reads no further before we have let go of it.
         let input = unsafe { copy.unread() };
         let run =

@@ -36,8 +36,8 @@ pub struct ChunkParser {
 }
 
 /// Local times are left to the reader, which can ask the server.
-struct UnknownZone {
-    is_z_utc: bool,
+pub(super) struct UnknownZone {
+    pub is_z_utc: bool,
 }
 
 impl TimeZone for UnknownZone {

@@ -82,6 +82,10 @@ impl RunMaker {
         Self { parser, space, scratch, datums, nulls, out }
     }
 
+    pub fn encoder(&self) -> Option<&Encoder> {
+        self.parser.encoder.as_ref()
+    }
+
     /// The rows that `input` starts with, which may be none.
     pub fn make(&mut self, input: &[u8], zone: &mut impl TimeZone) -> Run<'_> {
         let (mut run, mut used) = (Run::default(), 0);

@@ -18,18 +18,6 @@ fn awkward_bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     vec(select(b"aaaaaaaaN.,,\"\"\\\r\n\x80\xAC".as_slice()), 0..most)
 }
 
-struct NoZone;
-
-impl TimeZone for NoZone {
-    fn offset(&mut self, _: Date, _: u32) -> Option<i32> {
-        None
-    }
-
-    fn is_z_utc(&mut self) -> bool {
-        false
-    }
-}
-
 #[test]
 fn a_run_ends_before_a_row_that_needs_the_server_and_a_thread_makes_the_same() {
     use crate::page::{Column, Layout, Storage};
@@ -52,7 +40,8 @@ fn a_run_ends_before_a_row_that_needs_the_server_and_a_thread_makes_the_same() {
         let (mut maker, mut chunk) = (RunMaker::new(parser.clone()), Chunk::new(1 << 16, 2));
         (chunk.starts, chunk.text) = (100..200, [b"\n", &input[..]].concat());
         chunk.parse(&mut parser);
-        let (own, ahead) = (maker.make(&input, &mut NoZone), chunk.run_at(100, &input).unwrap());
+        let zone = &mut super::chunk::UnknownZone { is_z_utc: false };
+        let (own, ahead) = (maker.make(&input, zone), chunk.run_at(100, &input).unwrap());
         for run in [own, ahead] {
             assert_eq!(
                 (run.count, run.lines, run.size, run.rows.iter().count()),
