@@ -19,7 +19,7 @@ use crate::memory;
 use crate::team::Team;
 
 /// So many items are fetched into the processor's cache side by side.
-const LOOK_AHEAD: usize = 32;
+pub(crate) const LOOK_AHEAD: usize = 32;
 
 /// What any thread can tell of the items, which go by their numbers.
 pub trait Guesses: Sync {
