@@ -86,6 +86,31 @@ fn a_new_key_meets_just_the_keys_that_it_would_in_stock() {
 }
 
 #[test]
+fn long_runs_of_new_rows_have_only_their_keys_merged_before_a_change() {
+    each_way_with_merge(|twin| {
+        twin.run(
+            "DELETE FROM t WHERE id / 1500 % 2 = 0; INSERT INTO t SELECT generate_series(1501, 2999, 2);
+             CREATE INDEX ON t (v); CREATE INDEX ON t USING hash (k); CREATE INDEX ON t ((1 / (id - 20000)))",
+        );
+        let merge_with = |id| {
+            format!(
+                "{IN_ORDER} MERGE INTO t USING generate_series(1, 14000) AS n ON id = n {UPDATE}
+                 WHEN NOT MATCHED AND n / 1500 % 2 = 0
+                     THEN INSERT VALUES (CASE n WHEN 7000 THEN {id} ELSE n END, n % 90, 'new')"
+            )
+        };
+        // A key of an earlier run of each kind.
+        twin.fails(&merge_with(3500), "23505");
+        twin.fails(&merge_with(2000), "23505");
+        twin.fails(&merge_with(20_000), "22012");
+        let load = twin.load(&merge_with(7000));
+        assert_eq!((load.batched_indexes, load.reason.contains("order")), (4, false), "{load:?}");
+        twin.same_rows("t");
+        twin.run("SET enable_seqscan = off; SELECT n, (SELECT count(*) FROM t WHERE k = n) FROM generate_series(0, 99) AS n");
+    });
+}
+
+#[test]
 fn triggers_fire_in_stocks_order() {
     each_way_with_merge(|twin| {
         twin.run(&format!("{ANNOUNCE}; BEGIN; SAVEPOINT s"));

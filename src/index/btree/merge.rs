@@ -104,7 +104,6 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
             leaf.release();
             continue;
         }
-        // A TID whose deletion freed nothing comes back. VACUUM has not seen it gone.
         let merged = match change {
             Change::Insert(tuples) => {
                 leaf.insert(&tuples);
@@ -120,6 +119,12 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
                 count
             }
             Change::Split(count, split) => count * usize::from(leaf.split(split)),
+            // Stock would read the heap again for dead versions, each time that the leaf is full.
+            Change::Full if lacks_room && is_version => {
+                leaf.release();
+                tree.insert_among_live_versions(tuple);
+                1
+            }
             Change::Full => {
                 leaf.release();
                 0

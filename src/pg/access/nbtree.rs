@@ -7,6 +7,7 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 use std::ptr::null_mut;
 
+use pgrx::pg_sys::IndexUniqueCheck::{self, UNIQUE_CHECK_NO, UNIQUE_CHECK_YES};
 use pgrx::pg_sys::{self, Buffer};
 
 use crate::btree::{
@@ -121,18 +122,24 @@ impl<'q> Btree<'q> {
     /// Has the server insert a tuple. No leaf may be locked. A unique key is a
     /// [late claim](late_claims), which may wait for another transaction.
     pub fn insert(&self, tuple: IndexTuple<'_>, is_version: bool) {
-        use pg_sys::IndexUniqueCheck::{UNIQUE_CHECK_NO, UNIQUE_CHECK_YES};
-        let (index, item, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
-        let is_unchanged = self.options.has_versions && is_version;
-        // SAFETY: the tuple is of this index, and its row is in the table.
-        let insert = |check| unsafe {
-            guarded(|| raw::_bt_doinsert(index, item, check, is_unchanged, table))
-        };
+        let insert = |check| self.do_insert(tuple, check, self.options.has_versions && is_version);
         if !self.options.is_unique {
             insert(UNIQUE_CHECK_NO);
         } else if late_claims::unless_deadlocked(|| insert(UNIQUE_CHECK_YES)).is_none() {
             self.with_values(tuple, |values| late_claims::lose(self.table, values));
         }
+    }
+
+    /// Has the server insert a new version with the old key, which is no duplicate. It makes room
+    /// without looking for dead versions. No leaf may be locked.
+    pub fn insert_among_live_versions(&self, tuple: IndexTuple<'_>) {
+        self.do_insert(tuple, UNIQUE_CHECK_NO, false);
+    }
+
+    fn do_insert(&self, tuple: IndexTuple<'_>, check: IndexUniqueCheck::Type, is_unchanged: bool) {
+        let (index, item, table) = (self.index.relation, raw_tuple(tuple), self.table.as_ptr());
+        // SAFETY: the tuple is of this index, and its row is in the table.
+        unsafe { guarded(|| raw::_bt_doinsert(index, item, check, is_unchanged, table)) };
     }
 
     /// Locks the leaf for a tuple. With its `entry`, that is a guess near the latest one, if any can be made.
