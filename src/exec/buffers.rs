@@ -20,8 +20,6 @@ use crate::stats::{PhaseCell, Tracker};
 
 /// What a row takes while its triggers wait, here and in its leaf, with room for growth.
 const WAITING_ROW_SIZE: usize = 48;
-/// So many new rows of a MERGE, with no change between them, are worth a merge of their keys.
-const LONG_RUN: usize = 1024;
 
 /// Whether a row has changed the memory or the pages, which few rows do.
 pub type HasNewSums = bool;
@@ -39,8 +37,8 @@ pub struct Buffers<'q> {
     /// Rows of its current batch must be stored in that order, and none before the batch ends.
     is_holding: bool,
     run: Run,
-    /// The rows that [hold up changes](Leaf::holds_up_changes).
-    rows_before_change: usize,
+    /// A row that [holds up changes](Leaf::holds_up_changes) has come since the last flush.
+    holds_up_changes: bool,
     /// A MERGE has changed a row right after inserting one, since the last [`Self::review_claims`].
     is_overtaken: bool,
     /// For each row that RETURNING is to read once it is stored, its leaf.
@@ -191,7 +189,7 @@ impl<'q> Buffers<'q> {
         }
         let leaf = &mut self.leaves[number];
         take(leaf);
-        self.rows_before_change += usize::from(leaf.holds_up_changes);
+        self.holds_up_changes |= leaf.holds_up_changes;
         if leaf.spooled_row_size > 0 {
             self.schedule.add_row(leaf.spooled_row_size);
             if !self.is_holding
@@ -287,18 +285,17 @@ impl<'q> Buffers<'q> {
     }
 
     /// Call before a MERGE updates or deletes a row. Keys that come earlier in its input must be
-    /// claimed by then, and triggers queued. Returns whether that took a flush.
+    /// claimed by then, and triggers queued. Returns whether that took a whole flush.
     #[inline]
     pub fn before_change(&mut self) -> bool {
         self.is_overtaken |= self.run.is_short();
         self.follow_roles();
         self.end_run();
-        let needs_flush = self.rows_before_change > 0;
+        let needs_flush = self.holds_up_changes;
         if needs_flush {
             // After a long run, the next one is expected to be long too.
-            self.is_overtaken |= self.rows_before_change < LONG_RUN;
-            // Triggers may follow every entry of their row.
-            self.flush_all(if self.has_triggers { Due::All } else { Due::Checks });
+            self.is_overtaken |= self.schedule.is_small();
+            self.flush();
             self.forced_flushes += 1;
             if self.is_overtaken {
                 self.switch_claims();
@@ -384,7 +381,7 @@ impl<'q> Buffers<'q> {
     /// Stores every row, and queues its triggers.
     pub fn flush(&mut self) {
         self.follow_roles();
-        self.flush_all(Due::All);
+        self.flush_all();
     }
 
     /// Stores every row where stock would have stored them too: before a row that it inserts by
@@ -401,17 +398,17 @@ impl<'q> Buffers<'q> {
         if self.has_triggers
             && let Some(earlier) = self.caller.take_if(|caller| !caller.has_same_roles())
         {
-            earlier.resume(|| self.flush_all(Due::All));
+            earlier.resume(|| self.flush_all());
             self.caller = Some(earlier.renew());
         }
     }
 
     #[cold]
-    fn flush_all(&mut self, due: Due) {
+    fn flush_all(&mut self) {
         self.flush_larger_than(0);
-        self.merge(due);
+        self.merge(Due::All);
         self.queue_due_triggers();
-        self.rows_before_change = 0;
+        self.holds_up_changes = false;
         assert!(self.trigger_order.is_empty(), "a stored row's triggers were not queued");
     }
 

@@ -58,6 +58,10 @@ impl Schedule {
         self.rows == 0
     }
 
+    pub fn is_small(&self) -> bool {
+        self.rows < FIRST_CHECK
+    }
+
     /// Half the memory is left for the merge itself, and for the gaps that growing arrays leave.
     #[inline]
     pub fn due(&mut self) -> Option<Due> {

@@ -207,10 +207,7 @@ impl<'q> Spool<'q> {
         }
         let lacks_entry = |position: usize| lacking.iter().any(|(_, rows)| rows[position]);
         let is_for_all = after.is_some();
-        let first = lacking.iter().flat_map(|(_, rows)| rows.first_one()).min();
-        let rows = (first.filter(|_| !is_for_all).unwrap_or(0)..tids.len())
-            .filter(|&at| is_for_all || lacks_entry(at))
-            .map(|at| (tids[at], at));
+        let rows = tids.iter().copied().zip(0..).filter(|&(_, at)| is_for_all || lacks_entry(at));
         self.indexes.iter().for_each(|it| it.index.set_ready(false));
         self.table.table().read_own_rows(rows, |row, position| {
             lines.blame(position);

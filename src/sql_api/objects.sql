@@ -13,14 +13,12 @@ CREATE FUNCTION bulkheap.load() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'l
 CREATE FUNCTION bulkheap.load_library() RETURNS event_trigger LANGUAGE plpgsql AS $$
 BEGIN
     -- An audit log would show the call beside each command.
-    IF pg_catalog.current_setting('bulkheap.loaded', true) IS NULL THEN
-        BEGIN
-            PERFORM bulkheap.load();
-        EXCEPTION WHEN OTHERS THEN
-            -- A command on a plain heap table needs no library, and any other reports that it is missing.
-            RETURN;
-        END;
+    IF coalesce(pg_catalog.current_setting('bulkheap.loaded', true), '') OPERATOR(pg_catalog.<>) 'on' THEN
+        PERFORM bulkheap.load();
     END IF;
+EXCEPTION WHEN OTHERS THEN
+    -- A command on a plain heap table needs no library, and any other reports that it is missing.
+    RETURN;
 END
 $$;
 CREATE EVENT TRIGGER bulkheap_load_library ON ddl_command_start

@@ -129,6 +129,7 @@ fn a_connections_first_statement_is_batched_without_preloading() {
         "EXPLAIN ANALYZE CREATE TABLE d USING bulkheap AS TABLE rows",
         "PREPARE p AS TABLE rows; EXPLAIN ANALYZE CREATE TABLE e USING bulkheap AS EXECUTE p",
         "SET session_replication_role = replica; CREATE TABLE f USING bulkheap AS TABLE rows",
+        "SET bulkheap.loaded = ''; CREATE TABLE g USING bulkheap AS TABLE rows",
         "INSERT INTO a TABLE rows",
         "ALTER TABLE b ALTER id TYPE int8",
     ] {

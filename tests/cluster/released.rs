@@ -94,6 +94,16 @@ fn a_plain_table_never_needs_the_library() {
 }
 
 #[test]
+fn the_event_trigger_needs_no_privilege() {
+    let cluster = Cluster::start(&[]);
+    cluster.with_extension().run(
+        "CREATE ROLE plain; REVOKE EXECUTE ON FUNCTION current_setting(text, bool), bulkheap.load() FROM PUBLIC",
+    );
+    let sql = "SET ROLE plain; CREATE TEMP TABLE t AS SELECT 7; TABLE t";
+    assert_eq!(cluster.connect().number(sql), 7);
+}
+
+#[test]
 fn what_each_releases_library_has_made_works_before_and_after_the_update() {
     SCRIPTS.iter().for_each(|(release, _)| update_from(release));
 }
