@@ -86,7 +86,7 @@ fn a_new_key_meets_just_the_keys_that_it_would_in_stock() {
 }
 
 #[test]
-fn long_runs_of_new_rows_have_only_their_keys_merged_before_a_change() {
+fn long_runs_of_new_rows_get_their_entries_before_a_change() {
     each_way_with_merge(|twin| {
         twin.run(
             "DELETE FROM t WHERE id / 1500 % 2 = 0; INSERT INTO t SELECT generate_series(1501, 2999, 2);
@@ -103,10 +103,16 @@ fn long_runs_of_new_rows_have_only_their_keys_merged_before_a_change() {
         twin.fails(&merge_with(3500), "23505");
         twin.fails(&merge_with(2000), "23505");
         twin.fails(&merge_with(20_000), "22012");
+        // They have left other dead entries on each side.
+        twin.run("CLUSTER t USING t_pkey");
         let load = twin.load(&merge_with(7000));
         assert_eq!((load.batched_indexes, load.reason.contains("order")), (4, false), "{load:?}");
         twin.same_rows("t");
-        twin.run("SET enable_seqscan = off; SELECT n, (SELECT count(*) FROM t WHERE k = n) FROM generate_series(0, 99) AS n");
+        // A hash index gives equal keys in the order of their entries.
+        twin.run(
+            "DROP INDEX t_k_idx; SET enable_seqscan = off; SET enable_bitmapscan = off;
+             SELECT array_agg(id) FROM t WHERE k = 10",
+        );
     });
 }
 

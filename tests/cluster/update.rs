@@ -81,6 +81,27 @@ fn hot_updates_stay_hot_and_sizes_stay_stocks() {
 }
 
 #[test]
+fn deleted_rows_make_room_in_a_unique_index() {
+    let cluster = Cluster::start(&["autovacuum = off"]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    for (fill, deleted, updated) in
+        [(100, "id % 5 = 0", "id % 100 = 1"), (90, "id % 3 > 0", "true")]
+    {
+        twin.run(&format!(
+            "CREATE TABLE t AS SELECT n AS id, 0 AS v FROM generate_series(1, 60000) AS n;
+             CREATE UNIQUE INDEX keys ON t (id) WITH (fillfactor = {fill}); CREATE INDEX ON t (v)"
+        ));
+        twin.run(&format!("DELETE FROM t WHERE {deleted}"));
+        twin.changes(&format!("UPDATE t SET v = 1 WHERE {updated}"), 2);
+        let [stock, ours] = [&mut twin.stock, &mut twin.ours]
+            .map(|side| side.number("SELECT pg_relation_size('keys')"));
+        assert!(ours * 10 <= stock * 11, "{ours} against {stock}");
+        twin.same_rows("t");
+        twin.run("DROP TABLE t");
+    }
+}
+
+#[test]
 fn each_check_gives_stocks_error() {
     each_way(|twin| {
         twin.run(&format!(

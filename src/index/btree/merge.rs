@@ -36,12 +36,12 @@ impl Deleter {
             self.to_skip -= 1;
             return 0;
         }
-        let freed = if is_unique {
-            leaf.delete_dead_versions()
-        } else {
+        let mut freed = if is_unique { leaf.delete_dead_versions() } else { 0 };
+        // This also finds rows that were deleted, and so share their key with no other.
+        if freed == 0 {
             let passes = (0..Self::PASSES).map(|_| leaf.delete_old_versions(PAGE_SIZE / 2));
-            passes.take_while(|&freed| freed > 0).sum()
-        };
+            freed = passes.take_while(|&freed| freed > 0).sum();
+        }
         self.fruitless_leaves = if freed > 0 { 0 } else { self.fruitless_leaves + 1 };
         self.to_skip = (self.fruitless_leaves / 16).min(Self::MOST_SKIPPED);
         freed
@@ -104,6 +104,8 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
             leaf.release();
             continue;
         }
+        // An image brings back any TID whose deletion freed no byte. The leaf has stayed locked, so
+        // VACUUM has not seen it gone.
         let merged = match change {
             Change::Insert(tuples) => {
                 leaf.insert(&tuples);
