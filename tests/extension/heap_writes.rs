@@ -36,8 +36,15 @@ fn insert_at_commit(table: Oid) {
 pub fn install() {
     #[pgrx::pg_guard]
     extern "C-unwind" fn transaction(event: XactEvent::Type, _data: *mut std::ffi::c_void) {
-        if event == XactEvent::XACT_EVENT_PRE_COMMIT {
-            WRITTEN_AT_COMMIT.take().into_iter().for_each(insert_into_heap);
+        if event == XactEvent::XACT_EVENT_PRE_COMMIT
+            && let Some(table) = WRITTEN_AT_COMMIT.take()
+        {
+            // SAFETY: the transaction is still open. From 18, heap asserts that a writer has a snapshot.
+            unsafe {
+                PushActiveSnapshot(GetTransactionSnapshot());
+                insert_into_heap(table);
+                PopActiveSnapshot();
+            }
         }
     }
     // SAFETY: the library is never unloaded.
