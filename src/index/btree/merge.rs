@@ -122,7 +122,7 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
             }
             Change::Split(count, split) => count * usize::from(leaf.split(split)),
             // Stock would read the heap again for dead versions, each time that the leaf is full.
-            Change::Full if lacks_room && is_version => {
+            Change::Full if is_unique && lacks_room && is_version => {
                 leaf.release();
                 tree.insert_among_live_versions(tuple);
                 1

@@ -12,7 +12,7 @@ use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
 use super::{
     HeapTid, IndexTuple, LeafImage, LeafPage, MAX_TUPLE_SIZE, Opaque, Position, SortedEntries,
 };
-use crate::sort::{LOOK_AHEAD, partition_point, partition_point_near};
+use crate::sort::{partition_point, partition_point_near, touch_each_ahead};
 
 /// What an `XLOG_BTREE_INSERT_LEAF` record takes besides its tuple.
 const RECORD_OVERHEAD: usize = 48;
@@ -77,10 +77,7 @@ impl<E: SortedEntries> Batch<'_, E> {
         let start = out.len();
         self.entries.write(entry, out);
         // Sorted entries meet their TIDs in no order, and would wait for memory one by one.
-        if entry.is_multiple_of(LOOK_AHEAD) {
-            let next = (entry..self.entries.len()).take(LOOK_AHEAD);
-            std::hint::black_box(next.fold(0, |all, entry| all ^ self.tid(entry).offset()));
-        }
+        touch_each_ahead(entry, self.entries.len(), |entry| self.tid(entry).offset() as u8);
         self.tid(entry).write(&mut out[start..]);
     }
 }

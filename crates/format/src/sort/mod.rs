@@ -19,7 +19,7 @@ use crate::memory;
 use crate::team::Team;
 
 /// So many items are fetched into the processor's cache side by side.
-pub(crate) const LOOK_AHEAD: usize = 32;
+const LOOK_AHEAD: usize = 32;
 
 /// What any thread can tell of the items, which go by their numbers.
 pub trait Guesses: Sync {
@@ -221,12 +221,18 @@ fn above(previous: u32, item: u32) -> u128 {
     u128::from(previous + 1) << 32 | u128::from(item)
 }
 
+/// Call for each place below `count` in turn. `touch` reads a little of what is at a place.
+#[inline(always)]
+pub(crate) fn touch_each_ahead(place: usize, count: usize, touch: impl Fn(usize) -> u8) {
+    if place.is_multiple_of(LOOK_AHEAD) {
+        let next = (place..count).take(LOOK_AHEAD);
+        std::hint::black_box(next.fold(0, |all, place| all ^ touch(place)));
+    }
+}
+
 #[inline]
 fn touch_ahead(words: &[u128], place: usize, guesses: &impl Guesses) {
-    if place.is_multiple_of(LOOK_AHEAD) {
-        let next = words[place..].iter().take(LOOK_AHEAD);
-        std::hint::black_box(next.fold(0, |all, &word| all ^ guesses.touch(word as u32)));
-    }
+    touch_each_ahead(place, words.len(), |place| guesses.touch(words[place] as u32));
 }
 
 #[cfg(test)]
