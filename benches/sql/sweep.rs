@@ -62,13 +62,22 @@ const KINDS: &[Kind] = &[
 const COMMANDS: &[(&str, f64, &str)] = &[
     ("insert", 0.0, "INSERT INTO t {rows}"),
     ("copy", 0.0, "COPY t (k, v, payload) FROM '{files}/rows'"),
-    ("create-as", 0.0, "EXECUTE format('CREATE TABLE t_%s AS TABLE few', a)"),
+    ("create-as", 0.0, "EXECUTE format('CREATE TABLE created_%s AS TABLE few', a)"),
     ("update", 1.0, "UPDATE t SET v = (v + 1) % 10000 WHERE id BETWEEN a AND b"),
     ("upsert", 0.5, "INSERT INTO t {rows} ON CONFLICT (id) DO UPDATE SET v = (t.v + 1) % 10000"),
     ("merge", 0.5, "MERGE INTO t USING ({rows}) AS s (id, k, v, payload) ON t.id = s.id
         WHEN MATCHED THEN UPDATE SET v = (t.v + 1) % 10000 WHEN NOT MATCHED THEN INSERT VALUES (s.*)"),
     ("delete", 1.0, "DELETE FROM t WHERE id BETWEEN a AND b"),
 ];
+
+/// Counts with each cell's WAL. Otherwise the sides would pay for their pending lists in different cells.
+const FLUSH: &str =
+    "SELECT gin_clean_pending_list(c.oid) FROM pg_class AS c JOIN pg_am ON pg_am.oid = relam
+    WHERE amname = 'gin' AND relnamespace = current_schema::regnamespace";
+/// A virtual machine may take ten times as long for memory that it has not used yet, so each sample frees its own.
+const DROP_CREATED: &str = "DO $$ DECLARE it regclass; BEGIN
+    FOR it IN SELECT oid FROM pg_class WHERE relname ~ '^created_' AND relnamespace = current_schema::regnamespace
+    LOOP EXECUTE format('DROP TABLE %s', it); END LOOP; END $$";
 
 impl Kind {
     fn rows(&self, id: &str, range: &str) -> String {
@@ -151,8 +160,14 @@ fn sweep(bench: &Bench<'_>, kind: &Kind) -> usize {
                 for side in [run as usize % 2, 1 - run as usize % 2] {
                     let sample = Sample::of(&mut sides[side], |session| _ = session.run(&work));
                     (busy[side], wal[side]) = (sample.busy, wal[side] + sample.wal_bytes);
+                    if name == "create-as" {
+                        sides[side].run(DROP_CREATED);
+                    }
                 }
                 speeds.push(busy[0] / busy[1]);
+            }
+            for (side, wal) in sides.iter_mut().zip(&mut wal) {
+                *wal += Sample::of(side, |session| _ = session.run(FLUSH)).wal_bytes;
             }
             let (speed, wal) = (median_by(speeds, |&it| it), wal[1] as f64 / wal[0] as f64);
             let [slow, large] =

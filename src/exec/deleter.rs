@@ -21,8 +21,8 @@ const MOST_MEMORY: usize = 256 * 1024;
 /// About half a megabyte of WAL, if each page is logged whole.
 const RUNS_BETWEEN_WAKES: u32 = 64;
 
-/// In rows that have gained. A rest is long enough for a try after each to cost little.
-const COST_OF_MISS: usize = 4;
+/// In what a row gains. A rest is long enough for a try after each to cost little.
+const COST_OF_RUN: usize = 4;
 const MOST_DEBT: usize = 32;
 const REST: u64 = 2048;
 
@@ -38,7 +38,7 @@ pub struct Deleter<'q> {
     waiting: Box<Run<'q>>,
     is_ended: bool,
     runs: u32,
-    /// What runs of one row, and rows that have gone to the server after all, have cost beyond what others have gained.
+    /// What its runs have cost beyond what their rows have gained.
     debt: usize,
     /// So many further rows go to the server at once, for that reason.
     rest: u64,
@@ -226,8 +226,7 @@ impl<'q> Deleter<'q> {
         });
         run.settled += count;
         run.is_stuck = run.settled < run.offsets.len();
-        let is_miss = run.is_stuck || run.offsets.len() == 1;
-        self.debt = (self.debt + COST_OF_MISS * usize::from(is_miss)).saturating_sub(count);
+        self.debt = (self.debt + COST_OF_RUN).saturating_sub(count);
         if self.debt > MOST_DEBT {
             (self.debt, self.rest) = (MOST_DEBT, REST);
         }

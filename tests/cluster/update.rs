@@ -102,6 +102,34 @@ fn deleted_rows_make_room_in_a_unique_index() {
 }
 
 #[test]
+fn a_scan_can_mark_as_many_old_versions_dead_as_in_stock() {
+    let cluster = Cluster::start(&["autovacuum = off"]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    twin.run("CREATE EXTENSION IF NOT EXISTS pageinspect; SET enable_seqscan = off; SET enable_bitmapscan = off");
+    for (fill, step) in [(90, 1), (90, 2), (90, 5), (50, 2)] {
+        twin.run(&format!(
+            "CREATE TABLE t AS SELECT n AS id, hashint4(n) AS k, 0 AS v FROM generate_series(1, 60000) AS n;
+             CREATE UNIQUE INDEX ids ON t (id) WITH (fillfactor = {fill});
+             CREATE INDEX keys ON t (k) WITH (fillfactor = {fill}); CREATE INDEX ON t (v)"
+        ));
+        twin.changes(&format!("UPDATE t SET v = 1 WHERE id % {step} = 0"), 3);
+        for index in ["ids", "keys"] {
+            let lists = format!(
+                "SELECT count(tids) FROM generate_series(1, pg_relation_size('{index}') / 8192 - 1) AS block,
+                     bt_page_items('{index}', block::int)"
+            );
+            let [stock, ours] = [&mut twin.stock, &mut twin.ours].map(|side| side.number(&lists));
+            assert!(
+                ours <= stock + 600,
+                "{index}, {fill}, {step}: {ours} posting lists against {stock}"
+            );
+        }
+        twin.same_rows("t");
+        twin.run("DROP TABLE t");
+    }
+}
+
+#[test]
 fn each_check_gives_stocks_error() {
     each_way(|twin| {
         twin.run(&format!(

@@ -155,10 +155,11 @@ proptest! {
         stride in prop::sample::select(&[1, 1, 37]),
         // Later rows then lie between earlier ones, and so inside posting lists.
         fills_gaps: bool,
+        has_versions: bool,
     ) {
-        let deduplicates = deduplicates && !is_unique;
+        let deduplicates = deduplicates && (has_versions || !is_unique);
         let key_columns = columns.len();
-        let options = Options { key_columns, is_unique, has_distinct_nulls: true, deduplicates, fill_percent: 90, has_versions: false };
+        let options = Options { key_columns, is_unique, has_distinct_nulls: true, deduplicates, fill_percent: 90, has_versions };
         let (mut leaves, mut expected, mut rows_before) = (vec![page_of(&LeafImage::new(), 0)], Vec::new(), 0);
         for (rows, batch) in batches.iter().zip(0..) {
             let mut keys = PackedKeys::new(&columns).unwrap();
@@ -187,7 +188,7 @@ proptest! {
             }
         }
         prop_assert!(!read.is_empty());
-        prop_assert!(!is_unique || read.windows(2).all(|pair| pair[0].0 != pair[1].0 || pair[0].0.contains(&None)));
+        prop_assert!(!is_unique || has_versions || read.windows(2).all(|pair| pair[0].0 != pair[1].0 || pair[0].0.contains(&None)));
         prop_assert!(read == expected);
     }
 }

@@ -3,9 +3,12 @@
 //! A run of entries ends before any that stock must look at: one whose key a unique index has
 //! already, or one that is too large.
 
+mod divide;
+
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::ops::Range;
 
+use self::divide::divide;
 use super::halving::Halving;
 use super::items::{Cursor, Items};
 use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
@@ -20,8 +23,6 @@ const RECORD_OVERHEAD: usize = 48;
 const MIN_ENTRIES_TO_SPLIT: usize = 8;
 /// With more old tuples for each entry, the next place is not looked for near the last one.
 const MOST_NEAR: usize = 16;
-/// `BTREE_SINGLEVAL_FILLFACTOR`.
-const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
 
 /// What an index's definition says, and what is known of the entries.
 #[derive(Clone, Copy)]
@@ -309,9 +310,33 @@ impl<E: SortedEntries> Run<'_, E> {
         false
     }
 
-    /// Adds old and new tuples to `items` until they take more than `size`. Returns whether that
-    /// was all of them.
-    fn merge_into(&mut self, items: &mut Items, cursor: &mut Cursor, size: usize) -> bool {
+    /// Fills `items` with all old and new tuples, or else with more than `room`.
+    ///
+    /// A scan cannot mark a dead version that shares its tuple with a live one, and every later scan visits
+    /// it again. So versions share tuples only where that saves a page.
+    fn merge_page(&mut self, items: &mut Items, room: usize, is_full: bool) -> Cursor {
+        let (options, placed) = (self.batch.options, &self.placed);
+        let may_stay_apart = options.has_versions && placed.places.iter().all(|it| it.1.tids == 0);
+        let size_apart = CAPACITY - self.page.free_space()
+            + placed.size() * (self.end - self.first) / placed.places.len();
+        let mut merge = |items: &mut Items, deduplicates| {
+            let mut cursor = Cursor { old: self.page.offsets().start as u16, tids: 0, new: 0 };
+            items.clear();
+            items.deduplicates = deduplicates;
+            self.merge_into(items, &mut cursor, room);
+            cursor
+        };
+        let cursor = merge(items, options.deduplicates && (is_full || !may_stay_apart));
+        let is_split_in_two =
+            items.size() > room && size_apart <= room + CAPACITY * options.fill_percent / 100;
+        if items.deduplicates && may_stay_apart && is_split_in_two {
+            return merge(items, false);
+        }
+        cursor
+    }
+
+    /// Adds old and new tuples to `items` until none is left, or they take more than `size`.
+    fn merge_into(&mut self, items: &mut Items, cursor: &mut Cursor, size: usize) {
         while items.size() <= size {
             let has_new = (cursor.new as usize) < self.placed.places.len() || self.place_next();
             let new = has_new.then(|| self.placed.get(cursor.new as usize));
@@ -321,7 +346,7 @@ impl<E: SortedEntries> Run<'_, E> {
                 (cursor.old, cursor.tids) = (cursor.old + 1, 0);
                 items.push(old, *cursor);
             }
-            let Some((tuple, place)) = new else { return true };
+            let Some((tuple, place)) = new else { return };
             if cursor.tids < place.tids {
                 let tids =
                     std::mem::replace(&mut cursor.tids, place.tids).into()..place.tids.into();
@@ -330,7 +355,6 @@ impl<E: SortedEntries> Run<'_, E> {
             cursor.new += 1;
             items.push(tuple, *cursor);
         }
-        false
     }
 
     /// Whether rows came in the order of their keys, going by one in each `step` of `entries`.
@@ -386,7 +410,7 @@ impl Planner {
                 }),
             )
         });
-        let (options, later) = (batch.options, page.offsets());
+        let later = page.offsets();
         let spacing = later.len() / (end - first + 1);
         if spacing <= MOST_NEAR {
             crate::page::touch(page.0);
@@ -425,11 +449,9 @@ impl Planner {
         if wants_image && !page.has_dead_tuples() {
             let high_key = page.high_key();
             let room = CAPACITY - high_key.map_or(0, |key| key.0.len() + LINE_POINTER_SIZE);
-            let mut cursor = Cursor { old: page.offsets().start as u16, tids: 0, new: 0 };
-            items.clear();
-            items.deduplicates = options.deduplicates;
+            let cursor = run.merge_page(items, room, is_full);
             let [left, right] = images.get_or_insert_with(|| [LeafImage::new(), LeafImage::new()]);
-            if run.merge_into(items, &mut cursor, room) && items.size() <= room {
+            if items.size() <= room {
                 if !is_full || pays(cursor.new as usize, items.size()) {
                     left.fill(
                         high_key.into_iter().chain((0..items.len()).map(|item| items.tuple(item))),
@@ -463,93 +485,4 @@ impl Planner {
         };
         Change::Insert((0..fitting).map(at_offset).collect())
     }
-}
-
-/// Chooses how many items stay on the left, and which go to the right with the old tuples that
-/// follow them. `room` is what the right page has for those.
-///
-/// Sizes must end as stock's would. Rows that come in key order leave full pages behind them. In
-/// any other order stock halves a page again and again, which leaves room for the next rows.
-fn divide<E: SortedEntries>(
-    run: &mut Run<'_, E>,
-    items: &mut Items,
-    mut cursor: Cursor,
-    room: usize,
-    halving: &mut Halving,
-) -> Option<(usize, Range<usize>)> {
-    let page = run.page;
-    let size_from = |old: u16| -> usize {
-        let later = usize::from(old)..page.offsets().end;
-        later.map(|offset| page.tuple(offset).0.len() + LINE_POINTER_SIZE).sum()
-    };
-    let (taken, old_size) = (cursor.new as usize, size_from(page.offsets().start as u16));
-    let untaken_size = size_from(cursor.old);
-    let new_size = items.size().saturating_sub(old_size - untaken_size).max(taken * 6);
-    let mut total =
-        items.size() + untaken_size + new_size * (run.end - run.first - taken) / taken.max(1);
-    if total <= 2 * CAPACITY {
-        run.merge_into(items, &mut cursor, 2 * CAPACITY);
-        total = items.size() + size_from(cursor.old);
-    }
-
-    let (first, full) = (run.first, CAPACITY * run.batch.options.fill_percent / 100);
-    let per_page = room * taken / new_size.max(1);
-    // More rows will follow the last of an ascending series, so it should end its page.
-    let size_through = |entries: usize| {
-        let last = partition_point(0..items.len(), items.len(), |item| {
-            (items.after(item).new as usize) < entries
-        });
-        items.size_of_first((last + 1).min(items.len()))
-    };
-    let position = |entry| run.batch.entries.position(entry);
-    let next_series =
-        (first + 1..first + taken).find(|&entry| position(entry) < position(entry - 1));
-    let places = &run.placed.places;
-    let is_scattered = places.first().map(|it| it.1.offset) != places.last().map(|it| it.1.offset);
-    let wanted = match next_series {
-        Some(next)
-            if next + per_page / 2 <= run.end
-                && run.is_ascending(next..run.end.min(next + per_page), 1) =>
-        {
-            size_through(next - first).min(full)
-        }
-        Some(_) if !run.is_ascending(first..run.end, (run.end - first) / MIN_ENTRIES_TO_SPLIT) => {
-            if !halving.goes_on(run.end, total) {
-                let share =
-                    if page.high_key().is_none() { run.batch.options.fill_percent } else { 100 };
-                *halving = Halving::new(run.end, total, share, room);
-            }
-            halving.next_page(total, room, per_page, position(first))
-        }
-        // Keys that ascend between old ones are no series, and more may come anywhere on the page.
-        _ if is_scattered && total <= 2 * full && page.high_key().is_some() => total / 2,
-        _ => size_through(run.end - first).max(total / 2).min(full),
-    };
-
-    // The left page's high key is made from the first tuple on the right.
-    let fits = |count: usize| {
-        items.size_of_first(count) + items.tuple(count).key_size() + 8 + LINE_POINTER_SIZE
-            <= CAPACITY
-    };
-    let most =
-        (1..=items.count_within(CAPACITY).min(items.len() - 1)).rev().find(|&count| fits(count))?;
-    let mut count = items.count_within(wanted).clamp(1, most);
-    // As stock does, keep equal keys together: a page that ends amid them is never filled up.
-    let is_amid = |count: usize| items.tuple(count - 1).has_bytes_of(items.tuple(count));
-    if is_amid(count) {
-        let least = items.count_within(CAPACITY / 4).max(1);
-        count = ((least..=most).filter(|&count| !is_amid(count)))
-            .min_by_key(|other| other.abs_diff(count))
-            .unwrap_or(items.count_within(SINGLE_KEY_FILL).clamp(1, most));
-    }
-    let right_size = |end: usize| {
-        items.size_of_first(end) - items.size_of_first(count) + size_from(items.after(end - 1).old)
-    };
-    // What goes to the right now is built again if more entries follow.
-    let is_last = run.first + cursor.new as usize == run.end;
-    let end = [items.len(), count + 1]
-        .into_iter()
-        .skip(usize::from(!is_last))
-        .find(|&end| right_size(end) <= room)?;
-    (fits(count) && items.after(end - 1).new > 0).then_some((count, count..end))
 }
