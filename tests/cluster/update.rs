@@ -102,6 +102,24 @@ fn deleted_rows_make_room_in_a_unique_index() {
 }
 
 #[test]
+fn an_index_whose_keys_are_on_every_page_grows_as_stocks_does() {
+    let cluster = Cluster::start(&["autovacuum = off"]);
+    let twin = &mut Twin::new(&cluster, Way::ALL);
+    for (keys, rounds) in [(200, 4), (600, 1)] {
+        twin.run(&format!(
+            "CREATE TABLE t AS SELECT n AS id, n % {keys} AS k, 0 AS v FROM generate_series(1, 60000) AS n;
+             CREATE INDEX keys ON t (k); CREATE INDEX ON t (v)"
+        ));
+        (0..rounds).for_each(|_| _ = twin.changes("UPDATE t SET v = v + 1", 2));
+        let [stock, ours] = [&mut twin.stock, &mut twin.ours]
+            .map(|side| side.number("SELECT pg_relation_size('keys')"));
+        assert!(ours * 10 <= stock * 11, "{keys} keys: {ours} against {stock}");
+        twin.same_rows("t");
+        twin.run("DROP TABLE t");
+    }
+}
+
+#[test]
 fn a_scan_can_mark_as_many_old_versions_dead_as_in_stock() {
     let cluster = Cluster::start(&["autovacuum = off"]);
     let twin = &mut Twin::new(&cluster, Way::ALL);

@@ -13,7 +13,8 @@ const MAX_BACKOFF: usize = 64;
 /// Where leaves take more entries, the next one's first often lies before all its tuples, which then cannot
 /// prove that it is the right leaf.
 const MOST_SPARSE: usize = 32;
-/// Like stock, we split a leaf once deleting old versions frees less of it than this.
+/// Like stock, we deduplicate a leaf once deleting old versions frees less of it than this, and split it
+/// only once that frees nothing.
 const MIN_FREED: usize = PAGE_SIZE / 24;
 
 /// Deletes old row versions from full leaves. Where none are dead, as after a VACUUM, that is a
@@ -56,7 +57,7 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
     let mut is_sparse = true;
     let (mut next, mut harmless_keys) = (0, 0);
     let (mut backoff, mut for_stock) = (0, 0);
-    let (mut may_free_space, mut deleter) = (tree.options().has_versions, Deleter::default());
+    let (mut has_freed_little, mut deleter) = (false, Deleter::default());
     while next < entries.len() {
         pgrx::check_for_interrupts!();
         let position = entries.position(next);
@@ -96,11 +97,13 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
             Change::Full => is_unique && !leaf.page().has_dead_tuples(),
             _ => false,
         };
-        if may_free_space
+        let is_split = matches!(change, Change::Split(..));
+        if batch.options.has_versions
+            && (is_split || !has_freed_little)
             && lacks_room
             && let freed @ 1.. = deleter.try_on(&mut leaf, is_unique)
         {
-            may_free_space = freed >= MIN_FREED;
+            has_freed_little = freed < MIN_FREED;
             leaf.release();
             continue;
         }
@@ -152,7 +155,7 @@ pub fn merge(tree: &Btree<'_>, entries: &impl SortedEntries, rows: &mut Rows<'_,
         // Stock waits here for another loader of the key, with no leaf locked.
         backoff = if merged == 0 { (2 * backoff).clamp(1, MAX_BACKOFF) } else { 0 };
         (next, for_stock, is_sparse) = (next + merged, backoff, merged <= MOST_SPARSE);
-        may_free_space = tree.options().has_versions;
+        has_freed_little = false;
     }
     rows.first_bad = batch.limit;
 }

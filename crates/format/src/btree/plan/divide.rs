@@ -86,7 +86,7 @@ pub(super) fn divide<E: SortedEntries>(
     if is_amid(count) {
         let least = items.count_within(CAPACITY / 4).max(1);
         count = ((least..=most).filter(|&count| !is_amid(count)))
-            .min_by_key(|other| other.abs_diff(count))
+            .min_by_key(|&count| items.size_of_first(count).abs_diff(wanted))
             .unwrap_or(items.count_within(SINGLE_KEY_FILL).clamp(1, most));
     }
     let right_size = |end: usize| {
