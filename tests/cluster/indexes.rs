@@ -64,8 +64,7 @@ fn every_kind_of_key_is_merged_and_stays_as_small() {
     twin.run("SET bulkheap.index_memory = '1MB'");
     merges(&mut twin, &load_wide(30_001, 50_000), count);
     twin.same_rows("t");
-    let size = "SELECT pg_indexes_size('t')";
-    assert!(twin.ours.number(size) * 10 <= twin.stock.number(size) * 11);
+    twin.about_as_small("SELECT pg_indexes_size('t')", "three loads");
 
     // Dead keys, marked or not, and then TIDs that fall among the old ones.
     twin.run("DELETE FROM t WHERE id % 3 > 0 OR id < 9000");

@@ -109,9 +109,7 @@ fn new_storage_and_free_space_are_used_as_in_a_serial_load() {
             twin.run("VACUUM t");
             twin.load(&format!("INSERT INTO t SELECT id + {round} * {ROWS}, v FROM source"));
         }
-        let size = "SELECT pg_relation_size('t')";
-        let (stock, ours) = (twin.stock.number(size), twin.ours.number(size));
-        assert!(ours * 10 <= stock * 11, "{ours} for {stock}");
+        twin.about_as_small("SELECT pg_relation_size('t')", "three rounds");
         let digest = twin.stock.digest("t");
         cluster.crash_and_recover();
         let mut session = cluster.connect_to(&twin.database);

@@ -172,8 +172,7 @@ fn space_that_vacuum_has_freed_is_used_again() {
     for table in ["oid", "reltoastrelid"] {
         let size =
             format!("SELECT pg_relation_size({table}) FROM pg_class WHERE oid = 't'::regclass");
-        let (stock, ours) = (twin.stock.number(&size), twin.ours.number(&size));
-        assert!(ours * 10 <= stock * 11, "{table}: {ours} for {stock}");
+        twin.about_as_small(&size, table);
     }
     twin.run(
         "CREATE EXTENSION pg_visibility; INSERT INTO t TABLE source; INSERT INTO t TABLE source",

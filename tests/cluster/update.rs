@@ -69,13 +69,7 @@ fn hot_updates_stay_hot_and_sizes_stay_stocks() {
         }
         let sizes =
             "SELECT pg_relation_size(oid) FROM pg_class WHERE relname ~ '^t($|_)' ORDER BY relname";
-        let [stock, ours] = [&mut twin.stock, &mut twin.ours].map(|side| {
-            side.run(sizes).iter().map(|size| size.parse().unwrap()).collect::<Vec<u64>>()
-        });
-        assert!(
-            stock.iter().zip(&ours).all(|(stock, ours)| ours * 10 <= stock * 11),
-            "round {round}: {ours:?} against {stock:?}"
-        );
+        twin.about_as_small(sizes, &format!("round {round}"));
     }
     twin.same_rows("t");
 }
@@ -93,9 +87,7 @@ fn deleted_rows_make_room_in_a_unique_index() {
         ));
         twin.run(&format!("DELETE FROM t WHERE {deleted}"));
         twin.changes(&format!("UPDATE t SET v = 1 WHERE {updated}"), 2);
-        let [stock, ours] = [&mut twin.stock, &mut twin.ours]
-            .map(|side| side.number("SELECT pg_relation_size('keys')"));
-        assert!(ours * 10 <= stock * 11, "{ours} against {stock}");
+        twin.about_as_small("SELECT pg_relation_size('keys')", deleted);
         twin.same_rows("t");
         twin.run("DROP TABLE t");
     }
@@ -111,19 +103,18 @@ fn an_index_whose_keys_are_on_every_page_grows_as_stocks_does() {
              CREATE INDEX keys ON t (k); CREATE INDEX ON t (v)"
         ));
         (0..rounds).for_each(|_| _ = twin.changes("UPDATE t SET v = v + 1", 2));
-        let [stock, ours] = [&mut twin.stock, &mut twin.ours]
-            .map(|side| side.number("SELECT pg_relation_size('keys')"));
-        assert!(ours * 10 <= stock * 11, "{keys} keys: {ours} against {stock}");
+        twin.about_as_small("SELECT pg_relation_size('keys')", &format!("{keys} keys"));
         twin.same_rows("t");
         twin.run("DROP TABLE t");
     }
 }
 
+/// A scan cannot mark a dead version that shares a posting list with a live one.
 #[test]
-fn a_scan_can_mark_as_many_old_versions_dead_as_in_stock() {
+fn new_versions_make_few_more_posting_lists_than_in_stock() {
     let cluster = Cluster::start(&["autovacuum = off"]);
     let twin = &mut Twin::new(&cluster, Way::ALL);
-    twin.run("CREATE EXTENSION IF NOT EXISTS pageinspect; SET enable_seqscan = off; SET enable_bitmapscan = off");
+    twin.run("CREATE EXTENSION IF NOT EXISTS pageinspect");
     for (fill, step) in [(90, 1), (90, 2), (90, 5), (50, 2)] {
         twin.run(&format!(
             "CREATE TABLE t AS SELECT n AS id, hashint4(n) AS k, 0 AS v FROM generate_series(1, 60000) AS n;

@@ -183,6 +183,20 @@ impl Twin {
         self.ours.check_integrity(table);
     }
 
+    /// Each size that a query returns is at most a tenth above stock's.
+    #[track_caller]
+    pub fn about_as_small(&mut self, sizes: &str, case: &str) {
+        let [stock, ours] = [&mut self.stock, &mut self.ours].map(|side| {
+            side.run(sizes).iter().map(|size| size.parse().unwrap()).collect::<Vec<u64>>()
+        });
+        assert!(
+            !stock.is_empty()
+                && stock.len() == ours.len()
+                && stock.iter().zip(&ours).all(|(stock, ours)| ours * 10 <= stock * 11),
+            "{case}: {ours:?} against {stock:?}"
+        );
+    }
+
     /// The same rows, in the same places, with the same bytes. A pointer to a TOAST value has
     /// OIDs in it, so of such rows only the length is compared.
     #[track_caller]

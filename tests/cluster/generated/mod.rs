@@ -136,11 +136,11 @@ fn generated_cases_match_stock() {
         twin.run(&format!("{NOISE}; {PRELUDE}"));
         for seed in start..(start + CASES_PER_DATABASE).min(first + count) {
             let case = Case::generate(seed);
-            if let Some(first) = difference(twin, &case, &case.statements, tally) {
+            if let Some(unshrunk) = difference(twin, &case, &case.statements, tally) {
                 let script = shrink(case.statements.clone(), |rest| {
                     difference(twin, &case, rest, tally).is_some()
                 });
-                let found = difference(twin, &case, &script, tally).unwrap_or(first);
+                let found = difference(twin, &case, &script, tally).unwrap_or(unshrunk);
                 panic!("case {seed} differs from stock:\n{found}\n{};", script.join(";\n"));
             }
         }

@@ -39,7 +39,7 @@ pub(super) fn divide<E: SortedEntries>(
         total = items.size() + size_from(cursor.old);
     }
 
-    let (first, full) = (run.first, CAPACITY * run.batch.options.fill_percent / 100);
+    let (first, full) = (run.first, run.batch.options.leaf_fill());
     let per_page = room * taken / new_size.max(1);
     // More rows will follow the last of an ascending series, so it should end its page.
     let size_through = |entries: usize| {

@@ -45,6 +45,11 @@ impl Options {
                 && tuple.has_nulls()
                 && (0..self.key_columns).any(|column| tuple.is_null(column)))
     }
+
+    /// The bytes in a leaf that is filled to the fillfactor.
+    fn leaf_fill(&self) -> usize {
+        CAPACITY * self.fill_percent / 100
+    }
 }
 
 /// Sorted entries, with their rows.
@@ -327,8 +332,7 @@ impl<E: SortedEntries> Run<'_, E> {
             cursor
         };
         let cursor = merge(items, options.deduplicates && (is_full || !may_stay_apart));
-        let is_split_in_two =
-            items.size() > room && size_apart <= room + CAPACITY * options.fill_percent / 100;
+        let is_split_in_two = items.size() > room && size_apart <= room + options.leaf_fill();
         if items.deduplicates && may_stay_apart && is_split_in_two {
             return merge(items, false);
         }
