@@ -21,6 +21,7 @@ pub use access::options::InsertOptions;
 pub(crate) use access::relation::Format;
 pub use access::relation::Relation;
 pub(crate) use access::table as open;
+use access::tupdesc::TupleDesc;
 pub(crate) use access::xact;
 pub(crate) use catalog::Function;
 pub(crate) use catalog::{ServerText, TableName};

@@ -8,7 +8,7 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use crate::pg::intercept::ambuild;
 use crate::pg::nodes::{self, tree::Node};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{Relation, ServerText, version};
+use crate::pg::{Relation, ServerText, TupleDesc, version};
 
 /// An open index, with the query's own `IndexInfo` for it.
 #[derive(Clone, Copy)]
@@ -84,9 +84,9 @@ impl<'q> OpenIndex<'q> {
     }
 
     #[inline]
-    pub(super) fn columns(&self) -> pgrx::PgTupleDesc<'_> {
-        // SAFETY: an open index has a descriptor, which this wrapper does not release.
-        unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) }
+    pub(super) fn columns(&self) -> TupleDesc<'_> {
+        // SAFETY: an open index keeps its descriptor.
+        unsafe { TupleDesc::from_raw(self.data().rd_att) }
     }
 
     pub(in crate::pg) fn check_table(self, table: Relation<'_>) {

@@ -12,7 +12,7 @@ use crate::btree::{self, Guess, IndexTuple, KeyField, KeyFormat, TupleOrder, Wei
 use crate::memory;
 use crate::pg::sys::memory::OwnedContext;
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{Function, IndexValues, catalog, session};
+use crate::pg::{Function, IndexValues, TupleDesc, catalog, session};
 
 thread_local! {
     /// By function and collation. The server too keeps what it knows of a collation for good.
@@ -182,8 +182,8 @@ impl<'q> KeyOrder<'q> {
     /// # Safety
     /// It is a B-tree that stays open for `'q`.
     pub(super) unsafe fn of(index: pg_sys::Relation) -> Self {
-        // SAFETY: an open index has a descriptor, which this wrapper does not release.
-        let columns = unsafe { pgrx::PgTupleDesc::from_pg_unchecked((*index).rd_att) };
+        // SAFETY: an open index keeps its descriptor.
+        let columns = unsafe { TupleDesc::from_raw((*index).rd_att) };
         // SAFETY: the index has a function, a collation and options for each key column, and keeps them.
         let (fields, comparators) = unsafe {
             let describe = |(number, column)| {

@@ -24,5 +24,5 @@ pub mod table;
 pub mod toast;
 pub mod totals;
 mod triggers;
-
+pub mod tupdesc;
 pub mod xact;

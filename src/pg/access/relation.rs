@@ -11,7 +11,7 @@ use crate::pg::intercept::tableam;
 use crate::pg::nodes::{self, tree::StoredTree};
 use crate::pg::storage::lmgr::{LockMode, try_lock};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{session, version, xact};
+use crate::pg::{TupleDesc, session, version, xact};
 
 /// A table that someone holds open and locked for `'a`.
 #[derive(Clone, Copy)]
@@ -62,9 +62,9 @@ impl Relation<'_> {
         unsafe { options.cast::<pg_sys::StdRdOptions>().as_ref() }
     }
 
-    pub(in crate::pg) fn columns(&self) -> pgrx::PgTupleDesc<'_> {
-        // SAFETY: an open table has a descriptor, which this wrapper does not release.
-        unsafe { pgrx::PgTupleDesc::from_pg_unchecked(self.data().rd_att) }
+    pub(in crate::pg) fn columns(&self) -> TupleDesc<'_> {
+        // SAFETY: an open table keeps its descriptor.
+        unsafe { TupleDesc::from_raw(self.data().rd_att) }
     }
 
     pub(crate) fn column_types(self) -> Vec<Oid> {

@@ -5,7 +5,7 @@ use pgrx::pg_sys::{self, Datum};
 use crate::pg::executor::expression;
 use crate::pg::sys::memory::{self, OwnedContext};
 use crate::pg::sys::raw::{self, guarded};
-use crate::pg::{ModifyTableState, ResultRelInfo, Slot, SlotPlace, Tid};
+use crate::pg::{ModifyTableState, ResultRelInfo, Slot, SlotPlace, Tid, TupleDesc};
 
 pub struct InputRows<'q> {
     node: ModifyTableState<'q>,
@@ -61,7 +61,7 @@ impl<'q> InputRows<'q> {
         for column in (0..count).filter(|&it| Some(it) != self.tid_column) {
             // SAFETY: the input's descriptor lasts as long as the query, and the value is of this column.
             let copy = |value: usize| unsafe {
-                let columns = pgrx::PgTupleDesc::from_pg_unchecked(self.columns);
+                let columns = TupleDesc::from_raw(self.columns);
                 let kind = columns.get(column).expect("it was counted");
                 let (is_by_value, length) = (kind.attbyval, kind.attlen.into());
                 match is_by_value {

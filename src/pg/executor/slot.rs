@@ -5,12 +5,12 @@ use std::marker::PhantomData;
 use std::ptr::{NonNull, null_mut};
 use std::slice;
 
-use pgrx::{PgTupleDesc, pg_sys};
+use pgrx::pg_sys;
 
 use crate::page::{self, Column, Layout, RowBuffer, Storage, TUPLE_FIELDS_SIZE, Values};
-use crate::pg::Relation;
 use crate::pg::catalog::types;
 use crate::pg::sys::raw::{self, guarded};
+use crate::pg::{Relation, TupleDesc};
 
 /// Where a row is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,9 +92,9 @@ impl<'s> Slot<'s> {
     }
 
     #[inline(always)]
-    pub(in crate::pg) fn columns(&self) -> PgTupleDesc<'_> {
-        // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
-        unsafe { PgTupleDesc::from_pg_unchecked((*self.as_ptr()).tts_tupleDescriptor) }
+    pub(in crate::pg) fn columns(&self) -> TupleDesc<'_> {
+        // SAFETY: a slot with a row keeps its descriptor.
+        unsafe { TupleDesc::from_raw((*self.as_ptr()).tts_tupleDescriptor) }
     }
 
     #[inline(always)]
@@ -110,7 +110,7 @@ impl<'s> Slot<'s> {
     /// The slot's own row type, which is what heap would form its tuple with. `None` if it has a
     /// C string column, which only catalogs can store.
     pub(crate) fn layout(&self) -> Option<RowLayout> {
-        layout_of(&self.columns())
+        layout_of(self.columns())
     }
 
     /// Adds the row to `buffer`, unless it needs TOAST. Panics for a row of another type.
@@ -240,8 +240,8 @@ impl<'s> Slot<'s> {
     /// Whether two rows of one type have the same bytes in these columns, which are in order.
     #[inline]
     pub(in crate::pg) fn has_bytes_of(&mut self, other: &mut Slot<'_>, columns: &[usize]) -> bool {
-        // SAFETY: a slot with a row has a descriptor, which this wrapper does not release.
-        let types = unsafe { PgTupleDesc::from_pg_unchecked(self.columns().as_ptr()) };
+        // SAFETY: a slot with a row keeps its descriptor.
+        let types = unsafe { TupleDesc::from_raw(self.columns().as_ptr()) };
         let count = columns.last().map_or(0, |last| last + 1);
         let (ours, theirs) = (self.first_columns(count), other.first_columns(count));
         columns.iter().all(|&column| match (ours.datum(column), theirs.datum(column)) {
@@ -264,7 +264,7 @@ impl<'s> Slot<'s> {
         let (slot, mut copies) = (self.as_ptr(), Vec::new());
         // SAFETY: the slot has all its values, and its own copy of them before ours are freed.
         unsafe {
-            let columns = PgTupleDesc::from_pg_unchecked((*slot).tts_tupleDescriptor);
+            let columns = TupleDesc::from_raw((*slot).tts_tupleDescriptor);
             for (number, column) in columns.iter().enumerate() {
                 let value = (*slot).tts_values.add(number);
                 if column.attlen == -1
@@ -308,11 +308,11 @@ impl<'s> Slot<'s> {
 impl Relation<'_> {
     /// How its rows are stored. `None` if it has a C string column.
     pub(crate) fn layout(self) -> Option<RowLayout> {
-        layout_of(&self.columns())
+        layout_of(self.columns())
     }
 }
 
-fn layout_of(descriptor: &PgTupleDesc<'_>) -> Option<RowLayout> {
+fn layout_of(descriptor: TupleDesc<'_>) -> Option<RowLayout> {
     let columns = descriptor.iter().map(|attribute| {
         let storage = match attribute.attlen {
             size if attribute.attbyval => Storage::ByValue(size as u8),

@@ -37,7 +37,11 @@ impl RowBuffer {
     #[inline(always)]
     pub fn push_tuple(&mut self, layout: &Layout, rest: &[u8]) -> bool {
         let frozen = self.frozen;
-        self.push(layout.workspace(), |out| layout.copy(rest, frozen, out))
+        self.push(
+            layout.workspace(),
+            #[inline(always)]
+            |out| layout.copy(rest, frozen, out),
+        )
     }
 
     /// Adds a tuple that TOAST has shrunk. Returns false if heap must store it.

@@ -209,7 +209,7 @@ impl Layout {
     }
 
     /// Writes the header of a row that ends at `end`, and pads the row to an even length.
-    #[inline]
+    #[inline(always)]
     fn seal(&self, out: &mut [u8], end: usize, contents: u16, frozen: bool) -> usize {
         let infomask = contents | XMAX_INVALID | if frozen { XMIN_FROZEN } else { 0 };
         out[0..2].copy_from_slice(&((end - ROW_HEADER_SIZE) as u16).to_le_bytes());

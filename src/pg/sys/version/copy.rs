@@ -39,7 +39,7 @@ pub unsafe fn range_table_for(table: Relation, updated: *mut Bitmapset) -> Range
             "pg14" | "pg15" => {
                 (*entry).updatedCols = updated;
                 // Early minor releases compute only the generated columns that are listed here.
-                let columns = pgrx::PgTupleDesc::from_pg_unchecked((*table).rd_att);
+                let columns = crate::pg::TupleDesc::from_raw((*table).rd_att);
                 for column in columns.iter().filter(|it| it.attgenerated != 0 && !updated.is_null()) {
                     let member = i32::from(column.attnum) - FirstLowInvalidHeapAttributeNumber;
                     (*entry).extraUpdatedCols = bms_add_member((*entry).extraUpdatedCols, member);

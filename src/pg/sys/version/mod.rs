@@ -111,6 +111,20 @@ pub unsafe fn find_setting(name: &CStr) -> *mut config_generic {
     }
 }
 
+/// `TupleDescAttr(descriptor, 0)`.
+#[inline(always)]
+pub unsafe fn first_attribute(descriptor: TupleDesc) -> *const FormData_pg_attribute {
+    unsafe {
+        by_version! {
+            "pg14" | "pg15" | "pg16" | "pg17" => { (&raw const (*descriptor).attrs).cast() }
+            _ => {
+                let compact = (&raw const (*descriptor).compact_attrs).cast::<CompactAttribute>();
+                compact.add((*descriptor).natts as usize).cast()
+            }
+        }
+    }
+}
+
 /// The subtransactions that first and last gave a table new storage in this transaction, or 0.
 pub fn new_storage(it: &RelationData) -> (SubTransactionId, SubTransactionId) {
     by_version! {
