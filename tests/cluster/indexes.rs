@@ -278,6 +278,33 @@ fn keys_that_ascend_between_earlier_ones_leave_an_index_of_stocks_size() {
 }
 
 #[test]
+fn long_keys_that_repeat_leave_an_index_of_stocks_size() {
+    let cluster = Cluster::start(&["autovacuum = off"]);
+    let twin = &mut twin_of(&cluster);
+    for width in [200, 400, 600, 800, 1000, 1300] {
+        for keys in [1, 7] {
+            twin.run(&format!(
+                "CREATE TABLE words AS SELECT n, left(noise(n, 1300), {width}) AS word
+                    FROM generate_series(0, {keys} - 1) AS n;
+                 CREATE TABLE t (id int, v int, word text COLLATE \"C\");
+                 CREATE INDEX words_of_t ON t (word); CREATE INDEX ON t (v)"
+            ));
+            let insert = format!(
+                "INSERT INTO t SELECT id, 0, (SELECT array_agg(word) FROM words)[1 + id % {keys}]
+                 FROM generate_series(1, 10000) AS id"
+            );
+            for sql in [&insert, &insert, &insert, "UPDATE t SET v = v + 1"] {
+                merges(twin, sql, 2);
+            }
+            twin.same_rows("t");
+            let case = format!("{keys} keys of {width} bytes");
+            twin.about_as_small("SELECT pg_relation_size('words_of_t')", &case);
+            twin.run("DROP TABLE t, words");
+        }
+    }
+}
+
+#[test]
 fn modest_batches_take_no_more_wal_than_stocks() {
     let cluster = Cluster::start(&["autovacuum = off", "full_page_writes = off"]);
     let mut twin = twin_of(&cluster);

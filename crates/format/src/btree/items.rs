@@ -1,11 +1,25 @@
 //! A leaf's old and new tuples in one sequence, which may be too long for a page.
 
-use super::IndexTuple;
-use super::leaf::LINE_POINTER_SIZE;
+use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
 use super::tuple::{TID_SIZE, write_posting_header};
+use super::{IndexTuple, MAX_TUPLE_SIZE};
 
-/// Ten of these fill a page as far as stock fills one that holds a single key.
-const MAX_POSTING_SIZE: usize = 784;
+/// `BTREE_SINGLEVAL_FILLFACTOR`: how far stock fills a page that holds a single key.
+pub(super) const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
+
+/// A page is split only between tuples, so whole posting lists should fill it. Ten leave more places
+/// to split at, but each repeats the key. So a longer key gets six, or five of stock's largest.
+#[inline(always)]
+fn max_posting_size(key_size: usize) -> usize {
+    const LARGEST: usize = MAX_TUPLE_SIZE / 2 / 8 * 8;
+    let share = |room: usize, lists: usize| (room / lists - LINE_POINTER_SIZE) / 8 * 8;
+    if key_size <= 48 {
+        return share(SINGLE_KEY_FILL, 10);
+    }
+    let high_key = key_size + 8 + LINE_POINTER_SIZE;
+    let sixth = share(SINGLE_KEY_FILL.min(CAPACITY - high_key), 6);
+    if 6 * sixth >= 5 * LARGEST + key_size { sixth } else { LARGEST }
+}
 
 /// For a short tuple, calling `memcpy` costs more than the copy.
 #[inline(always)]
@@ -109,7 +123,7 @@ impl Items {
         }
         let (key_size, held, added) = (last.key_size(), last.tids().len(), tuple.tids());
         let size = (key_size + held + added.len()).next_multiple_of(8);
-        if size > MAX_POSTING_SIZE {
+        if size > max_posting_size(key_size) {
             return false;
         }
         let list = start + key_size;

@@ -5,12 +5,9 @@ use std::ops::Range;
 use super::{MIN_ENTRIES_TO_SPLIT, Run};
 use crate::btree::SortedEntries;
 use crate::btree::halving::Halving;
-use crate::btree::items::{Cursor, Items};
+use crate::btree::items::{Cursor, Items, SINGLE_KEY_FILL};
 use crate::btree::leaf::{CAPACITY, LINE_POINTER_SIZE};
 use crate::sort::partition_point;
-
-/// `BTREE_SINGLEVAL_FILLFACTOR`.
-const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
 
 /// Chooses how many items stay on the left, and which go to the right with the old tuples that
 /// follow them. `room` is what the right page has for those.
