@@ -305,6 +305,31 @@ fn long_keys_that_repeat_leave_an_index_of_stocks_size() {
 }
 
 #[test]
+fn tids_that_come_back_inside_posting_lists_split_no_more_leaves_than_in_stock() {
+    let cluster = Cluster::start(&["autovacuum = off"]);
+    let twin = &mut twin_of(&cluster);
+    for width in [36, 80, 120, 400, 660] {
+        twin.run(
+            "CREATE TABLE t (id int, v int, word text);
+             CREATE INDEX words_of_t ON t (word); CREATE INDEX ON t (v)",
+        );
+        let insert = format!(
+            "INSERT INTO t SELECT n, 0, noise(0, {width}) FROM generate_series(1, 15000) AS n"
+        );
+        merges(twin, &insert, 2);
+        merges(twin, &insert, 2);
+        for round in 0..5 {
+            let part = format!("hashint8extended(id, {round}) & 3 = 0");
+            merges(twin, &format!("UPDATE t SET v = v + 1 WHERE {part}"), 2);
+            twin.run("VACUUM t");
+        }
+        twin.same_rows("t");
+        twin.about_as_small("SELECT pg_relation_size('words_of_t')", &format!("{width} bytes"));
+        twin.run("DROP TABLE t");
+    }
+}
+
+#[test]
 fn modest_batches_take_no_more_wal_than_stocks() {
     let cluster = Cluster::start(&["autovacuum = off", "full_page_writes = off"]);
     let mut twin = twin_of(&cluster);

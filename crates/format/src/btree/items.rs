@@ -4,21 +4,25 @@ use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
 use super::tuple::{TID_SIZE, write_posting_header};
 use super::{IndexTuple, MAX_TUPLE_SIZE};
 
-/// `BTREE_SINGLEVAL_FILLFACTOR`: how far stock fills a page that holds a single key.
+/// With this much in our lists, a page of one short key has about as many TIDs as stock's.
 pub(super) const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
+
+/// Stock's limit for a posting list.
+const LARGEST_LIST: usize = MAX_TUPLE_SIZE / 2 / 8 * 8;
 
 /// A page is split only between tuples, so whole posting lists should fill it. Ten leave more places
 /// to split at, but each repeats the key. So a longer key gets six, or five of stock's largest.
 #[inline(always)]
 fn max_posting_size(key_size: usize) -> usize {
-    const LARGEST: usize = MAX_TUPLE_SIZE / 2 / 8 * 8;
     let share = |room: usize, lists: usize| (room / lists - LINE_POINTER_SIZE) / 8 * 8;
     if key_size <= 48 {
         return share(SINGLE_KEY_FILL, 10);
     }
-    let high_key = key_size + 8 + LINE_POINTER_SIZE;
-    let sixth = share(SINGLE_KEY_FILL.min(CAPACITY - high_key), 6);
-    if 6 * sixth >= 5 * LARGEST + key_size { sixth } else { LARGEST }
+    // With its high key the page stays within `BTREE_SINGLEVAL_FILLFACTOR`, and has room for the
+    // plain tuple that stock adds when it puts a TID inside a list.
+    let pivot = key_size + 8 + LINE_POINTER_SIZE;
+    let sixth = share((CAPACITY * 96 / 100).min(CAPACITY - pivot) - pivot, 6);
+    if 6 * sixth >= 5 * LARGEST_LIST + key_size { sixth } else { LARGEST_LIST }
 }
 
 /// For a short tuple, calling `memcpy` costs more than the copy.
@@ -54,12 +58,16 @@ pub(super) struct Items {
     bytes: Vec<u8>,
     items: Vec<Item>,
     pub deduplicates: bool,
+    /// A key got a further tuple because its list was too long.
+    pub has_parted_key: bool,
+    has_cut_list: bool,
 }
 
 impl Items {
     pub fn clear(&mut self) {
         self.bytes.clear();
         self.items.clear();
+        (self.has_parted_key, self.has_cut_list) = (false, false);
     }
 
     #[inline]
@@ -102,7 +110,21 @@ impl Items {
     /// Adds a tuple that sorts after all the others.
     #[inline(always)]
     pub fn push(&mut self, tuple: IndexTuple<'_>, after: Cursor) {
-        if self.deduplicates && self.add_to_last(tuple, after) {
+        self.push_before(tuple, 0, after);
+    }
+
+    /// Adds a piece of an old list, which leaves room for `rest` more bytes of its TIDs.
+    ///
+    /// The TIDs that VACUUM frees come back to the lists that they left. So as in stock, each list
+    /// keeps its bounds and may grow to the largest size.
+    pub fn push_piece(&mut self, piece: IndexTuple<'_>, rest: usize, after: Cursor) {
+        self.has_cut_list = true;
+        self.push_before(piece, rest, after);
+    }
+
+    #[inline(always)]
+    fn push_before(&mut self, tuple: IndexTuple<'_>, rest: usize, after: Cursor) {
+        if self.deduplicates && self.add_to_last(tuple, rest, after) {
             return;
         }
         self.items.push(Item { start: self.bytes.len() as u32, after });
@@ -113,8 +135,26 @@ impl Items {
         }
     }
 
+    /// Becomes the entries of `all` in the fewest tuples, which cannot be divided between pages.
+    pub fn pack(&mut self, all: &Self, after: Cursor, part: &mut Vec<u8>) {
+        self.clear();
+        self.deduplicates = false;
+        let mut tids = Vec::new();
+        for item in 0..all.len() {
+            let tuple = all.tuple(item);
+            tids.extend_from_slice(tuple.tids());
+            if item + 1 == all.len() || !tuple.has_bytes_of(all.tuple(item + 1)) {
+                let most = (LARGEST_LIST.saturating_sub(tuple.key_size()) / TID_SIZE).max(1);
+                for list in tids.chunks(most * TID_SIZE) {
+                    self.push(tuple.with_tids(list, part), after);
+                }
+                tids.clear();
+            }
+        }
+    }
+
     #[inline(always)]
-    fn add_to_last(&mut self, tuple: IndexTuple<'_>, after: Cursor) -> bool {
+    fn add_to_last(&mut self, tuple: IndexTuple<'_>, rest: usize, after: Cursor) -> bool {
         let Some(item) = self.items.last_mut() else { return false };
         let start = item.start as usize;
         let last = IndexTuple(&self.bytes[start..]);
@@ -123,7 +163,8 @@ impl Items {
         }
         let (key_size, held, added) = (last.key_size(), last.tids().len(), tuple.tids());
         let size = (key_size + held + added.len()).next_multiple_of(8);
-        if size > max_posting_size(key_size) {
+        if size + rest > if self.has_cut_list { LARGEST_LIST } else { max_posting_size(key_size) } {
+            self.has_parted_key = true;
             return false;
         }
         let list = start + key_size;

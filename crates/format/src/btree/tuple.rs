@@ -147,8 +147,12 @@ impl<'a> IndexTuple<'a> {
 
     /// The same key with only some of its TIDs, which are in order. `space` is overwritten.
     pub(super) fn part<'s>(self, tids: Range<usize>, space: &'s mut Vec<u8>) -> IndexTuple<'s> {
-        let (key_size, count) = (self.key_size(), tids.len());
-        let tids = &self.tids()[tids.start * TID_SIZE..tids.end * TID_SIZE];
+        self.with_tids(&self.tids()[tids.start * TID_SIZE..tids.end * TID_SIZE], space)
+    }
+
+    /// The same key with the TIDs that have these bytes.
+    pub(super) fn with_tids<'s>(self, tids: &[u8], space: &'s mut Vec<u8>) -> IndexTuple<'s> {
+        let (key_size, count) = (self.key_size(), tids.len() / TID_SIZE);
         space.clear();
         space.extend_from_slice(&self.0[..key_size]);
         if count == 1 {

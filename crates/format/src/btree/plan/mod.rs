@@ -4,6 +4,7 @@
 //! already, or one that is too large.
 
 mod divide;
+mod merge;
 
 use std::cmp::Ordering::{self, Equal, Greater, Less};
 use std::ops::Range;
@@ -313,52 +314,6 @@ impl<E: SortedEntries> Run<'_, E> {
         }
         self.end = entry;
         false
-    }
-
-    /// Fills `items` with all old and new tuples, or else with more than `room`.
-    ///
-    /// A scan cannot mark a dead version that shares its tuple with a live one, and every later scan visits
-    /// it again. So versions share tuples only where that saves a page.
-    fn merge_page(&mut self, items: &mut Items, room: usize, is_full: bool) -> Cursor {
-        let (options, placed) = (self.batch.options, &self.placed);
-        let may_stay_apart = options.has_versions && placed.places.iter().all(|it| it.1.tids == 0);
-        let size_apart = CAPACITY - self.page.free_space()
-            + placed.size() * (self.end - self.first) / placed.places.len();
-        let mut merge = |items: &mut Items, deduplicates| {
-            let mut cursor = Cursor { old: self.page.offsets().start as u16, tids: 0, new: 0 };
-            items.clear();
-            items.deduplicates = deduplicates;
-            self.merge_into(items, &mut cursor, room);
-            cursor
-        };
-        let cursor = merge(items, options.deduplicates && (is_full || !may_stay_apart));
-        let is_split_in_two = items.size() > room && size_apart <= room + options.leaf_fill();
-        if items.deduplicates && may_stay_apart && is_split_in_two {
-            return merge(items, false);
-        }
-        cursor
-    }
-
-    /// Adds old and new tuples to `items` until none is left, or they take more than `size`.
-    fn merge_into(&mut self, items: &mut Items, cursor: &mut Cursor, size: usize) {
-        while items.size() <= size {
-            let has_new = (cursor.new as usize) < self.placed.places.len() || self.place_next();
-            let new = has_new.then(|| self.placed.get(cursor.new as usize));
-            let before = new.map_or(self.later.end as u16, |(_, place)| place.offset);
-            while cursor.old < before {
-                let old = self.page.tuple(cursor.old.into()).after(cursor.tids, self.part);
-                (cursor.old, cursor.tids) = (cursor.old + 1, 0);
-                items.push(old, *cursor);
-            }
-            let Some((tuple, place)) = new else { return };
-            if cursor.tids < place.tids {
-                let tids =
-                    std::mem::replace(&mut cursor.tids, place.tids).into()..place.tids.into();
-                items.push(self.page.tuple(before.into()).part(tids, self.part), *cursor);
-            }
-            cursor.new += 1;
-            items.push(tuple, *cursor);
-        }
     }
 
     /// Whether rows came in the order of their keys, going by one in each `step` of `entries`.
