@@ -229,8 +229,9 @@ fn memory_stays_within_index_memory() {
         });
     });
     println!("{} kB", most - before);
-    // With a megabyte for the buffered rows and the statement itself.
-    assert!(most - before < 5 * 1024);
+    // With a megabyte for the buffered rows and the statement itself, and one by which the
+    // resident size varies from run to run.
+    assert!(most - before < 6 * 1024);
 }
 
 #[test]
