@@ -213,6 +213,10 @@ impl Side {
                 threads.spawn(move || {
                     for sql in orders {
                         let result = session.outcome(&sql).result;
+                        if result.is_err() {
+                            // The server sends an error before it releases the locks.
+                            session.run("");
+                        }
                         report
                             .send((
                                 number,
