@@ -18,14 +18,14 @@ fn load_wide(from: u32, to: u32) -> String {
     )
 }
 
-fn twin_of(cluster: &Cluster) -> Twin {
+pub fn twin_of(cluster: &Cluster) -> Twin {
     let mut twin = Twin::new(cluster, Way::ALL);
     twin.run(NOISE);
     twin
 }
 
 #[track_caller]
-fn merges(twin: &mut Twin, sql: &str, indexes: i32) -> LastLoad {
+pub fn merges(twin: &mut Twin, sql: &str, indexes: i32) -> LastLoad {
     twin.run(sql);
     let load = twin.ours.last_load();
     assert_eq!(load.batched_indexes, indexes, "{load:?}");
@@ -276,58 +276,6 @@ fn keys_that_ascend_between_earlier_ones_leave_an_index_of_stocks_size() {
     let [stock, ours] = [&mut twin.stock, &mut twin.ours]
         .map(|session| session.number("SELECT pg_relation_size('t_pkey')"));
     assert!(ours * 100 <= stock * 115, "{ours} for {stock}");
-}
-
-#[test]
-fn long_keys_that_repeat_leave_an_index_of_stocks_size() {
-    let cluster = Cluster::start(&["autovacuum = off"]);
-    let twin = &mut twin_of(&cluster);
-    for width in [200, 400, 600, 800, 1000, 1300] {
-        for keys in [1, 7] {
-            twin.run(&format!(
-                "CREATE TABLE words AS SELECT n, left(noise(n, 1300), {width}) AS word
-                    FROM generate_series(0, {keys} - 1) AS n;
-                 CREATE TABLE t (id int, v int, word text COLLATE \"C\");
-                 CREATE INDEX words_of_t ON t (word); CREATE INDEX ON t (v)"
-            ));
-            let insert = format!(
-                "INSERT INTO t SELECT id, 0, (SELECT array_agg(word) FROM words)[1 + id % {keys}]
-                 FROM generate_series(1, 10000) AS id"
-            );
-            for sql in [&insert, &insert, &insert, "UPDATE t SET v = v + 1"] {
-                merges(twin, sql, 2);
-            }
-            twin.same_rows("t");
-            let case = format!("{keys} keys of {width} bytes");
-            twin.about_as_small("SELECT pg_relation_size('words_of_t')", &case);
-            twin.run("DROP TABLE t, words");
-        }
-    }
-}
-
-#[test]
-fn tids_that_come_back_inside_posting_lists_split_no_more_leaves_than_in_stock() {
-    let cluster = Cluster::start(&["autovacuum = off"]);
-    let twin = &mut twin_of(&cluster);
-    for width in [36, 80, 120, 400, 660] {
-        twin.run(
-            "CREATE TABLE t (id int, v int, word text);
-             CREATE INDEX words_of_t ON t (word); CREATE INDEX ON t (v)",
-        );
-        let insert = format!(
-            "INSERT INTO t SELECT n, 0, noise(0, {width}) FROM generate_series(1, 15000) AS n"
-        );
-        merges(twin, &insert, 2);
-        merges(twin, &insert, 2);
-        for round in 0..5 {
-            let part = format!("hashint8extended(id, {round}) & 3 = 0");
-            merges(twin, &format!("UPDATE t SET v = v + 1 WHERE {part}"), 2);
-            twin.run("VACUUM t");
-        }
-        twin.same_rows("t");
-        twin.about_as_small("SELECT pg_relation_size('words_of_t')", &format!("{width} bytes"));
-        twin.run("DROP TABLE t");
-    }
 }
 
 #[test]

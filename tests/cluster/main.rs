@@ -46,6 +46,7 @@ mod parallel;
 mod parallel_insert;
 mod partitions;
 mod plugged_writer;
+mod posting_lists;
 mod regression_suite;
 mod released;
 mod remedies;

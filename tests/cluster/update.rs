@@ -97,7 +97,7 @@ fn deleted_rows_make_room_in_a_unique_index() {
 fn an_index_whose_keys_are_on_every_page_grows_as_stocks_does() {
     let cluster = Cluster::start(&["autovacuum = off"]);
     let twin = &mut Twin::new(&cluster, Way::ALL);
-    for (keys, rounds) in [(200, 4), (600, 1)] {
+    for (keys, rounds) in [(200, 4), (600, 1), (800, 2)] {
         twin.run(&format!(
             "CREATE TABLE t AS SELECT n AS id, n % {keys} AS k, 0 AS v FROM generate_series(1, 60000) AS n;
              CREATE INDEX keys ON t (k); CREATE INDEX ON t (v)"

@@ -4,25 +4,25 @@ use super::leaf::{CAPACITY, LINE_POINTER_SIZE};
 use super::tuple::{TID_SIZE, write_posting_header};
 use super::{IndexTuple, MAX_TUPLE_SIZE};
 
-/// With this much in our lists, a page of one short key has about as many TIDs as stock's.
-pub(super) const SINGLE_KEY_FILL: usize = CAPACITY * 97 / 100;
+/// The bytes in a leaf of one key, by `BTREE_SINGLEVAL_FILLFACTOR`.
+pub(super) const SINGLE_KEY_FILL: usize = CAPACITY * 96 / 100;
 
 /// Stock's limit for a posting list.
 const LARGEST_LIST: usize = MAX_TUPLE_SIZE / 2 / 8 * 8;
 
-/// A page is split only between tuples, so whole posting lists should fill it. Ten leave more places
-/// to split at, but each repeats the key. So a longer key gets six, or five of stock's largest.
-#[inline(always)]
-fn max_posting_size(key_size: usize) -> usize {
-    let share = |room: usize, lists: usize| (room / lists - LINE_POINTER_SIZE) / 8 * 8;
-    if key_size <= 48 {
-        return share(SINGLE_KEY_FILL, 10);
-    }
-    // With its high key the page stays within `BTREE_SINGLEVAL_FILLFACTOR`, and has room for the
-    // plain tuple that stock adds when it puts a TID inside a list.
-    let pivot = key_size + 8 + LINE_POINTER_SIZE;
-    let sixth = share((CAPACITY * 96 / 100).min(CAPACITY - pivot) - pivot, 6);
-    if 6 * sixth >= 5 * LARGEST_LIST + key_size { sixth } else { LARGEST_LIST }
+/// Stock fills a leaf of one key with so many lists, of which the last is shorter. It merges nothing
+/// after those, so with more lists its own insertions would split a leaf that has room for their TIDs.
+const SINGLE_KEY_LISTS: usize = 6;
+
+/// The limit for the last of those lists.
+fn last_list_size(key_size: usize) -> usize {
+    let to_fillfactor = LARGEST_LIST - (CAPACITY - SINGLE_KEY_FILL);
+    let others = (SINGLE_KEY_LISTS - 1) * (LARGEST_LIST + LINE_POINTER_SIZE);
+    // The high key must fit, and the plain tuple that stock adds when it puts a TID inside a list.
+    let spare = 2 * key_size + 8 + 3 * LINE_POINTER_SIZE;
+    let size = to_fillfactor.min((CAPACITY - others).saturating_sub(spare));
+    // A list that is mostly its key is not worth that room, and starts the next leaf at full size.
+    if size >= 2 * key_size { size } else { LARGEST_LIST }
 }
 
 /// For a short tuple, calling `memcpy` costs more than the copy.
@@ -155,6 +155,7 @@ impl Items {
 
     #[inline(always)]
     fn add_to_last(&mut self, tuple: IndexTuple<'_>, rest: usize, after: Cursor) -> bool {
+        let lists = self.items.len();
         let Some(item) = self.items.last_mut() else { return false };
         let start = item.start as usize;
         let last = IndexTuple(&self.bytes[start..]);
@@ -163,7 +164,11 @@ impl Items {
         }
         let (key_size, held, added) = (last.key_size(), last.tids().len(), tuple.tids());
         let size = (key_size + held + added.len()).next_multiple_of(8);
-        if size + rest > if self.has_cut_list { LARGEST_LIST } else { max_posting_size(key_size) } {
+        let ends_page = lists == SINGLE_KEY_LISTS
+            && !self.has_cut_list
+            && start == (lists - 1) * LARGEST_LIST
+            && last.has_bytes_of(IndexTuple::first_of(&self.bytes));
+        if size + rest > if ends_page { last_list_size(key_size) } else { LARGEST_LIST } {
             self.has_parted_key = true;
             return false;
         }

@@ -1,5 +1,6 @@
 //! Where a leaf is split.
 
+use std::cmp::min_by_key;
 use std::ops::Range;
 
 use super::{MIN_ENTRIES_TO_SPLIT, Run};
@@ -36,7 +37,9 @@ pub(super) fn divide<E: SortedEntries>(
         total = items.size() + size_from(cursor.old);
     }
 
-    let (first, full) = (run.first, run.batch.options.leaf_fill());
+    // A fillfactor below a half is for the rightmost leaf alone, since stock halves the others.
+    let least_full = if page.high_key().is_some() { CAPACITY / 2 } else { 0 };
+    let (first, full) = (run.first, run.batch.options.leaf_fill().max(least_full));
     let per_page = room * taken / new_size.max(1);
     // More rows will follow the last of an ascending series, so it should end its page.
     let size_through = |entries: usize| {
@@ -77,21 +80,28 @@ pub(super) fn divide<E: SortedEntries>(
     };
     let most =
         (1..=items.count_within(CAPACITY).min(items.len() - 1)).rev().find(|&count| fits(count))?;
-    let mut count = items.count_within(wanted).clamp(1, most);
+    let miss = |count: &usize| items.size_of_first(*count).abs_diff(wanted);
+    // Always rounding down to a whole posting list could leave too much for the next page.
+    let within = items.count_within(wanted);
+    let mut count = min_by_key(within.clamp(1, most), (within + 1).min(most), miss);
     // As stock does, keep equal keys together: a page that ends amid them is never filled up.
     let is_amid = |count: usize| items.tuple(count - 1).has_bytes_of(items.tuple(count));
     if is_amid(count) {
+        // Stock halves all but the last leaf of a key, since their new TIDs may come anywhere.
+        let is_halved = run.below_high_key == first && total <= 2 * room;
+        let amid = if is_halved { total / 2 } else { SINGLE_KEY_FILL };
         let least = items.count_within(CAPACITY / 4).max(1);
         count = ((least..=most).filter(|&count| !is_amid(count)))
-            .min_by_key(|&count| items.size_of_first(count).abs_diff(wanted))
-            .unwrap_or(items.count_within(SINGLE_KEY_FILL).clamp(1, most));
+            .min_by_key(miss)
+            .unwrap_or(items.count_within(amid).clamp(1, most));
     }
     let right_size = |end: usize| {
         items.size_of_first(end) - items.size_of_first(count) + size_from(items.after(end - 1).old)
     };
-    // What goes to the right now is built again if more entries follow.
+    // What goes to the right now is built again if more entries follow, but one entry must be stored.
     let is_last = run.first + cursor.new as usize == run.end;
-    let end = [items.len(), count + 1]
+    let first_new = partition_point(0..items.len(), items.len(), |item| items.after(item).new == 0);
+    let end = [items.len(), (count.max(first_new) + 1).min(items.len())]
         .into_iter()
         .skip(usize::from(!is_last))
         .find(|&end| right_size(end) <= room)?;
